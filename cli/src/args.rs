@@ -1,0 +1,273 @@
+//! The command line.
+
+use crate::units;
+use clap::{Args, Parser, Subcommand};
+use coppice_policy::Rule;
+use std::{path::PathBuf, time::Duration};
+
+/// A self-hosted sandbox cloud for AI agents: microVMs that fork and rewind, behind a gate.
+#[derive(Parser)]
+#[command(
+    name = "coppice",
+    version,
+    after_help = "Client commands use COPPICE_URL and COPPICE_API_KEY, or else the local server's own files."
+)]
+pub struct Arguments {
+    /// The local server's data directory [default: ~/.local/share/coppice]
+    #[arg(long, global = true, env = "COPPICE_DATA_DIR", value_name = "DIR", display_order = 100)]
+    pub data_dir: Option<PathBuf>,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the whole service on this machine. Ctrl-C pauses its sandboxes and stops it
+    Up {
+        /// [default: 127.0.0.1:7700]
+        #[arg(long, value_name = "ADDRESS:PORT")]
+        listen: Option<String>,
+        #[command(flatten)]
+        server: ServerOptions,
+    },
+    /// Print export lines for the local server
+    Env,
+    /// Show what this host can do, and the fix for what it cannot
+    Doctor {
+        /// Also boot, snapshot and fork a sandbox, and pass its gate
+        #[arg(long)]
+        self_test: bool,
+        #[command(flatten)]
+        server: ServerOptions,
+    },
+    /// Create a sandbox, run a command in it, and remove it
+    Run {
+        #[command(flatten)]
+        create: CreateOptions,
+        #[command(flatten)]
+        exec: ExecOptions,
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        argv: Vec<String>,
+    },
+    /// Create a sandbox and print its id
+    Create(CreateOptions),
+    /// Run a command in a sandbox
+    Exec {
+        #[command(flatten)]
+        exec: ExecOptions,
+        /// Set a variable for this command
+        #[arg(short, long, value_name = "K=V", value_parser = units::pair)]
+        env: Vec<(String, String)>,
+        sandbox: String,
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        argv: Vec<String>,
+    },
+    /// Open a login shell in a sandbox
+    Shell {
+        #[arg(short, long)]
+        user: Option<String>,
+        sandbox: String,
+    },
+    /// Copy a file or directory. Either side may be SANDBOX:PATH, and SRC/. means its contents
+    Cp {
+        /// Whose permissions apply in the sandbox
+        #[arg(short, long)]
+        user: Option<String>,
+        #[arg(value_name = "SRC")]
+        source: String,
+        #[arg(value_name = "DST")]
+        destination: String,
+    },
+    /// List sandboxes
+    Ls(Format),
+    /// Show a sandbox
+    Inspect {
+        sandbox: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a sandbox's console and lifecycle events, or follow one process's output
+    Logs {
+        sandbox: String,
+        #[arg(long, value_name = "ID")]
+        process: Option<String>,
+        /// Start this many bytes into the process's output
+        #[arg(long, requires = "process")]
+        offset: Option<u64>,
+    },
+    /// Remove sandboxes. Their snapshots stay
+    Rm {
+        #[arg(required = true, value_name = "SANDBOX")]
+        sandboxes: Vec<String>,
+    },
+    /// Take a snapshot of RAM and disk, and print its id
+    Snapshot {
+        sandbox: String,
+        #[arg(long)]
+        name: Option<String>,
+        /// Return before the snapshot is durable
+        #[arg(long)]
+        no_wait: bool,
+    },
+    /// List, show or remove snapshots
+    #[command(subcommand)]
+    Snapshots(SnapshotsCommand),
+    /// Make new sandboxes from one's present state, and print their ids
+    Fork {
+        sandbox: String,
+        #[arg(short = 'n', long, default_value_t = 1)]
+        count: u32,
+        /// A grant that allows no more than the parent's [default: the parent's]
+        #[arg(long, value_name = "FILE")]
+        grant: Option<PathBuf>,
+    },
+    /// Put a sandbox back at a snapshot. What it did to the world stays done
+    Rewind { sandbox: String, snapshot: String },
+    /// Store a sandbox and free its VM
+    Pause { sandbox: String },
+    /// Run a paused sandbox again
+    Resume { sandbox: String },
+    /// Draw a sandbox's tree of snapshots and forks
+    Tree {
+        sandbox: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Keep credentials for the gate to add to requests
+    #[command(subcommand)]
+    Secret(SecretCommand),
+    /// Read what the gate decided
+    #[command(subcommand)]
+    Audit(AuditCommand),
+    /// The process that serves VMs' memory and disks. The node agent starts it
+    #[command(hide = true)]
+    Pager { work: PathBuf, store: PathBuf },
+}
+
+#[derive(Subcommand)]
+pub enum SnapshotsCommand {
+    /// List snapshots
+    Ls {
+        /// Only those taken of this sandbox
+        #[arg(long)]
+        sandbox: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show a snapshot
+    Inspect {
+        snapshot: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Remove snapshots. Their children stay
+    Rm {
+        #[arg(required = true, value_name = "SNAPSHOT")]
+        snapshots: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum SecretCommand {
+    /// Store or replace a secret, reading its value from stdin
+    Set {
+        name: String,
+        /// A host that it may be sent to
+        #[arg(long = "host", required = true, num_args = 1.., value_name = "HOST")]
+        hosts: Vec<String>,
+        /// bearer, basic:USER or header:NAME
+        #[arg(long = "as", value_name = "SCHEME")]
+        scheme: String,
+    },
+    /// List secrets, without their values
+    Ls(Format),
+    /// Remove secrets
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum AuditCommand {
+    /// List decisions, oldest first
+    Ls {
+        #[arg(long)]
+        sandbox: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// Print what the REST API returns
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args, Default)]
+pub struct ServerOptions {
+    /// [default: auto]
+    #[arg(long, value_parser = ["auto", "firecracker", "qemu"])]
+    pub vmm: Option<String>,
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Args, Default)]
+pub struct CreateOptions {
+    /// [default: base]
+    #[arg(long, value_name = "NAME")]
+    pub template: Option<String>,
+    /// Start from a snapshot instead
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with = "template")]
+    pub from: Option<String>,
+    #[arg(long)]
+    pub name: Option<String>,
+    /// [default: 1]
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<u32>,
+    /// [default: 512MiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub memory: Option<u64>,
+    /// [default: 8GiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub disk: Option<u64>,
+    /// How long it may run [default: 1h]
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    pub ttl: Option<Duration>,
+    /// What happens when the TTL ends [default: pause]
+    #[arg(long, value_parser = ["pause", "delete"])]
+    pub on_expiry: Option<String>,
+    /// Set a variable for every command
+    #[arg(short, long, value_name = "K=V", value_parser = units::pair)]
+    pub env: Vec<(String, String)>,
+    #[arg(long, value_name = "K=V", value_parser = units::pair)]
+    pub label: Vec<(String, String)>,
+    /// Let it reach this host, by default on ports 80 and 443
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub allow: Vec<Rule>,
+    /// A TOML file of what it may reach
+    #[arg(long, value_name = "FILE")]
+    pub grant: Option<PathBuf>,
+}
+
+#[derive(Args, Default)]
+pub struct ExecOptions {
+    /// Pass stdin to the command
+    #[arg(short, long)]
+    pub interactive: bool,
+    /// Run it on a terminal
+    #[arg(short, long)]
+    pub tty: bool,
+    /// A name or number, with an optional :GROUP
+    #[arg(short, long)]
+    pub user: Option<String>,
+    /// [default: the user's home]
+    #[arg(short, long, value_name = "DIR")]
+    pub workdir: Option<String>,
+    /// Kill it and all its descendants after this long, and exit with 124
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    pub timeout: Option<Duration>,
+}

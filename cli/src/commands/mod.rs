@@ -1,0 +1,126 @@
+//! Carries out each command.
+
+mod copy;
+pub mod exec;
+mod gate;
+mod local;
+pub mod sandboxes;
+mod snapshots;
+mod terminal;
+
+use crate::{
+    args::{Arguments, AuditCommand, Command, ExecOptions},
+    client::{self, Answer, Client},
+    data_dir::DataDir,
+    doctor, output,
+};
+use anyhow::{Context, Result};
+use coppice_proto::{Fault, api::SandboxRef};
+use std::io::IsTerminal;
+
+pub const NO_SERVER: &str =
+    "no server is running; start one with `coppice up`, or set COPPICE_URL and COPPICE_API_KEY";
+
+/// Returns the exit code.
+pub async fn run(arguments: Arguments) -> Result<i32> {
+    let data = DataDir::new(arguments.data_dir)?;
+    let client = async || client::find(&data).await?.context(NO_SERVER);
+    match arguments.command {
+        Command::Up { listen, server } => local::up(&data, listen, &server).await?,
+        Command::Env => local::env(&data).await?,
+        Command::Doctor { self_test, server } => return doctor::run(self_test, &server).await,
+        Command::Run { create, exec, argv } => return local::run(&data, create, exec, argv).await,
+        Command::Exec { exec, env, sandbox, argv } => {
+            return exec::run(client().await?, sandbox, argv, env, exec).await;
+        }
+        Command::Shell { user, sandbox } => {
+            let options = ExecOptions {
+                interactive: true,
+                tty: std::io::stdin().is_terminal(),
+                user,
+                ..ExecOptions::default()
+            };
+            let argv = ["/bin/sh", "-c", r#"exec "${SHELL:-/bin/sh}" -l"#].map(String::from).into();
+            return exec::run(client().await?, sandbox, argv, Vec::new(), options).await;
+        }
+        Command::Logs { sandbox, process: Some(process), offset } => {
+            exec::follow(client().await?, sandbox, process, offset.unwrap_or(0)).await?
+        }
+        Command::Logs { sandbox, .. } => output::print(&output::printable(
+            &client().await?.get_log(SandboxRef { sandbox }).await.answer()?.text,
+        ))?,
+        Command::Cp { user, source, destination } => {
+            copy::run(client().await?, &source, &destination, user).await?
+        }
+        Command::Create(options) => {
+            let request = sandboxes::request(options)?;
+            output::line(&client().await?.create_sandbox(request).await.answer()?.id)?;
+        }
+        Command::Ls(format) => sandboxes::list(client().await?, format).await?,
+        Command::Inspect { sandbox, format } => output::show(
+            format,
+            &client().await?.get_sandbox(SandboxRef { sandbox }).await.answer()?,
+            output::fields,
+        )?,
+        Command::Rm { sandboxes } => {
+            return remove_each(client().await?, sandboxes, async |client, sandbox| {
+                client.delete_sandbox(SandboxRef { sandbox }).await.answer()
+            })
+            .await;
+        }
+        Command::Pause { sandbox } => drop(client().await?.pause(SandboxRef { sandbox }).await.answer()?),
+        Command::Resume { sandbox } => drop(client().await?.resume(SandboxRef { sandbox }).await.answer()?),
+        Command::Snapshot { sandbox, name, no_wait } => {
+            snapshots::take(client().await?, sandbox, name, no_wait).await?
+        }
+        Command::Snapshots(command) => return snapshots::manage(client().await?, command).await,
+        Command::Fork { sandbox, count, grant } => {
+            snapshots::fork(client().await?, sandbox, count, grant.as_deref()).await?
+        }
+        Command::Rewind { sandbox, snapshot } => {
+            snapshots::rewind(client().await?, sandbox, snapshot).await?
+        }
+        Command::Tree { sandbox, format } => output::show(
+            format,
+            &client().await?.get_tree(SandboxRef { sandbox }).await.answer()?,
+            snapshots::draw_tree,
+        )?,
+        Command::Secret(command) => return gate::secret(client().await?, command).await,
+        Command::Audit(AuditCommand::Ls { sandbox, format }) => {
+            gate::audit(client().await?, sandbox, format).await?
+        }
+        Command::Pager { .. } => unreachable!("the pager runs before any runtime is made"),
+    }
+    Ok(0)
+}
+
+/// Goes on past a failure, as `rm` does.
+async fn remove_each<T>(
+    mut client: Client,
+    names: Vec<String>,
+    remove: impl AsyncFn(&mut Client, String) -> Result<T, Fault>,
+) -> Result<i32> {
+    let mut code = 0;
+    for name in names {
+        if let Err(fault) = remove(&mut client, name).await {
+            output::complain(&fault.into());
+            code = 1;
+        }
+    }
+    Ok(code)
+}
+
+/// Every item of a paged list. `page` takes a token, and returns its items and the next token.
+async fn all_pages<T>(
+    mut page: impl AsyncFnMut(Option<String>) -> Result<(Vec<T>, Option<String>), Fault>,
+) -> Result<Vec<T>> {
+    let (mut items, mut token) = page(None).await?;
+    while token.is_some() {
+        let more;
+        (more, token) = page(token).await?;
+        items.extend(more);
+    }
+    Ok(items)
+}
+
+const PAGE_SIZE: Option<u32> = Some(1000);

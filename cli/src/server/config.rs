@@ -1,0 +1,108 @@
+//! The server's configuration: defaults, then a TOML file, then the environment, then flags.
+
+use crate::args::ServerOptions;
+use anyhow::{Context, Result, bail};
+use coppice_node_agent::VmmChoice;
+use coppice_policy::{Host, Opening};
+use serde::Deserialize;
+use std::{
+    collections::HashMap,
+    env, fs,
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
+use toml::{Table, Value};
+
+const KEYS: [&str; 7] = [
+    "server.listen",
+    "node.vmm",
+    "node.firecracker",
+    "node.kernel",
+    "gate.reachable_private",
+    "gate.extra_ca",
+    "gate.hosts",
+];
+/// In a file, these are relative to it.
+const PATHS: [&str; 3] = ["node.firecracker", "node.kernel", "gate.extra_ca"];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    pub server: Server,
+    pub node: Node,
+    pub gate: Gate,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Server {
+    pub listen: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    pub vmm: VmmChoice,
+    pub firecracker: Option<PathBuf>,
+    pub kernel: Option<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Gate {
+    pub reachable_private: Vec<Opening>,
+    pub extra_ca: Option<PathBuf>,
+    pub hosts: HashMap<Host, IpAddr>,
+}
+
+impl Config {
+    pub fn load(options: &ServerOptions) -> Result<Config> {
+        let mut settings = match &options.config {
+            Some(path) => read(path).with_context(|| format!("the configuration in {}", path.display()))?,
+            None => Vec::new(),
+        };
+        for key in KEYS {
+            if let Ok(text) = env::var(format!("COPPICE_{}", key.replace('.', "_").to_uppercase())) {
+                settings.push((key.into(), text.parse().unwrap_or(Value::String(text))));
+            }
+        }
+        settings.extend(options.vmm.clone().map(|vmm| ("node.vmm".into(), Value::String(vmm))));
+
+        let mut sections = HashMap::<_, Table>::new();
+        for (key, value) in &settings {
+            let (section, name) = key.split_once('.').unwrap_or_default();
+            sections.entry(section).or_default().insert(name.into(), value.clone());
+        }
+        Table::try_from(sections)?.try_into().context("the configuration")
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<(String, Value)>> {
+    let mut settings = Vec::new();
+    for (section, value) in fs::read_to_string(path)?.parse::<Table>()? {
+        match value {
+            Value::Table(table) => {
+                settings.extend(table.into_iter().map(|(name, value)| (format!("{section}.{name}"), value)))
+            }
+            value => settings.push((section, value)),
+        }
+    }
+    for (key, value) in &mut settings {
+        if !KEYS.contains(&key.as_str()) {
+            let distance = |known: &&str| {
+                [*known, known.split_once('.').unwrap_or_default().1]
+                    .map(|form| strsim::levenshtein(key, form))
+                    .into_iter()
+                    .min()
+            };
+            bail!(
+                "unknown key `{key}`; the nearest known one is `{}`",
+                KEYS.into_iter().min_by_key(distance).unwrap_or_default()
+            );
+        }
+        if let (true, Value::String(text)) = (PATHS.contains(&key.as_str()), value) {
+            *text = path.with_file_name("").join(&*text).to_string_lossy().into();
+        }
+    }
+    Ok(settings)
+}

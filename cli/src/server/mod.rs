@@ -1,0 +1,152 @@
+//! The whole service in one process: a control plane and a node, speaking gRPC as they would in a cluster.
+
+pub mod config;
+
+use crate::data_dir::{self, DataDir};
+use anyhow::{Context, Result, anyhow};
+use config::Config;
+use coppice_control_plane::{DEFAULT_SHAPE, Service, Template};
+use coppice_gate::{Authority, Upstream, audit::Spool};
+use coppice_node_agent::Node;
+use coppice_policy::Network;
+use coppice_proto::{MAX_MESSAGE, node::node_server::NodeServer, socket};
+use futures_util::TryFutureExt;
+use rustix::process::{Resource, Rlimit};
+use std::{
+    fs::{self, File},
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+};
+use tokio::{net::TcpListener, task::JoinSet};
+
+const DEFAULT_LISTEN: &str = "127.0.0.1:7700";
+const DEFAULT_TEAM: &str = "default";
+
+pub struct Server {
+    pub url: String,
+    pub key: String,
+    pub node: Node,
+    service: Arc<Service>,
+    listeners: JoinSet<Result<()>>,
+    data: DataDir,
+    _claim: File,
+}
+
+fn random_hex<const N: usize>() -> Result<String> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| anyhow!("no randomness: {error}"))?;
+    Ok(hex::encode(bytes))
+}
+
+impl Server {
+    /// Prepares whatever is missing. `None` if the data directory has a server already.
+    pub async fn start(data: &DataDir, config: Config) -> Result<Option<Server>> {
+        let Some(claim) = data.claim().await? else { return Ok(None) };
+        let listen = config.server.listen.as_deref().unwrap_or(DEFAULT_LISTEN);
+        let listener =
+            TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen}"))?;
+        let address = listener.local_addr()?;
+        // Each VM and each of its connections takes descriptors.
+        let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+
+        let key = data
+            .read_or_create("api-key", || Ok(format!("e2b_{}\n", random_hex::<20>()?)))?
+            .trim()
+            .to_owned();
+        let mut master_key = [0; 32];
+        hex::decode_to_slice(data.read_or_create("master-key", random_hex::<32>)?.trim(), &mut master_key)
+            .context("the master-key file is damaged")?;
+        let gate = gate(data, config.gate, address)?;
+        let (cache, kernel_package) = (data_dir::cache()?, config.node.kernel);
+        let images = cache.clone();
+        let (kernel, base) = tokio::task::spawn_blocking(move || {
+            anyhow::Ok((images.kernel(kernel_package.as_deref())?, images.base_template()?))
+        })
+        .await??;
+
+        let (node_socket, control_socket) = (data.join("node.socket"), data.join("control.socket"));
+        let (node, disk) = Node::start(coppice_node_agent::Config {
+            folder: data.join("node"),
+            store: data.join("store"),
+            pager_program: std::env::current_exe()?,
+            vmm: config.node.vmm,
+            firecracker: config.node.firecracker,
+            cache,
+            kernel,
+            probe: (base.disk.clone(), DEFAULT_SHAPE),
+            gate,
+            control: socket::channel(control_socket.clone()),
+        })
+        .await?;
+        let mut listeners = JoinSet::new();
+        let face = NodeServer::new(node.clone()).max_decoding_message_size(MAX_MESSAGE);
+        listeners.spawn(socket::server().serve_with_incoming(face, socket::listen(&node_socket)?).err_into());
+
+        let templates = vec![Template {
+            name: base.name.into(),
+            user: base.user.into(),
+            disk,
+            disk_bytes: base.disk.bytes,
+        }];
+        let control = coppice_control_plane::Config {
+            database: data.join("catalog.db"),
+            master_key,
+            templates,
+            node: socket::channel(node_socket),
+        };
+        let service = match Service::start(control).await {
+            Ok(service) => service,
+            Err(fault) => {
+                node.stop().await;
+                return Err(fault.into());
+            }
+        };
+        service.ensure_key(DEFAULT_TEAM, &key).await?;
+        listeners.spawn(coppice_control_plane::serve_node(service.clone(), &control_socket)?.err_into());
+        listeners.spawn(coppice_control_plane::serve_api(service.clone(), listener).err_into());
+
+        let local = if address.ip().is_unspecified() {
+            (Ipv4Addr::LOCALHOST, address.port()).into()
+        } else {
+            address
+        };
+        let url = data.read_or_create("url", || Ok(format!("http://{local}")))?;
+        Ok(Some(Server { url, key, node, service, listeners, data: data.clone(), _claim: claim }))
+    }
+
+    /// Returns only if a listener fails.
+    pub async fn failed(&mut self) -> anyhow::Error {
+        match self.listeners.join_next().await {
+            Some(Ok(Err(error))) => error,
+            other => anyhow!("a listener stopped: {other:?}"),
+        }
+    }
+
+    /// Pauses what runs, and leaves no process or mount.
+    pub async fn stop(self) -> Result<()> {
+        self.data.withdraw_url();
+        let paused = self.service.stop().await;
+        match self.node.stop().await {
+            0 => Ok(paused?),
+            left => Err(anyhow!(
+                "{left} sandboxes could not be paused and are still running; `coppice up` will adopt them"
+            )),
+        }
+    }
+}
+
+fn gate(data: &DataDir, config: config::Gate, api: SocketAddr) -> Result<Arc<coppice_gate::Node>> {
+    let extra_ca = config
+        .extra_ca
+        .map(|path| fs::read(&path).with_context(|| format!("gate.extra_ca: {}", path.display())))
+        .transpose()?;
+    Ok(Arc::new(coppice_gate::Node {
+        network: Network { reachable_private: config.reachable_private, own: vec![api] },
+        authority: Authority::from_pem(
+            &data.read_or_create("authority.pem", || Ok(Authority::generate()?))?,
+        )?,
+        upstream: Upstream::new(config.hosts, extra_ca.as_deref())?,
+        spool: Spool::open(&data.join("audit.jsonl")).context("cannot open the audit spool")?,
+    }))
+}

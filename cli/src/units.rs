@@ -1,0 +1,51 @@
+//! Sizes, durations and pairs as people type and read them.
+
+use std::time::Duration;
+
+const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
+
+/// Every unit is a power of 1,024, as in Docker: `2g`, `2GB` and `2GiB` are the same.
+pub fn size(text: &str) -> Result<u64, String> {
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let spelt = |full: &str| {
+        [full, &full.replace('i', ""), &full[..1]].iter().any(|form| form.eq_ignore_ascii_case(unit))
+    };
+    let power = UNITS.iter().position(|full| spelt(full));
+    match (number.trim().parse::<f64>(), power) {
+        (Ok(number), Some(power)) if number >= 0.0 => Ok((number * 1024f64.powi(power as i32)) as u64),
+        _ => Err("write a size with its unit, such as 512MiB or 2g".into()),
+    }
+}
+
+pub fn show_size(bytes: u64) -> String {
+    let power = (bytes.checked_ilog(1024).unwrap_or(0) as usize).min(UNITS.len() - 1);
+    format!(
+        "{}{}",
+        format!("{:.1}", bytes as f64 / 1024f64.powi(power as i32)).trim_end_matches(".0"),
+        UNITS[power]
+    )
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text).map_err(|_| "write a time with its unit, such as 90s or 2h".into())
+}
+
+pub fn pair(text: &str) -> Result<(String, String), String> {
+    text.split_once('=')
+        .map(|(name, value)| (name.into(), value.into()))
+        .ok_or_else(|| "write it as NAME=VALUE".into())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn sizes_are_binary_and_need_a_unit() {
+        for text in ["2g", "2G", "2GB", "2GiB", "2 gib", "2048m", "2.0g"] {
+            assert_eq!(super::size(text), Ok(2 << 30), "{text}");
+        }
+        for text in ["512", "g", "-1g", "2x", "1,5g", ""] {
+            assert!(super::size(text).is_err(), "{text}");
+        }
+        assert_eq!([0, 1536, 512 << 20].map(super::show_size), ["0B", "1.5KiB", "512MiB"]);
+    }
+}

@@ -1,0 +1,122 @@
+-- One schema for SQLite and PostgreSQL, so only TEXT and BIGINT. Times and spans are microseconds,
+-- flags are 0 or 1, and maps and grants are JSON.
+
+CREATE TABLE teams (
+    id   TEXT PRIMARY KEY,
+    name TEXT NOT NULL UNIQUE
+);
+
+CREATE TABLE api_keys (
+    sha256     TEXT PRIMARY KEY,
+    team       TEXT NOT NULL REFERENCES teams (id),
+    created_at BIGINT NOT NULL
+);
+
+CREATE TABLE sandboxes (
+    id            TEXT PRIMARY KEY,
+    team          TEXT NOT NULL REFERENCES teams (id),
+    name          TEXT,
+    created_at    BIGINT NOT NULL,
+    -- Shared by all sandboxes and snapshots that descend from one create.
+    family        TEXT NOT NULL,
+    template      TEXT NOT NULL,
+    default_user  TEXT NOT NULL,
+    cpus          BIGINT NOT NULL,
+    memory_bytes  BIGINT NOT NULL,
+    disk_bytes    BIGINT NOT NULL,
+    env           TEXT NOT NULL,
+    labels        TEXT NOT NULL,
+    grant_json    TEXT NOT NULL,
+    ttl           BIGINT NOT NULL,
+    on_expiry     TEXT NOT NULL,
+    -- What remains of the TTL while it is stopped, and when it ends while it runs.
+    ttl_left      BIGINT NOT NULL,
+    expires_at    BIGINT,
+    -- 0 until the create or fork that makes it has succeeded as a whole.
+    committed     BIGINT NOT NULL DEFAULT 0,
+    -- The rest mirrors the node's latest report.
+    revision      BIGINT NOT NULL DEFAULT 0,
+    state         TEXT NOT NULL DEFAULT 'starting',
+    generation    BIGINT NOT NULL DEFAULT 1,
+    head_scope    TEXT NOT NULL DEFAULT '',
+    head          TEXT NOT NULL DEFAULT '',
+    error_code    TEXT,
+    error_message TEXT,
+    UNIQUE (team, name)
+);
+CREATE INDEX sandboxes_in_order ON sandboxes (team, created_at, id);
+CREATE INDEX sandboxes_by_family ON sandboxes (family);
+CREATE INDEX sandboxes_by_expiry ON sandboxes (expires_at);
+CREATE INDEX sandboxes_by_head ON sandboxes (head);
+
+CREATE TABLE snapshots (
+    id           TEXT PRIMARY KEY,
+    team         TEXT NOT NULL REFERENCES teams (id),
+    name         TEXT,
+    created_at   BIGINT NOT NULL,
+    family       TEXT NOT NULL,
+    template     TEXT NOT NULL,
+    default_user TEXT NOT NULL,
+    cpus         BIGINT NOT NULL,
+    memory_bytes BIGINT NOT NULL,
+    disk_bytes   BIGINT NOT NULL,
+    env          TEXT NOT NULL,
+    -- The nearest ancestor that has not been removed.
+    parent       TEXT,
+    sandbox      TEXT NOT NULL,
+    origin       TEXT NOT NULL,
+    -- 'requested', 'captured', 'durable' or 'removed'. A removed row stays, to lead its sandbox to the parent.
+    state        TEXT NOT NULL DEFAULT 'requested',
+    stored_bytes BIGINT NOT NULL DEFAULT 0,
+    UNIQUE (team, name)
+);
+CREATE INDEX snapshots_in_order ON snapshots (team, created_at, id);
+CREATE INDEX snapshots_by_family ON snapshots (family);
+CREATE INDEX snapshots_by_parent ON snapshots (parent);
+
+CREATE TABLE secrets (
+    team       TEXT NOT NULL REFERENCES teams (id),
+    name       TEXT NOT NULL,
+    hosts      TEXT NOT NULL,
+    scheme     TEXT NOT NULL,
+    -- Base64 of the nonce, the AES-256-GCM ciphertext and its tag.
+    sealed     TEXT NOT NULL,
+    updated_at BIGINT NOT NULL,
+    PRIMARY KEY (team, name)
+);
+
+CREATE TABLE decisions (
+    id         TEXT PRIMARY KEY,
+    team       TEXT NOT NULL,
+    sandbox    TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    kind       TEXT NOT NULL,
+    host       TEXT NOT NULL,
+    port       BIGINT,
+    method     TEXT,
+    path       TEXT,
+    verdict    TEXT NOT NULL,
+    reason     TEXT NOT NULL,
+    effect     TEXT,
+    secret     TEXT,
+    outcome    TEXT
+);
+CREATE INDEX decisions_in_order ON decisions (team, created_at, id);
+CREATE INDEX decisions_by_sandbox ON decisions (sandbox, created_at, id);
+
+-- How much of each node's audit spool is in `decisions`.
+CREATE TABLE spools (
+    node      TEXT PRIMARY KEY,
+    read_upto BIGINT NOT NULL
+);
+
+CREATE TABLE idempotent_calls (
+    team       TEXT NOT NULL,
+    call_key   TEXT NOT NULL,
+    request    TEXT NOT NULL,
+    -- Absent while the first call is running.
+    response   TEXT,
+    created_at BIGINT NOT NULL,
+    PRIMARY KEY (team, call_key)
+);
+CREATE INDEX idempotent_calls_by_age ON idempotent_calls (created_at);

@@ -1,0 +1,176 @@
+//! The REST face: one table of routes, from which both the router and its OpenAPI description come.
+
+mod routes;
+mod wire;
+
+use crate::Service;
+use axum::{Router, extract::State, http::Method, response::IntoResponse, routing::get};
+use coppice_proto::{Code, api::*};
+use routes::Routes;
+use std::sync::Arc;
+use wire::{Call, Events, Failure, Json, NoInput, Query, Raw, StdinQuery};
+
+pub fn router(service: Arc<Service>) -> Router {
+    let mut routes = Routes::default();
+    sandboxes(&mut routes);
+    snapshots(&mut routes);
+    processes(&mut routes);
+    files(&mut routes);
+    gate(&mut routes);
+    let (router, description) = routes.finish();
+    router
+        .route("/api/v1/openapi.json", get(async move || axum::Json(description)))
+        .route("/healthz", get(async || "ok\n"))
+        .route(
+            "/readyz",
+            get(async |service: State<Arc<Service>>| service.ready().await.map(|()| "ok\n").map_err(Failure)),
+        )
+        .route("/metrics", get(async |call: Call| call.caller.metrics().await.map_err(Failure)))
+        .fallback(async || {
+            Failure(Code::RouteNotFound.because("no such route; /api/v1/openapi.json lists them"))
+                .into_response()
+        })
+        .method_not_allowed_fallback(async || {
+            Failure(Code::MethodNotAllowed.because("that route does not take that method"))
+        })
+        .with_state(service)
+}
+
+fn sandboxes(routes: &mut Routes) {
+    routes.at(Method::POST, "/sandboxes", "CreateSandbox", |call, Json(request)| {
+        call.caller.create_sandbox(request)
+    });
+    routes.at(Method::GET, "/sandboxes", "ListSandboxes", |call, Query(request)| {
+        call.caller.list_sandboxes(request)
+    });
+    routes.at(Method::GET, "/sandboxes/{id}", "GetSandbox", |call, NoInput| {
+        call.caller.get_sandbox(SandboxRef { sandbox: call.id })
+    });
+    routes.at(Method::PATCH, "/sandboxes/{id}", "UpdateSandbox", |call, Json(request)| {
+        call.caller.update_sandbox(UpdateSandboxRequest { sandbox: call.id, ..request })
+    });
+    routes.at(Method::DELETE, "/sandboxes/{id}", "DeleteSandbox", |call, NoInput| {
+        call.caller.delete_sandbox(SandboxRef { sandbox: call.id })
+    });
+    routes.at(Method::GET, "/sandboxes/{id}/logs", "GetLog", |call, NoInput| {
+        call.caller.get_log(SandboxRef { sandbox: call.id })
+    });
+    routes.at(Method::POST, "/sandboxes/{id}/pause", "Pause", |call, NoInput| {
+        call.caller.pause(SandboxRef { sandbox: call.id })
+    });
+    routes.at(Method::POST, "/sandboxes/{id}/resume", "Resume", |call, NoInput| {
+        call.caller.resume(SandboxRef { sandbox: call.id })
+    });
+}
+
+fn snapshots(routes: &mut Routes) {
+    routes.at(Method::POST, "/sandboxes/{id}/snapshots", "CreateSnapshot", |call, Json(request)| {
+        call.caller.create_snapshot(CreateSnapshotRequest { sandbox: call.id, ..request })
+    });
+    routes.at(Method::POST, "/sandboxes/{id}/fork", "Fork", |call, Json(request)| {
+        call.caller.fork(ForkRequest { sandbox: call.id, ..request })
+    });
+    routes.at(Method::POST, "/sandboxes/{id}/rewind", "Rewind", |call, Json(request)| {
+        call.caller.rewind(RewindRequest { sandbox: call.id, ..request })
+    });
+    routes.at(Method::GET, "/sandboxes/{id}/tree", "GetTree", |call, NoInput| {
+        call.caller.get_tree(SandboxRef { sandbox: call.id })
+    });
+    routes.at(Method::GET, "/snapshots", "ListSnapshots", |call, Query(request)| {
+        call.caller.list_snapshots(request)
+    });
+    routes.at(Method::GET, "/snapshots/{id}", "GetSnapshot", |call, NoInput| {
+        call.caller.get_snapshot(SnapshotRef { snapshot: call.id })
+    });
+    routes.at(Method::DELETE, "/snapshots/{id}", "DeleteSnapshot", |call, NoInput| {
+        call.caller.delete_snapshot(SnapshotRef { snapshot: call.id })
+    });
+}
+
+fn processes(routes: &mut Routes) {
+    routes.at(Method::POST, "/sandboxes/{id}/exec", "Exec", |call, Json(request)| {
+        call.caller.exec(ExecRequest { sandbox: call.id, ..request })
+    });
+    routes.at(Method::POST, "/sandboxes/{id}/processes", "StartProcess", |call, Json(request)| {
+        call.caller.start_process(StartProcessRequest { sandbox: call.id, ..request })
+    });
+    routes.at(Method::GET, "/sandboxes/{id}/processes", "ListProcesses", |call, NoInput| {
+        call.caller.list_processes(SandboxRef { sandbox: call.id })
+    });
+    routes.raw(
+        Method::GET,
+        "/sandboxes/{id}/processes/{process}/output",
+        "ReadOutput",
+        async |call: Call, Query(request)| {
+            call.caller
+                .read_output(ReadOutputRequest { sandbox: call.id, process: call.process, ..request })
+                .await
+                .map(Events)
+        },
+    );
+    routes.at(
+        Method::POST,
+        "/sandboxes/{id}/processes/{process}/stdin",
+        "WriteStdin",
+        |call, (Query(query), Raw(body))| {
+            let (StdinQuery { offset, close }, data) = (query, Default::default());
+            call.caller.stream_stdin(
+                WriteStdinRequest { sandbox: call.id, process: call.process, offset, close, data },
+                body,
+            )
+        },
+    );
+    routes.at(
+        Method::POST,
+        "/sandboxes/{id}/processes/{process}/signal",
+        "SignalProcess",
+        |call, Json(request)| {
+            call.caller.signal_process(SignalProcessRequest {
+                sandbox: call.id,
+                process: call.process,
+                ..request
+            })
+        },
+    );
+    routes.at(
+        Method::POST,
+        "/sandboxes/{id}/processes/{process}/resize",
+        "ResizeTerminal",
+        |call, Json(request)| {
+            call.caller.resize_terminal(ResizeTerminalRequest {
+                sandbox: call.id,
+                process: call.process,
+                ..request
+            })
+        },
+    );
+}
+
+fn files(routes: &mut Routes) {
+    routes.raw(Method::GET, "/sandboxes/{id}/files", "ReadFile", async |call: Call, Query(file)| {
+        call.caller.read_file(FileRef { sandbox: call.id, ..file }).await.map(Raw)
+    });
+    routes.at(Method::PUT, "/sandboxes/{id}/files", "WriteFile", |call, (Query(file), Raw(body))| {
+        call.caller.write_file(FileRef { sandbox: call.id, ..file }, body)
+    });
+    routes.raw(Method::GET, "/sandboxes/{id}/archive", "ReadArchive", async |call: Call, Query(file)| {
+        call.caller.read_archive(FileRef { sandbox: call.id, ..file }).await.map(Raw)
+    });
+    routes.at(Method::PUT, "/sandboxes/{id}/archive", "WriteArchive", |call, (Query(file), Raw(body))| {
+        call.caller.write_archive(FileRef { sandbox: call.id, ..file }, body)
+    });
+}
+
+fn gate(routes: &mut Routes) {
+    routes.at(Method::PUT, "/secrets/{id}", "SetSecret", |call, Json(request)| {
+        call.caller.set_secret(SetSecretRequest { name: call.id, ..request })
+    });
+    routes
+        .at(Method::GET, "/secrets", "ListSecrets", |call, Query(request)| call.caller.list_secrets(request));
+    routes.at(Method::DELETE, "/secrets/{id}", "DeleteSecret", |call, NoInput| {
+        call.caller.delete_secret(SecretRef { name: call.id })
+    });
+    routes.at(Method::GET, "/audit", "ListDecisions", |call, Query(request)| {
+        call.caller.list_decisions(request)
+    });
+}

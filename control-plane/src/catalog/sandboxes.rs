@@ -1,0 +1,239 @@
+//! Rows of sandboxes.
+
+use super::{Catalog, Page, database, naming};
+use crate::{Result, now};
+use coppice_proto::node::{Shape, State, Status};
+use sqlx::{FromRow, query, query_as, query_scalar};
+
+/// What a snapshot takes from its sandbox and hands to the sandboxes made from it.
+#[derive(Clone, FromRow)]
+pub struct Lineage {
+    pub family: String,
+    pub template: String,
+    pub default_user: String,
+    pub cpus: i64,
+    pub memory_bytes: i64,
+    pub disk_bytes: i64,
+    pub env: String,
+}
+
+impl Lineage {
+    pub fn shape(&self) -> Shape {
+        Shape {
+            cpus: self.cpus as u32,
+            memory_bytes: self.memory_bytes as u64,
+            disk_bytes: self.disk_bytes as u64,
+        }
+    }
+}
+
+/// What is chosen when a sandbox is made.
+#[derive(Clone, FromRow)]
+pub struct NewSandbox {
+    pub id: String,
+    pub team: String,
+    pub name: Option<String>,
+    #[sqlx(flatten)]
+    pub lineage: Lineage,
+    pub labels: String,
+    pub grant_json: String,
+    pub ttl: i64,
+    pub on_expiry: String,
+}
+
+#[derive(Clone, FromRow)]
+pub struct SandboxRow {
+    #[sqlx(flatten)]
+    pub spec: NewSandbox,
+    pub created_at: i64,
+    pub expires_at: Option<i64>,
+    pub committed: i64,
+    pub revision: i64,
+    pub state: String,
+    pub generation: i64,
+    pub head_scope: String,
+    pub head: String,
+    pub error_code: Option<String>,
+    pub error_message: Option<String>,
+    /// The head, or its nearest ancestor that users can see.
+    pub snapshot: Option<String>,
+}
+
+macro_rules! select {
+    ($rest:literal) => {
+        concat!(
+            "SELECT sandboxes.*, (SELECT CASE WHEN state IN ('captured', 'durable') THEN id ELSE parent END \
+             FROM snapshots WHERE snapshots.id = sandboxes.head) AS snapshot FROM sandboxes ",
+            $rest
+        )
+    };
+}
+
+fn state_name(state: State) -> String {
+    state.as_str_name().trim_start_matches("STATE_").to_ascii_lowercase()
+}
+
+impl SandboxRow {
+    pub fn is(&self, state: State) -> bool {
+        self.state == state_name(state)
+    }
+}
+
+impl Catalog {
+    pub async fn insert_sandboxes(&self, sandboxes: &[NewSandbox]) -> Result<()> {
+        let mut transaction = self.pool.begin().await.map_err(database)?;
+        for (created_at, new) in (now()..).zip(sandboxes) {
+            query(
+                "INSERT INTO sandboxes (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, \
+                 disk_bytes, env, labels, grant_json, ttl, ttl_left, on_expiry) \
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $14, $15)",
+            )
+            .bind(&new.id)
+            .bind(&new.team)
+            .bind(&new.name)
+            .bind(created_at)
+            .bind(&new.lineage.family)
+            .bind(&new.lineage.template)
+            .bind(&new.lineage.default_user)
+            .bind(new.lineage.cpus)
+            .bind(new.lineage.memory_bytes)
+            .bind(new.lineage.disk_bytes)
+            .bind(&new.lineage.env)
+            .bind(&new.labels)
+            .bind(&new.grant_json)
+            .bind(new.ttl)
+            .bind(&new.on_expiry)
+            .execute(&mut *transaction)
+            .await
+            .map_err(naming("sandbox", new.name.as_deref()))?;
+        }
+        transaction.commit().await.map_err(database)
+    }
+
+    /// Commits all of the sandboxes, or none if one has been deleted.
+    pub async fn commit_sandboxes(&self, statuses: &[Status]) -> Result<bool> {
+        let mut transaction = self.pool.begin().await.map_err(database)?;
+        for status in statuses {
+            let commit = query("UPDATE sandboxes SET committed = 1 WHERE id = $1").bind(&status.id);
+            if commit.execute(&mut *transaction).await.map_err(database)?.rows_affected() == 0 {
+                return Ok(false);
+            }
+            mirror(status).execute(&mut *transaction).await.map_err(database)?;
+        }
+        transaction.commit().await.map_err(database).map(|()| true)
+    }
+
+    /// Takes the node's report unless a later one is in already. Returns whether the sandbox exists.
+    pub async fn mirror_status(&self, status: &Status) -> Result<bool> {
+        let revision = query_scalar("SELECT revision FROM sandboxes WHERE id = $1").bind(&status.id);
+        let revision: Option<i64> = revision.fetch_optional(&self.pool).await.map_err(database)?;
+        if revision.is_some_and(|revision| revision < status.revision as i64) {
+            mirror(status).execute(&self.pool).await.map_err(database)?;
+        }
+        Ok(revision.is_some())
+    }
+
+    pub async fn find_sandbox(&self, team: &str, id_or_name: &str) -> Result<Option<SandboxRow>> {
+        let find = query_as(select!("WHERE (id = $2 AND team = $1) OR (team = $1 AND name = $2)"))
+            .bind(team)
+            .bind(id_or_name);
+        find.fetch_optional(&self.pool).await.map_err(database)
+    }
+
+    pub async fn sandbox_of_any_team(&self, id: &str) -> Result<Option<SandboxRow>> {
+        query_as(select!("WHERE id = $1")).bind(id).fetch_optional(&self.pool).await.map_err(database)
+    }
+
+    pub async fn list_sandboxes(&self, team: &str, page: &Page) -> Result<Vec<SandboxRow>> {
+        let list = query_as(select!(
+            "WHERE team = $1 AND (created_at, id) > ($2, $3) ORDER BY created_at, id LIMIT $4"
+        ));
+        list.bind(team)
+            .bind(page.after.0)
+            .bind(&page.after.1)
+            .bind(page.limit)
+            .fetch_all(&self.pool)
+            .await
+            .map_err(database)
+    }
+
+    pub async fn sandboxes_of_family(&self, family: &str) -> Result<Vec<SandboxRow>> {
+        query_as(select!("WHERE family = $1 ORDER BY created_at, id"))
+            .bind(family)
+            .fetch_all(&self.pool)
+            .await
+            .map_err(database)
+    }
+
+    pub async fn all_sandboxes(&self) -> Result<Vec<SandboxRow>> {
+        query_as(select!("")).fetch_all(&self.pool).await.map_err(database)
+    }
+
+    pub async fn expired_sandboxes(&self) -> Result<Vec<SandboxRow>> {
+        let expired = query_as(select!(
+            "WHERE expires_at <= $1 AND committed = 1 AND (state = 'running' OR on_expiry = 'delete')"
+        ));
+        expired.bind(now()).fetch_all(&self.pool).await.map_err(database)
+    }
+
+    pub async fn count_sandboxes_by_state(&self, team: &str) -> Result<Vec<(String, i64)>> {
+        let count =
+            query_as("SELECT state, COUNT(*) FROM sandboxes WHERE team = $1 GROUP BY state").bind(team);
+        count.fetch_all(&self.pool).await.map_err(database)
+    }
+
+    pub async fn set_expiry(&self, id: &str, ttl: Option<i64>, on_expiry: Option<&str>) -> Result<()> {
+        query(
+            "UPDATE sandboxes SET ttl = COALESCE($2, ttl), ttl_left = COALESCE($2, ttl_left), on_expiry = COALESCE($3, on_expiry), \
+             expires_at = CASE WHEN expires_at IS NOT NULL THEN COALESCE($4, expires_at) END WHERE id = $1",
+        )
+        .bind(id)
+        .bind(ttl)
+        .bind(on_expiry)
+        .bind(ttl.map(|ttl| now() + ttl))
+        .execute(&self.pool)
+        .await
+        .map_err(database)
+        .map(drop)
+    }
+
+    pub async fn delete_sandbox(&self, id: &str) -> Result<()> {
+        query("DELETE FROM sandboxes WHERE id = $1")
+            .bind(id)
+            .execute(&self.pool)
+            .await
+            .map_err(database)
+            .map(drop)
+    }
+
+    pub async fn delete_uncommitted_sandboxes(&self) -> Result<()> {
+        query("DELETE FROM sandboxes WHERE committed = 0")
+            .execute(&self.pool)
+            .await
+            .map_err(database)
+            .map(drop)
+    }
+}
+
+/// The TTL starts at ready and stops while paused. One that ran out starts afresh at the next run.
+fn mirror(status: &Status) -> sqlx::query::Query<'static, sqlx::Any, sqlx::any::AnyArguments> {
+    let head = status.head.clone().unwrap_or_default();
+    query(
+        "UPDATE sandboxes SET revision = $2, state = $3, generation = $4, head_scope = $5, head = $6, \
+         error_code = $7, error_message = $8, \
+         ttl_left = CASE WHEN expires_at > $9 THEN expires_at - $9 WHEN expires_at <= $9 THEN ttl ELSE ttl_left END, \
+         expires_at = CASE WHEN $3 IN ('starting', 'paused') THEN NULL \
+                           WHEN expires_at <= $9 AND state IN ('lost', 'failed') THEN $9 + ttl \
+                           ELSE COALESCE(expires_at, $9 + ttl_left) END \
+         WHERE id = $1 AND revision < $2",
+    )
+    .bind(status.id.clone())
+    .bind(status.revision as i64)
+    .bind(state_name(status.state()))
+    .bind(status.generation as i64)
+    .bind(head.scope)
+    .bind(head.id)
+    .bind(status.fault.as_ref().map(|fault| fault.code.clone()))
+    .bind(status.fault.as_ref().map(|fault| fault.message.clone()))
+    .bind(now())
+}

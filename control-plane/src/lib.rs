@@ -1,0 +1,32 @@
+//! The control plane: API faces over one service layer, and the catalog beneath it.
+//!
+//! The catalog says what should exist and whose it is. The node says what state each sandbox is in,
+//! and the catalog mirrors that. Nothing here knows a VMM or the contents of a snapshot.
+
+mod api;
+mod catalog;
+mod service;
+
+pub use api::{serve_api, serve_node};
+pub use service::{Config, DEFAULT_SHAPE, Service, Template};
+
+use coppice_proto::Fault;
+use std::time::{Duration, SystemTime};
+
+type Result<T> = std::result::Result<T, Fault>;
+
+/// The catalog's unit of time: microseconds since 1970.
+fn micros(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as i64
+}
+
+fn now() -> i64 {
+    micros(SystemTime::now())
+}
+
+fn rfc3339(micros: i64) -> String {
+    humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_micros(micros as u64))
+        .to_string()
+}
+
+const SECOND: i64 = 1_000_000;

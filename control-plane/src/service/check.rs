@@ -1,0 +1,134 @@
+//! The limits on what callers send. `docs/api.md` lists them.
+
+use crate::{Result, SECOND};
+use coppice_proto::{Code, Fault, node::Shape};
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+const MIB: u64 = 1 << 20;
+const MAX_ENV_BYTES: usize = 256 << 10;
+const MAX_LABEL_BYTES: usize = 16 << 10;
+const MAX_ARGV_BYTES: usize = 2 << 20;
+/// Linux's own limit, less the closing zero.
+const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
+const MAX_PATH_BYTES: usize = 4095;
+
+pub fn invalid(message: impl std::fmt::Display) -> Fault {
+    Code::InvalidArgument.because(message)
+}
+
+/// A caller's text, safe and short enough for a message.
+pub fn quoted(text: &str) -> String {
+    format!("{:?}", &text[..text.floor_char_boundary(80)])
+}
+
+pub fn within<T: PartialOrd + std::fmt::Display>(
+    what: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<T> {
+    if range.contains(&value) {
+        return Ok(value);
+    }
+    Err(invalid(format!("{what} must be from {} to {}, not {value}", range.start(), range.end())))
+}
+
+pub fn is_name(text: &str) -> bool {
+    (1..=63).contains(&text.len())
+        && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+}
+
+/// Whether it has the form of a sandbox's or snapshot's id.
+pub fn is_id(text: &str) -> bool {
+    text.len() == 18
+        && (text.starts_with("sb") || text.starts_with("sn"))
+        && text.parse::<coppice_proto::Id>().is_ok()
+}
+
+pub fn name(name: Option<&str>) -> Result<()> {
+    match name {
+        Some(name) if !is_name(name) => Err(invalid(format!(
+            "the name {} must be 1 to 63 letters, digits, dots, dashes and underscores",
+            quoted(name)
+        ))),
+        Some(name) if is_id(name) => Err(invalid(format!("the name {name} could be mistaken for an id"))),
+        _ => Ok(()),
+    }
+}
+
+pub fn shape(shape: Shape, template_bytes: u64) -> Result<Shape> {
+    within("cpus", shape.cpus, 1..=32)?;
+    for (what, bytes, range) in [
+        ("memory", shape.memory_bytes, 128..=1 << 20),
+        ("disk", shape.disk_bytes, template_bytes / MIB..=512 << 10),
+    ] {
+        within(&format!("{what} in MiB"), bytes / MIB, range)?;
+        if !bytes.is_multiple_of(MIB) {
+            return Err(invalid(format!("{what} must be a whole number of MiB")));
+        }
+    }
+    Ok(shape)
+}
+
+/// In the catalog's unit.
+pub fn ttl(seconds: u64) -> Result<i64> {
+    Ok(within("the TTL in seconds", seconds, 1..=365 * 86_400)? as i64 * SECOND)
+}
+
+pub fn on_expiry(action: &str) -> Result<&str> {
+    if matches!(action, "pause" | "delete") {
+        Ok(action)
+    } else {
+        Err(invalid(format!("on_expiry is pause or delete, not {}", quoted(action))))
+    }
+}
+
+fn size(what: &str, bytes: usize, limit: usize) -> Result<()> {
+    if bytes <= limit {
+        Ok(())
+    } else {
+        Err(Code::TooLarge.because(format!("{what} is {bytes} bytes, over the limit of {limit}")))
+    }
+}
+
+fn pairs(what: &str, map: &BTreeMap<String, String>, limit: usize) -> Result<()> {
+    size(what, map.iter().map(|(name, value)| name.len() + value.len() + 2).sum(), limit)?;
+    match map
+        .iter()
+        .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
+    {
+        Some((name, _)) => Err(invalid(format!(
+            "{what} cannot hold {}: a name is not empty and has no =, and no text has a NUL",
+            quoted(name)
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub fn env(env: &BTreeMap<String, String>) -> Result<()> {
+    env.iter().try_for_each(|(name, value)| {
+        size("one variable", name.len() + 1 + value.len(), MAX_ARGUMENT_BYTES)
+    })?;
+    pairs("env", env, MAX_ENV_BYTES)
+}
+
+pub fn labels(labels: &BTreeMap<String, String>) -> Result<()> {
+    pairs("labels", labels, MAX_LABEL_BYTES)
+}
+
+pub fn argv(argv: &[String]) -> Result<()> {
+    if argv.first().is_none_or(String::is_empty) {
+        return Err(invalid("argv must name a program"));
+    }
+    size("argv", argv.iter().map(|argument| argument.len() + 9).sum(), MAX_ARGV_BYTES)?;
+    argv.iter().try_for_each(|argument| text("one argument", argument, MAX_ARGUMENT_BYTES))
+}
+
+pub fn path(what: &str, path: &str) -> Result<()> {
+    text(what, path, MAX_PATH_BYTES)
+}
+
+fn text(what: &str, text: &str, limit: usize) -> Result<()> {
+    size(what, text.len(), limit)?;
+    if text.contains('\0') { Err(invalid(format!("{what} cannot hold a NUL"))) } else { Ok(()) }
+}

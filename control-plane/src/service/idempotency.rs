@@ -1,0 +1,49 @@
+//! Idempotency keys: a repeated call waits for the first and gets its answer.
+
+use super::{Caller, sha256};
+use crate::Result;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use coppice_proto::Code;
+use prost::Message;
+use std::time::Duration;
+
+const POLL: Duration = Duration::from_millis(50);
+
+impl Caller {
+    pub(super) async fn once<Q, A, F>(self, request: Q, call: impl FnOnce(Caller, Q) -> F) -> Result<A>
+    where
+        Q: Message,
+        A: Message + Default + 'static,
+        F: Future<Output = Result<A>> + Send + 'static,
+    {
+        let Some(key) = self.idempotency_key.clone() else { return call(self, request).await };
+        let (service, team) = (self.service.clone(), self.team.clone());
+        // Requests of different calls can have the same bytes.
+        let kind = std::any::type_name::<Q>().rsplit("::").next().unwrap_or_default();
+        let digest = sha256(&[kind.as_bytes(), &request.encode_to_vec()].concat());
+        while !service.catalog.claim_call(&team, &key, &digest).await? {
+            match service.catalog.find_call(&team, &key).await? {
+                Some((first, _)) if first != digest => {
+                    return Err(Code::IdempotencyMismatch
+                        .because("that idempotency key was used for a different request"));
+                }
+                Some((_, Some(response))) => {
+                    let decoded =
+                        BASE64_STANDARD.decode(response).ok().and_then(|bytes| A::decode(&*bytes).ok());
+                    return decoded.ok_or_else(|| {
+                        Code::Internal.because("the stored answer to that call cannot be read")
+                    });
+                }
+                _ => tokio::time::sleep(POLL).await,
+            }
+        }
+        // The call goes on if its caller hangs up, since the retry will want the answer.
+        let call = call(self, request);
+        let recorded = tokio::spawn(async move {
+            let answer = call.await;
+            let response = answer.as_ref().ok().map(|answer| BASE64_STANDARD.encode(answer.encode_to_vec()));
+            service.catalog.finish_call(&team, &key, response).await.and(answer)
+        });
+        recorded.await.map_err(|panic| Code::Internal.because(panic))?
+    }
+}

@@ -1,0 +1,152 @@
+//! The service layer: every rule of the API, once. Its calls are methods of [`Caller`], which only a
+//! valid key produces.
+
+mod check;
+mod decisions;
+mod files;
+mod guest;
+mod idempotency;
+mod paging;
+mod processes;
+mod sandboxes;
+mod secrets;
+mod snapshots;
+mod upkeep;
+
+pub use guest::ByteStream;
+pub use sandboxes::DEFAULT_SHAPE;
+
+use crate::{Result, catalog::Catalog};
+use coppice_proto::{
+    Code, MAX_MESSAGE,
+    node::{self, SnapshotKey, node_client::NodeClient},
+};
+use std::{fmt::Write, path::PathBuf, sync::Arc};
+use tokio_util::task::TaskTracker;
+use tonic::transport::Channel;
+
+pub struct Template {
+    pub name: String,
+    pub user: String,
+    pub disk: SnapshotKey,
+    pub disk_bytes: u64,
+}
+
+pub struct Config {
+    pub database: PathBuf,
+    /// Seals secrets at rest.
+    pub master_key: [u8; 32],
+    pub templates: Vec<Template>,
+    pub node: Channel,
+}
+
+pub struct Service {
+    catalog: Catalog,
+    node: NodeClient<Channel>,
+    templates: Vec<Template>,
+    vault: secrets::Vault,
+    /// Changes in progress. It is closed when the service is stopping.
+    changes: TaskTracker,
+    copying_spool: tokio::sync::Mutex<()>,
+}
+
+/// Someone who has shown a key.
+#[derive(Clone)]
+pub struct Caller {
+    service: Arc<Service>,
+    team: String,
+    idempotency_key: Option<String>,
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
+}
+
+impl Service {
+    /// Returns once the catalog agrees with the node.
+    pub async fn start(config: Config) -> Result<Arc<Service>> {
+        let service = Arc::new(Service {
+            catalog: Catalog::open_sqlite(&config.database).await?,
+            node: NodeClient::new(config.node).max_decoding_message_size(MAX_MESSAGE * 4),
+            templates: config.templates,
+            vault: secrets::Vault::new(&config.master_key)?,
+            changes: TaskTracker::new(),
+            copying_spool: Default::default(),
+        });
+        service.begin_upkeep().await?;
+        Ok(service)
+    }
+
+    /// Makes the team and lets `key` act for it, unless that is so already.
+    pub async fn ensure_key(&self, team: &str, key: &str) -> Result<()> {
+        self.catalog.ensure_key(team, &sha256(key.as_bytes())).await
+    }
+
+    /// Takes the values of the `Authorization` and `Idempotency-Key` headers.
+    pub(crate) async fn authenticate(
+        self: &Arc<Self>,
+        authorization: Option<&[u8]>,
+        idempotency_key: Option<&[u8]>,
+    ) -> Result<Caller> {
+        let key = authorization
+            .and_then(|value| value.split_at_checked(7))
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));
+        let (_, key) = key.ok_or_else(|| {
+            Code::Unauthenticated.because("send the API key as `Authorization: Bearer KEY`")
+        })?;
+        let team = self.catalog.team_of_key(&sha256(key.trim_ascii())).await?;
+        let team = team.ok_or_else(|| {
+            Code::Unauthenticated.because("the API key is not valid; `coppice env` prints the server's own")
+        })?;
+        Ok(Caller { service: self.clone(), team, idempotency_key: idempotency_key.map(sha256) })
+    }
+
+    /// Whether a create could succeed.
+    pub(crate) async fn ready(&self) -> Result<()> {
+        self.check_open()?;
+        self.node().info(node::Empty {}).await?;
+        Ok(())
+    }
+
+    fn check_open(&self) -> Result<()> {
+        if self.changes.is_closed() {
+            Err(Code::Unavailable.because("the server is stopping"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn node(&self) -> NodeClient<Channel> {
+        self.node.clone()
+    }
+
+    /// Runs a change to its end even if the caller hangs up, so that none is left half done.
+    async fn change<T: Send + 'static>(
+        &self,
+        change: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.check_open()?;
+        self.changes.spawn(change).await.map_err(|panic| Code::Internal.because(panic))?
+    }
+}
+
+impl Caller {
+    /// In Prometheus's text format.
+    pub async fn metrics(&self) -> Result<String> {
+        let info = self.service.node().info(node::Empty {}).await?.into_inner();
+        let mut text = format!(
+            "# TYPE coppice_fuse_requests_total counter\ncoppice_fuse_requests_total {}\n",
+            info.fuse_requests
+        );
+        let node::Platform { vmm, version, .. } = info.platform.unwrap_or_default();
+        let _ = writeln!(
+            text,
+            "# TYPE coppice_vmm_info gauge\ncoppice_vmm_info{{vmm={vmm:?},version={version:?}}} 1"
+        );
+        text += "# TYPE coppice_sandboxes gauge\n";
+        for (state, count) in self.service.catalog.count_sandboxes_by_state(&self.team).await? {
+            let _ = writeln!(text, "coppice_sandboxes{{state={state:?}}} {count}");
+        }
+        Ok(text)
+    }
+}

@@ -1,0 +1,278 @@
+//! Processes in a sandbox. A process's public id is the guest's own, behind its generation: `g3p…`.
+
+use super::{
+    Caller, check,
+    guest::{Replies, Target, unexpected},
+};
+use crate::Result;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use coppice_proto::{
+    Code, Id,
+    api::{self, process_event::Event},
+    guest::{self, reply::Kind, request::Call},
+};
+use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+
+/// Of each of stdout and stderr, in an exec's answer.
+const MAX_OUTPUT: usize = 10 << 20;
+/// More than a guest keeps.
+const MAX_LISTED: usize = 2048;
+const MAX_LISTED_BYTES: usize = 4096;
+const TIMED_OUT: i32 = 124;
+
+fn exit(exit: guest::Exit) -> api::Exit {
+    let guest::Exit { code, signal, timed_out, out_of_memory } = exit;
+    api::Exit {
+        exit_code: if timed_out { TIMED_OUT } else { code },
+        signal: (signal != 0).then_some(signal),
+        timed_out,
+        out_of_memory,
+    }
+}
+
+fn process(reply: Option<Kind>, target: &Target) -> Result<api::Process> {
+    match reply {
+        Some(Kind::Process(process))
+            if process.id.parse::<Id>().is_ok()
+                && prost::Message::encoded_len(&process) <= MAX_LISTED_BYTES =>
+        {
+            let id = format!("g{}{}", target.generation.unwrap_or_default(), process.id);
+            Ok(api::Process { id, pid: process.pid, argv: process.argv, exit: process.exit.map(exit) })
+        }
+        _ => Err(unexpected()),
+    }
+}
+
+fn size(columns: u32, rows: u32) -> Result<guest::Size> {
+    Ok(guest::Size {
+        columns: check::within("columns", columns, 1..=10_000)?,
+        rows: check::within("rows", rows, 1..=10_000)?,
+    })
+}
+
+fn whole(bytes: Bytes) -> Option<super::ByteStream> {
+    Some(stream::iter([Ok(bytes)]).boxed())
+}
+
+impl Caller {
+    pub async fn start_process(self, request: api::StartProcessRequest) -> Result<api::Process> {
+        self.once(request, async |caller, request| {
+            let (target, start) = caller.plan(request).await?;
+            process(
+                caller.service.call(target.clone(), Call::Start(start), None).await?.try_next().await?,
+                &target,
+            )
+        })
+        .await
+    }
+
+    async fn plan(&self, request: api::StartProcessRequest) -> Result<(Target, guest::Start)> {
+        let api::StartProcessRequest {
+            sandbox,
+            argv,
+            env,
+            user,
+            workdir,
+            timeout_ms,
+            stdin,
+            terminal,
+            await_reader,
+        } = request;
+        let (user, workdir) = (user.unwrap_or_default(), workdir.unwrap_or_default());
+        check::argv(&argv)
+            .and(check::env(&env))
+            .and(check::path("user", &user))
+            .and(check::path("workdir", &workdir))?;
+        let timeout_ms = timeout_ms
+            .map(|timeout| check::within("timeout_ms", timeout, 1..=365 * 86_400_000))
+            .transpose()?
+            .unwrap_or(0);
+        let terminal = terminal.map(|terminal| size(terminal.columns, terminal.rows)).transpose()?;
+        let target = self.current(&sandbox).await?;
+        // With the id taken from the key, even a retry after a crash here joins the first process.
+        let id = match &self.idempotency_key {
+            Some(key) => format!("p{}", &super::sha256(format!("{key}{argv:?}").as_bytes())[..24]),
+            None => Id::random("p").to_string(),
+        };
+        Ok((
+            target,
+            guest::Start {
+                id,
+                argv,
+                env,
+                user,
+                workdir,
+                timeout_ms,
+                stdin,
+                terminal,
+                await_reader,
+                follow: false,
+            },
+        ))
+    }
+
+    pub async fn exec(self, request: api::ExecRequest) -> Result<api::ExecResult> {
+        self.once(request, Caller::run_to_end).await
+    }
+
+    async fn run_to_end(self, request: api::ExecRequest) -> Result<api::ExecResult> {
+        let api::ExecRequest { sandbox, argv, env, user, workdir, timeout_ms, stdin, encoding } = request;
+        let base64 = match encoding.as_deref() {
+            None | Some("text") => false,
+            Some("base64") => true,
+            Some(other) => {
+                return Err(check::invalid(format!(
+                    "encoding is text or base64, not {}",
+                    check::quoted(other)
+                )));
+            }
+        };
+        let input =
+            stdin.map(|text| if base64 { BASE64_STANDARD.decode(text) } else { Ok(text.into()) }).transpose();
+        let input = input.map_err(|error| check::invalid(format!("stdin is not base64: {error}")))?;
+        let request = api::StartProcessRequest {
+            sandbox,
+            argv,
+            env,
+            user,
+            workdir,
+            timeout_ms,
+            stdin: input.is_some(),
+            ..Default::default()
+        };
+        let (target, start) = self.plan(request).await?;
+
+        let stdin = guest::Stdin { id: start.id.clone(), offset: Some(0), close: true };
+        let mut replies = self
+            .service
+            .call(target.clone(), Call::Start(guest::Start { follow: true, ..start }), None)
+            .await?;
+        process(replies.try_next().await?, &target)?;
+        let feed = async {
+            let Some(input) = input else { return Ok(()) };
+            match self.service.command(target, Call::Stdin(stdin), whole(input.into())).await {
+                // A program need not read all of its input.
+                Err(fault) if !matches!(fault.code, Code::StdinClosed | Code::ProcessNotFound) => Err(fault),
+                _ => Ok(()),
+            }
+        };
+        Ok(tokio::try_join!(collect(replies, base64), feed)?.0)
+    }
+
+    pub async fn list_processes(self, request: api::SandboxRef) -> Result<api::ProcessList> {
+        let target = self.current(&request.sandbox).await?;
+        let replies = self.service.call(target.clone(), Call::List(guest::Empty {}), None).await?;
+        Ok(api::ProcessList {
+            processes: replies
+                .take(MAX_LISTED)
+                .map(|reply| process(Some(reply?), &target))
+                .try_collect()
+                .await?,
+        })
+    }
+
+    pub async fn read_output(
+        self,
+        request: api::ReadOutputRequest,
+    ) -> Result<BoxStream<'static, Result<api::ProcessEvent>>> {
+        let ((target, id), mut next_offset) =
+            (self.process(&request.sandbox, &request.process).await?, request.offset);
+        let mut replies = self
+            .service
+            .call(target.clone(), Call::Read(guest::Read { id, offset: next_offset }), None)
+            .await?;
+        process(replies.try_next().await?, &target)?;
+        let events = replies.map(move |reply| {
+            let (length, event) = match reply? {
+                Kind::Output(output) if output.stderr => {
+                    (output.data.len() as u64, Event::Stderr(output.data))
+                }
+                Kind::Output(output) => (output.data.len() as u64, Event::Stdout(output.data)),
+                Kind::Gap(gap) => {
+                    (gap.to.saturating_sub(gap.from), Event::Gap(gap.to.saturating_sub(gap.from)))
+                }
+                Kind::Exit(ended) => (0, Event::Exit(exit(ended))),
+                _ => return Err(unexpected()),
+            };
+            next_offset = next_offset.saturating_add(length);
+            Ok(api::ProcessEvent { next_offset, event: Some(event) })
+        });
+        Ok(events.boxed())
+    }
+
+    pub async fn write_stdin(self, request: api::WriteStdinRequest) -> Result<api::Empty> {
+        let body = stream::iter([Ok(request.data.clone())]).boxed();
+        self.stream_stdin(request, body).await
+    }
+
+    /// Takes the input from `body`, not from the request.
+    pub async fn stream_stdin(
+        self,
+        request: api::WriteStdinRequest,
+        body: super::ByteStream,
+    ) -> Result<api::Empty> {
+        let (target, id) = self.process(&request.sandbox, &request.process).await?;
+        self.service
+            .command(
+                target,
+                Call::Stdin(guest::Stdin { id, offset: request.offset, close: request.close }),
+                Some(body),
+            )
+            .await
+    }
+
+    pub async fn signal_process(self, request: api::SignalProcessRequest) -> Result<api::Empty> {
+        let signal = check::within("signal", request.signal, 1..=64)?;
+        let (target, id) = self.process(&request.sandbox, &request.process).await?;
+        self.service.command(target, Call::Signal(guest::Signal { id, signal }), None).await
+    }
+
+    pub async fn resize_terminal(self, request: api::ResizeTerminalRequest) -> Result<api::Empty> {
+        let size = Some(size(request.columns, request.rows)?);
+        let (target, id) = self.process(&request.sandbox, &request.process).await?;
+        self.service.command(target, Call::Resize(guest::Resize { id, size }), None).await
+    }
+
+    async fn current(&self, sandbox: &str) -> Result<Target> {
+        let row = self.started_sandbox(sandbox).await?;
+        Ok(Target { sandbox: row.spec.id, generation: Some(row.generation as u64) })
+    }
+
+    /// The generation that a process belongs to, and the guest's id for it.
+    async fn process(&self, sandbox: &str, process: &str) -> Result<(Target, String)> {
+        let target = self.current(sandbox).await?;
+        let parts = process
+            .parse::<Id>()
+            .ok()
+            .and(process.strip_prefix('g'))
+            .and_then(|rest| rest.split_at_checked(rest.find('p')?));
+        let parsed = parts.and_then(|(generation, id)| {
+            Some((Target { generation: Some(generation.parse().ok()?), ..target }, id.into()))
+        });
+        parsed.ok_or_else(|| Code::ProcessNotFound.because(format!("no process {}", check::quoted(process))))
+    }
+}
+
+async fn collect(mut replies: Replies, base64: bool) -> Result<api::ExecResult> {
+    let (mut outputs, mut truncated) = ([Vec::new(), Vec::new()], false);
+    let ended = loop {
+        match replies.try_next().await? {
+            Some(Kind::Output(output)) => {
+                let kept = &mut outputs[usize::from(output.stderr)];
+                let room = MAX_OUTPUT - kept.len();
+                truncated |= output.data.len() > room;
+                kept.extend(&output.data[..output.data.len().min(room)]);
+            }
+            Some(Kind::Gap(_)) => truncated = true,
+            Some(Kind::Exit(ended)) => break exit(ended),
+            _ => return Err(unexpected()),
+        }
+    };
+    let invalid_utf8 = !base64 && outputs.iter().any(|output| std::str::from_utf8(output).is_err());
+    let [stdout, stderr] = outputs.map(|output| {
+        if base64 { BASE64_STANDARD.encode(output) } else { String::from_utf8_lossy(&output).into() }
+    });
+    let api::Exit { exit_code, timed_out, out_of_memory, .. } = ended;
+    Ok(api::ExecResult { exit_code, stdout, stderr, truncated, invalid_utf8, timed_out, out_of_memory })
+}

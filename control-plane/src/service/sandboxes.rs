@@ -1,0 +1,293 @@
+//! Making, finding, changing and deleting sandboxes.
+
+use super::{Caller, Service, check, paging};
+use crate::{
+    Result, SECOND,
+    catalog::{Lineage, NewSandbox, SandboxRow},
+    rfc3339,
+};
+use coppice_policy::Grant;
+use coppice_proto::{
+    Code, Fault, Id, api,
+    node::{self, CreateRequest, PrepareRequest, SandboxId, Shape, SnapshotKey, Spec},
+};
+use futures_util::future::join_all;
+use serde::{Serialize, de::DeserializeOwned};
+use std::{collections::BTreeMap, time::SystemTime};
+
+pub const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory_bytes: 512 << 20, disk_bytes: 8 << 30 };
+const DEFAULT_TEMPLATE: &str = "base";
+const DEFAULT_TTL_SECONDS: u64 = 3600;
+
+pub(super) fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default()
+}
+
+/// For what the catalog itself stored.
+pub(super) fn from_json<T: DeserializeOwned + Default>(json: &str) -> T {
+    serde_json::from_str(json).unwrap_or_default()
+}
+
+impl From<SandboxRow> for api::Sandbox {
+    fn from(row: SandboxRow) -> Self {
+        let (NewSandbox { id, name, lineage, labels, grant_json, ttl, on_expiry, .. }, committed) =
+            (row.spec, row.committed == 1);
+        let Shape { cpus, memory_bytes, disk_bytes } = lineage.shape();
+        let fault = row
+            .error_code
+            .zip(row.error_message)
+            .map(|(code, message)| coppice_proto::guest::Fault { code, message });
+        api::Sandbox {
+            id,
+            name,
+            state: if committed { row.state } else { "starting".into() },
+            error: fault.map(|fault| Fault::from(fault).into()),
+            template: lineage.template,
+            cpus,
+            memory_bytes,
+            disk_bytes,
+            env: from_json(&lineage.env),
+            labels: from_json(&labels),
+            grant: Some(from_json(&grant_json)),
+            generation: row.generation as u64,
+            snapshot: row.snapshot,
+            ttl_seconds: (ttl / SECOND) as u64,
+            on_expiry,
+            expires_at: row.expires_at.map(rfc3339),
+            created_at: rfc3339(row.created_at),
+        }
+    }
+}
+
+impl From<&NewSandbox> for Spec {
+    fn from(sandbox: &NewSandbox) -> Spec {
+        let NewSandbox { id, team, lineage, grant_json: grant, .. } = sandbox.clone();
+        Spec {
+            id,
+            team,
+            shape: Some(lineage.shape()),
+            env: from_json(&lineage.env),
+            user: lineage.default_user,
+            grant,
+        }
+    }
+}
+
+impl Caller {
+    pub async fn create_sandbox(self, request: api::CreateSandboxRequest) -> Result<api::Sandbox> {
+        self.once(request, async |caller, request| {
+            caller.service.clone().change(caller.create(request)).await
+        })
+        .await
+    }
+
+    async fn create(self, request: api::CreateSandboxRequest) -> Result<api::Sandbox> {
+        check::name(request.name.as_deref())?;
+        check::labels(&request.labels)?;
+        check::env(&request.env)?;
+        let ttl = check::ttl(request.ttl_seconds.unwrap_or(DEFAULT_TTL_SECONDS))?;
+        let on_expiry = check::on_expiry(request.on_expiry.as_deref().unwrap_or("pause"))?.into();
+        let grant_json = to_json(&self.issue_grant(request.grant.clone().unwrap_or_default()).await?);
+        let id = Id::random("sb").to_string();
+        let (mut lineage, from) = match &request.snapshot {
+            Some(snapshot) => self.source_snapshot(snapshot, &request).await?,
+            None => self.source_template(&id, &request).await?,
+        };
+        let mut env: BTreeMap<_, _> = from_json(&lineage.env);
+        env.extend(request.env);
+        check::env(&env)?;
+        lineage.env = to_json(&env);
+
+        let labels = to_json(&request.labels);
+        let new = NewSandbox {
+            id: id.clone(),
+            team: self.team.clone(),
+            name: request.name,
+            lineage,
+            labels,
+            grant_json,
+            ttl,
+            on_expiry,
+        };
+        self.service.start_all(&[new], from).await?;
+        self.get_sandbox(api::SandboxRef { sandbox: id }).await
+    }
+
+    async fn source_snapshot(
+        &self,
+        snapshot: &str,
+        request: &api::CreateSandboxRequest,
+    ) -> Result<(Lineage, SnapshotKey)> {
+        let row = self.snapshot(snapshot).await?;
+        if request.template.is_some() || shape_of(request, row.lineage.shape()) != row.lineage.shape() {
+            return Err(check::invalid(
+                "a snapshot fixes the template, CPUs, memory and disk; leave them out",
+            ));
+        }
+        Ok((row.lineage, SnapshotKey { scope: row.team, id: row.id }))
+    }
+
+    async fn source_template(
+        &self,
+        family: &str,
+        request: &api::CreateSandboxRequest,
+    ) -> Result<(Lineage, SnapshotKey)> {
+        let (name, templates) =
+            (request.template.as_deref().unwrap_or(DEFAULT_TEMPLATE), &self.service.templates);
+        let template = templates.iter().find(|template| template.name == name).ok_or_else(|| {
+            let known: Vec<_> = templates.iter().map(|template| template.name.as_str()).collect();
+            Code::TemplateNotFound.because(format!(
+                "no template {}; this server has {}",
+                check::quoted(name),
+                known.join(", ")
+            ))
+        })?;
+        let shape = check::shape(shape_of(request, DEFAULT_SHAPE), template.disk_bytes)?;
+        let booted = self
+            .service
+            .node()
+            .prepare(PrepareRequest { disk: Some(template.disk.clone()), shape: Some(shape) })
+            .await?;
+        let lineage = Lineage {
+            family: family.into(),
+            template: name.into(),
+            default_user: template.user.clone(),
+            cpus: shape.cpus.into(),
+            memory_bytes: shape.memory_bytes as i64,
+            disk_bytes: shape.disk_bytes as i64,
+            env: "{}".into(),
+        };
+        Ok((lineage, booted.into_inner()))
+    }
+
+    pub(super) async fn issue_grant(&self, grant: api::Grant) -> Result<Grant> {
+        let malformed = |why: &dyn std::fmt::Display| {
+            Code::InvalidGrant.because(format!("the grant is malformed: {why}"))
+        };
+        let grant: Grant = serde_json::to_value(grant)
+            .and_then(serde_json::from_value)
+            .map_err(|error| malformed(&error))?;
+        let grant = grant.issue(SystemTime::now()).map_err(|error| malformed(&error))?;
+        self.check_secrets_of(&grant).await?;
+        Ok(grant)
+    }
+
+    pub(super) async fn sandbox(&self, id_or_name: &str) -> Result<SandboxRow> {
+        let found = if check::is_name(id_or_name) {
+            self.service.catalog.find_sandbox(&self.team, id_or_name).await?
+        } else {
+            None
+        };
+        found
+            .ok_or_else(|| Code::SandboxNotFound.because(format!("no sandbox {}", check::quoted(id_or_name))))
+    }
+
+    /// A sandbox that the node knows of.
+    pub(super) async fn started_sandbox(&self, id_or_name: &str) -> Result<SandboxRow> {
+        let row = self.sandbox(id_or_name).await?;
+        if row.committed == 1 {
+            Ok(row)
+        } else {
+            Err(Code::SandboxStarting.because(format!("sandbox {} is still starting", row.spec.id)))
+        }
+    }
+
+    /// For filtering records that outlive their sandbox.
+    pub(super) async fn id_of_any_sandbox(&self, id_or_name: Option<String>) -> Result<Option<String>> {
+        match id_or_name {
+            Some(name) if !check::is_id(&name) => Ok(Some(self.sandbox(&name).await?.spec.id)),
+            id => Ok(id),
+        }
+    }
+
+    pub async fn get_sandbox(self, request: api::SandboxRef) -> Result<api::Sandbox> {
+        Ok(self.sandbox(&request.sandbox).await?.into())
+    }
+
+    pub async fn list_sandboxes(self, request: api::ListSandboxesRequest) -> Result<api::SandboxList> {
+        let page = paging::page(request.page_size, request.page_token.as_deref())?;
+        let mut rows = self.service.catalog.list_sandboxes(&self.team, &page).await?;
+        let next_page_token = paging::next_token(&mut rows, &page, |row| (row.created_at, &row.spec.id));
+        Ok(api::SandboxList { sandboxes: rows.into_iter().map(Into::into).collect(), next_page_token })
+    }
+
+    pub async fn update_sandbox(self, request: api::UpdateSandboxRequest) -> Result<api::Sandbox> {
+        let ttl = request.ttl_seconds.map(check::ttl).transpose()?;
+        let on_expiry = request.on_expiry.as_deref().map(check::on_expiry).transpose()?;
+        let id = self.sandbox(&request.sandbox).await?.spec.id;
+        self.service.catalog.set_expiry(&id, ttl, on_expiry).await?;
+        Ok(self.sandbox(&id).await?.into())
+    }
+
+    pub async fn delete_sandbox(self, request: api::SandboxRef) -> Result<api::Empty> {
+        let (id, service) = (self.sandbox(&request.sandbox).await?.spec.id, self.service.clone());
+        self.service.change(async move { service.delete(&id).await }).await.map(|()| api::Empty {})
+    }
+
+    pub async fn resume(self, request: api::SandboxRef) -> Result<api::Sandbox> {
+        let (id, service) = (self.started_sandbox(&request.sandbox).await?.spec.id, self.service.clone());
+        let resume = SandboxId { id: id.clone() };
+        self.service
+            .change(async move { service.mirror(service.node().resume(resume).await?.get_ref()).await })
+            .await?;
+        Ok(self.sandbox(&id).await?.into())
+    }
+
+    pub async fn get_log(self, request: api::SandboxRef) -> Result<api::Log> {
+        let id = self.started_sandbox(&request.sandbox).await?.spec.id;
+        Ok(api::Log {
+            text: String::from_utf8_lossy(&self.service.node().log(SandboxId { id }).await?.get_ref().text)
+                .into(),
+        })
+    }
+}
+
+fn shape_of(request: &api::CreateSandboxRequest, default: Shape) -> Shape {
+    Shape {
+        cpus: request.cpus.unwrap_or(default.cpus),
+        memory_bytes: request.memory_bytes.unwrap_or(default.memory_bytes),
+        disk_bytes: request.disk_bytes.unwrap_or(default.disk_bytes),
+    }
+}
+
+impl Service {
+    /// Starts every one of the sandboxes, or leaves none. After a crash, the uncommitted rows are deleted.
+    pub(super) async fn start_all(&self, sandboxes: &[NewSandbox], from: SnapshotKey) -> Result<()> {
+        self.catalog.insert_sandboxes(sandboxes).await?;
+        let create = async |new: &NewSandbox| {
+            Ok(self
+                .node()
+                .create(CreateRequest { spec: Some(new.into()), from: Some(from.clone()) })
+                .await?
+                .into_inner())
+        };
+        let started = async {
+            let statuses =
+                join_all(sandboxes.iter().map(create)).await.into_iter().collect::<Result<Vec<_>>>()?;
+            let committed = self.catalog.commit_sandboxes(&statuses).await?;
+            if committed {
+                Ok(())
+            } else {
+                Err(Code::SandboxNotFound.because("the sandbox was deleted while it was starting"))
+            }
+        };
+        let started = started.await;
+        if started.is_err() {
+            join_all(sandboxes.iter().map(|new| self.delete(&new.id))).await;
+        }
+        started
+    }
+
+    /// The row goes first. If the node cannot be told now, it is when it next reports the sandbox.
+    pub(super) async fn delete(&self, id: &str) -> Result<()> {
+        self.catalog.delete_sandbox(id).await?;
+        if let Err(status) = self.node().delete(SandboxId { id: id.into() }).await {
+            tracing::warn!("cannot tell the node to delete {id}: {}", status.message());
+        }
+        Ok(())
+    }
+
+    pub(super) async fn mirror(&self, status: &node::Status) -> Result<()> {
+        if self.catalog.mirror_status(status).await? { Ok(()) } else { self.delete(&status.id).await }
+    }
+}

@@ -1,0 +1,241 @@
+//! Snapshots, and what is built on them: pause, fork and rewind.
+
+use super::{
+    Caller, Service, check, paging,
+    sandboxes::{from_json, to_json},
+};
+use crate::{
+    Result,
+    catalog::{NewSandbox, SandboxRow, SnapshotRow},
+    rfc3339,
+};
+use coppice_policy::Grant;
+use coppice_proto::{
+    Code, Id, api,
+    node::{RewindRequest, Shape, SnapshotKey, SnapshotRequest},
+};
+use std::{sync::Arc, time::Duration};
+
+const MAX_FORKS: u32 = 64;
+const MAX_EFFECTS: i64 = 1000;
+const STORE_RETRY: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    Snapshot,
+    Fork,
+    Pause,
+}
+
+impl From<SnapshotRow> for api::Snapshot {
+    fn from(row: SnapshotRow) -> Self {
+        let Shape { cpus, memory_bytes, disk_bytes } = row.lineage.shape();
+        api::Snapshot {
+            id: row.id,
+            name: row.name,
+            parent: row.parent,
+            sandbox: row.sandbox,
+            origin: row.origin,
+            durable: row.state == "durable",
+            stored_bytes: row.stored_bytes as u64,
+            template: row.lineage.template,
+            cpus,
+            memory_bytes,
+            disk_bytes,
+            created_at: rfc3339(row.created_at),
+        }
+    }
+}
+
+impl Caller {
+    pub async fn create_snapshot(self, request: api::CreateSnapshotRequest) -> Result<api::Snapshot> {
+        self.once(request, async |caller, request| {
+            caller.service.clone().change(caller.take_snapshot(request)).await
+        })
+        .await
+    }
+
+    async fn take_snapshot(self, request: api::CreateSnapshotRequest) -> Result<api::Snapshot> {
+        check::name(request.name.as_deref())?;
+        let sandbox = self.started_sandbox(&request.sandbox).await?;
+        let key = self.service.capture(&sandbox, request.name.as_deref(), Origin::Snapshot).await?;
+        if request.no_wait {
+            self.service.settle_later(key.clone());
+        } else {
+            self.service.settle(&key).await.inspect_err(|_| self.service.settle_later(key.clone()))?;
+        }
+        Ok(self.service.catalog.snapshot(&key.id).await?.into())
+    }
+
+    pub async fn pause(self, request: api::SandboxRef) -> Result<api::Sandbox> {
+        let (sandbox, service) = (self.started_sandbox(&request.sandbox).await?, self.service.clone());
+        let id = sandbox.spec.id.clone();
+        self.service.change(async move { service.pause(&sandbox).await }).await?;
+        Ok(self.sandbox(&id).await?.into())
+    }
+
+    pub async fn fork(self, request: api::ForkRequest) -> Result<api::ForkResult> {
+        self.once(request, async |caller, request| {
+            caller.service.clone().change(caller.make_forks(request)).await
+        })
+        .await
+    }
+
+    async fn make_forks(self, request: api::ForkRequest) -> Result<api::ForkResult> {
+        let count = check::within("count", request.count.unwrap_or(1), 1..=MAX_FORKS)?;
+        let parent = self.started_sandbox(&request.sandbox).await?;
+        let mut grant: Grant = from_json(&parent.spec.grant_json);
+        if let Some(asked) = request.grant {
+            let too_wide = |why| {
+                Code::GrantTooWide
+                    .because(format!("a fork's grant may allow no more than its parent's: {why}"))
+            };
+            grant = grant.narrow_to(self.issue_grant(asked).await?).map_err(too_wide)?;
+        }
+        let key = self.service.capture(&parent, None, Origin::Fork).await?;
+        self.service.settle_later(key.clone());
+
+        let child = |_| NewSandbox {
+            id: Id::random("sb").to_string(),
+            name: None,
+            grant_json: to_json(&grant),
+            ..parent.spec.clone()
+        };
+        let children: Vec<_> = (0..count).map(child).collect();
+        self.service.start_all(&children, key.clone()).await?;
+        let mut sandboxes = Vec::new();
+        for child in children {
+            sandboxes.push(self.sandbox(&child.id).await?.into());
+        }
+        Ok(api::ForkResult { sandboxes, snapshot: key.id })
+    }
+
+    pub async fn rewind(self, request: api::RewindRequest) -> Result<api::RewindResult> {
+        let (sandbox, snapshot) =
+            (self.started_sandbox(&request.sandbox).await?.spec, self.snapshot(&request.snapshot).await?);
+        if snapshot.lineage.family != sandbox.lineage.family {
+            return Err(check::invalid(format!(
+                "snapshot {} is not in this sandbox's tree; create a sandbox from it instead",
+                snapshot.id
+            )));
+        }
+        let rewind = RewindRequest {
+            sandbox: sandbox.id.clone(),
+            to: Some(SnapshotKey { scope: snapshot.team, id: snapshot.id }),
+        };
+        let service = self.service.clone();
+        self.service
+            .change(async move { service.mirror(service.node().rewind(rewind).await?.get_ref()).await })
+            .await?;
+
+        self.service.copy_spool().await?;
+        let effects =
+            self.service.catalog.effects_since(&sandbox.id, snapshot.created_at, MAX_EFFECTS).await?;
+        let effects_not_undone = effects.into_iter().rev().map(Into::into).collect();
+        Ok(api::RewindResult { sandbox: Some(self.sandbox(&sandbox.id).await?.into()), effects_not_undone })
+    }
+
+    pub async fn get_tree(self, request: api::SandboxRef) -> Result<api::Tree> {
+        let (family, catalog) =
+            (self.sandbox(&request.sandbox).await?.spec.lineage.family, &self.service.catalog);
+        Ok(api::Tree {
+            sandboxes: catalog.sandboxes_of_family(&family).await?.into_iter().map(Into::into).collect(),
+            snapshots: catalog.snapshots_of_family(&family).await?.into_iter().map(Into::into).collect(),
+        })
+    }
+
+    pub(super) async fn snapshot(&self, id_or_name: &str) -> Result<SnapshotRow> {
+        let found = if check::is_name(id_or_name) {
+            self.service.catalog.find_snapshot(&self.team, id_or_name).await?
+        } else {
+            None
+        };
+        found.ok_or_else(|| {
+            Code::SnapshotNotFound.because(format!("no snapshot {}", check::quoted(id_or_name)))
+        })
+    }
+
+    pub async fn get_snapshot(self, request: api::SnapshotRef) -> Result<api::Snapshot> {
+        Ok(self.snapshot(&request.snapshot).await?.into())
+    }
+
+    pub async fn list_snapshots(self, request: api::ListSnapshotsRequest) -> Result<api::SnapshotList> {
+        let page = paging::page(request.page_size, request.page_token.as_deref())?;
+        let sandbox = self.id_of_any_sandbox(request.sandbox).await?;
+        let mut rows = self.service.catalog.list_snapshots(&self.team, sandbox.as_deref(), &page).await?;
+        let next_page_token = paging::next_token(&mut rows, &page, |row| (row.created_at, &row.id));
+        Ok(api::SnapshotList { snapshots: rows.into_iter().map(Into::into).collect(), next_page_token })
+    }
+
+    pub async fn delete_snapshot(self, request: api::SnapshotRef) -> Result<api::Empty> {
+        let id = self.snapshot(&request.snapshot).await?.id;
+        if !self.service.catalog.remove_snapshot(&id).await? {
+            return Err(Code::SnapshotInUse
+                .because(format!("snapshot {id} is a paused sandbox; resume or remove that first")));
+        }
+        Ok(api::Empty {})
+    }
+}
+
+impl Service {
+    /// Returns the snapshot of the sandbox's present state. For a paused one, that exists already.
+    async fn capture(&self, sandbox: &SandboxRow, name: Option<&str>, origin: Origin) -> Result<SnapshotKey> {
+        let id = Id::random("sn").to_string();
+        let label = match origin {
+            Origin::Snapshot => "snapshot",
+            Origin::Fork => "fork",
+            Origin::Pause => "pause",
+        };
+        self.catalog.request_snapshot(&id, sandbox, name, label).await?;
+        let (mut node, request) =
+            (self.node(), SnapshotRequest { sandbox: sandbox.spec.id.clone(), snapshot: id.clone() });
+        let captured =
+            if origin == Origin::Pause { node.pause(request).await } else { node.snapshot(request).await };
+        let captured = match captured {
+            Ok(captured) => captured.into_inner(),
+            Err(status) => return self.catalog.remove_snapshot(&id).await.and(Err(status.into())),
+        };
+        let status = captured.status.unwrap_or_default();
+        self.mirror(&status).await?;
+        let head = status.head.unwrap_or_default();
+        if head.id == id {
+            self.catalog.snapshot_captured(&id, &captured.parent.unwrap_or_default().id).await?;
+            return Ok(head);
+        }
+        self.catalog.remove_snapshot(&id).await?;
+        if let Some(name) = name {
+            if let Some(other) = self.catalog.snapshot(&head.id).await?.name {
+                return Err(Code::NameTaken
+                    .because(format!("the paused sandbox's snapshot is called {other} already")));
+            }
+            self.catalog.name_snapshot(&head.id, name).await?;
+        }
+        Ok(head)
+    }
+
+    pub(super) async fn pause(&self, sandbox: &SandboxRow) -> Result<()> {
+        self.settle(&self.capture(sandbox, None, Origin::Pause).await?).await
+    }
+
+    /// Waits until the snapshot is durable. One that the node has lost is removed.
+    pub(super) async fn settle(&self, key: &SnapshotKey) -> Result<()> {
+        match self.node().persist(key.clone()).await.map_err(coppice_proto::Fault::from) {
+            Ok(persisted) => self.catalog.snapshot_durable(&key.id, persisted.get_ref().stored_bytes).await,
+            Err(fault) if fault.code == Code::SnapshotNotFound => {
+                self.catalog.remove_snapshot(&key.id).await.and(Err(fault))
+            }
+            Err(fault) => Err(fault),
+        }
+    }
+
+    pub(super) fn settle_later(self: &Arc<Self>, key: SnapshotKey) {
+        let service = self.clone();
+        tokio::spawn(async move {
+            while service.check_open().is_ok()
+                && service.settle(&key).await.is_err_and(|fault| fault.code.retryable())
+            {
+                tokio::time::sleep(STORE_RETRY).await;
+            }
+        });
+    }
+}

@@ -1,0 +1,150 @@
+//! What the service does unasked: it follows the node, expires sandboxes, and pauses them at the end.
+
+use super::Service;
+use crate::{Result, SECOND, catalog::SandboxRow, now};
+use coppice_proto::{
+    Code, guest,
+    node::{self, Record, SnapshotKey, State, Status, Statuses},
+};
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use std::{collections::HashSet, sync::Arc, time::Duration};
+use tokio::time::sleep;
+use tonic::Streaming;
+
+const EXPIRY_TICK: Duration = Duration::from_millis(500);
+const TIDY_TICK: Duration = Duration::from_secs(5);
+const RETRY: Duration = Duration::from_secs(5);
+const IDEMPOTENCY_WINDOW: i64 = 86_400 * SECOND;
+const PAUSES_AT_ONCE: usize = 4;
+
+impl Service {
+    /// Clears up after the last run, however it ended, and starts the loops.
+    pub(super) async fn begin_upkeep(self: &Arc<Self>) -> Result<()> {
+        self.catalog.delete_uncommitted_sandboxes().await?;
+        self.catalog.forget_unfinished_calls().await?;
+        let reports = self.reconcile().await?;
+        for snapshot in self.catalog.unsettled_snapshots().await? {
+            self.settle_later(SnapshotKey { scope: snapshot.team, id: snapshot.id });
+        }
+        tokio::spawn(self.clone().follow(reports));
+        tokio::spawn(self.clone().expire());
+        tokio::spawn(self.clone().tidy());
+        Ok(())
+    }
+
+    /// Makes the catalog and the node agree on what exists, and returns the node's later reports.
+    async fn reconcile(&self) -> Result<Streaming<Statuses>> {
+        let rows = self.catalog.all_sandboxes().await?;
+        let mut reports = self.node().watch(node::Empty {}).await?.into_inner();
+        let mut statuses = reports.message().await?.unwrap_or_default().statuses;
+        let known: HashSet<_> = statuses.iter().map(|status| status.id.clone()).collect();
+        for row in rows.iter().filter(|row| row.committed == 1 && !known.contains(&row.spec.id)) {
+            let record = Record {
+                spec: Some((&row.spec).into()),
+                status: Some(status_without_node(row)),
+                ..Record::default()
+            };
+            statuses.push(self.node().assign(record).await?.into_inner());
+        }
+        for status in &statuses {
+            self.mirror(status).await?;
+        }
+        Ok(reports)
+    }
+
+    async fn follow(self: Arc<Self>, first: Streaming<Statuses>) {
+        let mut reports = Some(first);
+        while self.check_open().is_ok() {
+            let followed = async {
+                let mut reports = match reports.take() {
+                    Some(reports) => reports,
+                    None => self.reconcile().await?,
+                };
+                while let Some(report) = reports.message().await? {
+                    for status in &report.statuses {
+                        self.mirror(status).await?;
+                    }
+                }
+                Result::Ok(())
+            };
+            if let Err(fault) = followed.await {
+                tracing::warn!("cannot follow the node: {fault}");
+                sleep(RETRY).await;
+            }
+        }
+    }
+
+    async fn expire(self: Arc<Self>) {
+        let in_hand = Arc::new(Mutex::new(HashSet::new()));
+        while self.check_open().is_ok() {
+            for row in self.catalog.expired_sandboxes().await.unwrap_or_default() {
+                if !in_hand.lock().insert(row.spec.id.clone()) {
+                    continue;
+                }
+                let (service, in_hand) = (self.clone(), in_hand.clone());
+                tokio::spawn(async move {
+                    let (id, worker) = (row.spec.id.clone(), service.clone());
+                    let end = async move {
+                        if row.spec.on_expiry == "delete" {
+                            worker.delete(&row.spec.id).await
+                        } else {
+                            worker.pause(&row).await
+                        }
+                    };
+                    if let Err(fault) = service.change(end).await {
+                        tracing::warn!("cannot expire sandbox {id}: {fault}");
+                        sleep(RETRY).await;
+                    }
+                    in_hand.lock().remove(&id);
+                });
+            }
+            sleep(EXPIRY_TICK).await;
+        }
+    }
+
+    async fn tidy(self: Arc<Self>) {
+        while self.check_open().is_ok() {
+            if let Err(fault) = self
+                .copy_spool()
+                .await
+                .and(self.catalog.forget_calls_before(now() - IDEMPOTENCY_WINDOW).await)
+            {
+                tracing::warn!("{fault}");
+            }
+            sleep(TIDY_TICK).await;
+        }
+    }
+
+    /// Refuses new changes, waits for those in progress, and pauses every running sandbox.
+    pub async fn stop(&self) -> Result<()> {
+        self.changes.close();
+        self.changes.wait().await;
+        let running = self.catalog.all_sandboxes().await?.into_iter().filter(|row| row.is(State::Running));
+        let pause = async |row: SandboxRow| match self.pause(&row).await {
+            Ok(()) => tracing::info!("paused {}", row.spec.id),
+            Err(fault) => tracing::error!("cannot pause {}: {fault}", row.spec.id),
+        };
+        stream::iter(running).for_each_concurrent(PAUSES_AT_ONCE, pause).await;
+        Ok(())
+    }
+}
+
+/// A paused sandbox needs only its snapshot. Any other is lost, and can be rewound.
+fn status_without_node(row: &SandboxRow) -> Status {
+    let lost = Code::VmmDied.because("its node has no record of it, as after a power cut");
+    let (state, fault) = if row.is(State::Paused) {
+        (State::Paused, None)
+    } else {
+        (State::Lost, Some(guest::Fault::from(lost)))
+    };
+    let head = Some(SnapshotKey { scope: row.head_scope.clone(), id: row.head.clone() });
+    Status {
+        id: row.spec.id.clone(),
+        revision: row.revision as u64 + 1,
+        state: state.into(),
+        generation: row.generation as u64,
+        head,
+        fault,
+    }
+}

@@ -1,0 +1,109 @@
+//! File and directory transfers, each on a thread that has become the calling user.
+
+use crate::{
+    Machine,
+    calls::{self, failed},
+    users::User,
+};
+use coppice_link::Stream;
+use coppice_proto::{
+    Fault, archive, framing,
+    guest::{Reply, Target, reply::Kind},
+};
+use std::{
+    fs::{self, File, OpenOptions, Permissions},
+    io::{self, BufReader, BufWriter, Write},
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
+    path::Path,
+};
+use tokio::runtime::Handle;
+use tokio_util::io::SyncIoBridge;
+
+const PIECE: usize = 64 << 10;
+
+type Transfer = fn(&Path, &Target, &mut Stream) -> io::Result<()>;
+
+pub fn transfer(machine: &Machine, target: Target, stream: Stream, transfer: Transfer) -> io::Result<()> {
+    let user = machine.identity.borrow().user_or_default(&target.user).to_owned();
+    on_a_thread(stream, move |stream| {
+        let user = User::find(&user)?;
+        let path = user.home.join(&target.path);
+        user.become_on_this_thread()
+            .and_then(|()| transfer(&path, &target, stream))
+            .map_err(failed(path.display()))
+    })
+}
+
+pub fn sync(stream: Stream) -> io::Result<()> {
+    on_a_thread(stream, |_| {
+        rustix::fs::sync();
+        Ok(())
+    })
+}
+
+fn on_a_thread(
+    mut stream: Stream,
+    job: impl FnOnce(&mut Stream) -> Result<(), Fault> + Send + 'static,
+) -> io::Result<()> {
+    let runtime = Handle::current();
+    std::thread::Builder::new().spawn(move || {
+        let _context = runtime.enter();
+        let result = job(&mut stream);
+        runtime.block_on(calls::conclude(&mut stream, result))
+    })?;
+    Ok(())
+}
+
+pub fn read_file(path: &Path, _: &Target, stream: &mut Stream) -> io::Result<()> {
+    let file = open_regular(path, File::options().read(true))?;
+    io::copy(&mut BufReader::with_capacity(PIECE, file), &mut Replies(stream)).map(drop)
+}
+
+pub fn write_file(path: &Path, target: &Target, stream: &mut Stream) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let mut file = open_regular(path, File::options().write(true).create(true).truncate(true))?;
+    if let Some(mode) = target.mode {
+        file.set_permissions(Permissions::from_mode(mode))?;
+    }
+    io::copy(&mut body(stream), &mut file).map(drop)
+}
+
+pub fn read_archive(path: &Path, target: &Target, stream: &mut Stream) -> io::Result<()> {
+    path.symlink_metadata()?;
+    let name = archive::top_name(Path::new(&target.path));
+    archive::pack(path, name, BufWriter::with_capacity(PIECE, Replies(stream)))
+}
+
+pub fn write_archive(path: &Path, _: &Target, stream: &mut Stream) -> io::Result<()> {
+    archive::unpack(body(stream), path, archive::Origin::Owner)
+}
+
+/// A pipe or device could block the transfer for ever.
+fn open_regular(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
+    let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    match file.metadata()?.file_type() {
+        kind if kind.is_file() => Ok(file),
+        kind if kind.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
+        _ => Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file")),
+    }
+}
+
+fn body(stream: &mut Stream) -> impl io::Read {
+    BufReader::with_capacity(PIECE, SyncIoBridge::new(stream))
+}
+
+/// Sends what is written as `data` replies.
+struct Replies<'a>(&'a mut Stream);
+
+impl Write for Replies<'_> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        let data = &data[..data.len().min(PIECE)];
+        let reply = Reply { kind: Some(Kind::Data(data.to_vec().into())) };
+        Handle::current().block_on(framing::send(self.0, &reply))?;
+        Ok(data.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! What makes a restored guest itself: the time, fresh entropy, its name and its environment.
+
+use crate::{calls::failed, process};
+use coppice_proto::{Fault, guest};
+use rustix::time::{ClockId, Timespec};
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, Write},
+    os::fd::AsRawFd,
+};
+
+const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+/// `update-ca-certificates` rebuilds the bundle, and takes the gate's authority from here.
+const LOCAL_CERTIFICATES: &str = "/usr/local/share/ca-certificates";
+/// For runtimes that carry their own roots.
+const BUNDLE_VARIABLES: [&str; 5] =
+    ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "PIP_CERT", "AWS_CA_BUNDLE"];
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+
+/// Differs between a guest and each of its forks and rewinds.
+#[derive(Clone, Default, PartialEq)]
+pub struct Timeline {
+    hostname: String,
+    generation: u64,
+}
+
+#[derive(Default)]
+pub struct Identity {
+    pub timeline: Timeline,
+    /// The default for processes and file transfers.
+    user: String,
+    env: BTreeMap<String, String>,
+    authority: String,
+}
+
+impl Identity {
+    pub fn take_on(&mut self, new: guest::Identity, processes: &process::Table) -> Result<(), Fault> {
+        let (seconds, nanos) = (new.unix_nanos / 1_000_000_000, new.unix_nanos % 1_000_000_000);
+        let now = Timespec { tv_sec: seconds as i64, tv_nsec: nanos as i64 };
+        rustix::time::clock_settime(ClockId::Realtime, now).map_err(failed("setting the clock"))?;
+        reseed(&new.entropy).map_err(failed("reseeding the random generator"))?;
+
+        let timeline = Timeline { hostname: new.hostname, generation: new.generation };
+        if timeline != self.timeline {
+            rustix::system::sethostname(timeline.hostname.as_bytes())
+                .map_err(failed("setting the host name"))?;
+            processes.release_holds();
+        }
+        // A full or wrecked disk must not keep a sandbox from starting.
+        if new.authority != self.authority {
+            match trust(&new.authority) {
+                Ok(()) => self.authority = new.authority,
+                Err(error) => eprintln!("guest-init: cannot add the gate's authority to {BUNDLE}: {error}"),
+            }
+        }
+        (self.timeline, self.user, self.env) = (timeline, new.user, new.env);
+        Ok(())
+    }
+
+    pub fn user_or_default<'a>(&'a self, user: &'a str) -> &'a str {
+        if user.is_empty() { &self.user } else { user }
+    }
+
+    /// Every process's environment, later entries winning.
+    pub fn env(&self) -> impl Iterator<Item = (&str, &str)> {
+        [("PATH", PATH), ("LANG", "C.UTF-8"), ("COPPICE_SANDBOX_ID", &self.timeline.hostname)]
+            .into_iter()
+            .chain(BUNDLE_VARIABLES.map(|name| (name, BUNDLE)))
+            .chain(self.env.iter().map(|(name, value)| (name.as_str(), value.as_str())))
+    }
+}
+
+fn reseed(entropy: &[u8]) -> io::Result<()> {
+    #[repr(C)]
+    struct PoolInfo {
+        bits: i32,
+        length: i32,
+        bytes: [u8; 32],
+    }
+    let bytes = *entropy.first_chunk().ok_or(io::ErrorKind::InvalidInput)?;
+    let info = PoolInfo { bits: 256, length: 32, bytes };
+    let random = File::open("/dev/urandom")?;
+    // SAFETY: the first ioctl reads `info`, which holds the `length` bytes that it claims, and the
+    // second takes no argument.
+    let failed = unsafe {
+        libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &info) != 0
+            || libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) != 0
+    };
+    if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn trust(authority: &str) -> io::Result<()> {
+    fs::create_dir_all("/etc/ssl/certs")?;
+    File::options().create(true).append(true).open(BUNDLE)?.write_all(authority.as_bytes())?;
+    fs::create_dir_all(LOCAL_CERTIFICATES)?;
+    fs::write(format!("{LOCAL_CERTIFICATES}/coppice-gate.crt"), authority)
+}

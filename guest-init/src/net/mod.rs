@@ -1,0 +1,120 @@
+//! The network of a guest that has no network device.
+//!
+//! Every outside address is routed to loopback, for TCP only, and a BPF program hands those
+//! connections to one listener here. Each becomes a link stream to the gate. Nothing depends on
+//! firewall rules, and traffic from nested network namespaces takes the same path.
+
+mod dns;
+mod routes;
+mod steer;
+
+use anyhow::{Context, Result};
+use coppice_link::{Link, Stream};
+use coppice_proto::{
+    framing,
+    guest::{Connect, Egress, egress},
+};
+use std::{
+    cell::RefCell,
+    fs, io,
+    net::{Ipv4Addr, SocketAddr},
+    rc::Rc,
+    time::Duration,
+};
+use tokio::{
+    io::{AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpSocket, TcpStream, UdpSocket},
+    task::spawn_local,
+};
+
+/// The guest's own address and its resolver's. Outside 127/8, or `AI_ADDRCONFIG` look-ups would fail.
+const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+const LISTENER_PORT: u16 = 1;
+const BUFFER: usize = 32 << 10;
+
+pub struct Network {
+    listener: TcpListener,
+    link: RefCell<Option<Link>>,
+    names: RefCell<dns::Names>,
+}
+
+impl Network {
+    pub async fn start() -> Result<Rc<Network>> {
+        let socket = TcpSocket::new_v4()?;
+        // Replies leave from the outside address that the client dialled.
+        steer::allow_foreign_source(&socket)?;
+        socket.set_nodelay(true)?;
+        socket.bind((Ipv4Addr::LOCALHOST, LISTENER_PORT).into())?;
+        let listener = socket.listen(4096)?;
+        let steering = steer::Steering::attach(&listener).context("cannot attach the BPF program")?;
+        routes::install(steering).await.context("cannot set up routes")?;
+
+        fs::create_dir_all("/etc")?;
+        let _ = fs::remove_file("/etc/resolv.conf");
+        fs::write("/etc/resolv.conf", format!("nameserver {OWN_ADDRESS}\n"))?;
+        if fs::metadata("/etc/hosts").map_or(true, |hosts| hosts.len() == 0) {
+            fs::write("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
+        }
+
+        let network = Rc::new(Network { listener, link: RefCell::default(), names: RefCell::default() });
+        spawn_local(dns::serve(UdpSocket::bind((OWN_ADDRESS, 53)).await?, network.clone()));
+        spawn_local(network.clone().accept());
+        Ok(network)
+    }
+
+    /// Resets the connections still in the accept queue, or every clone would send what its parent
+    /// had queued. Those already accepted end with the old session.
+    pub fn switch_to(&self, link: Link) {
+        while let Ok(queued) = rustix::net::accept(&self.listener) {
+            let _ = rustix::net::sockopt::set_socket_linger(queued, Some(Duration::ZERO));
+        }
+        self.link.replace(Some(link));
+    }
+
+    fn open(&self) -> io::Result<Stream> {
+        self.link.borrow().as_ref().ok_or(io::ErrorKind::NotConnected)?.open()
+    }
+
+    async fn accept(self: Rc<Self>) {
+        loop {
+            let Ok((mut client, _)) = self.listener.accept().await else {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            // Opened before any await, so that it belongs to the session that the connection was made in.
+            let (stream, network) = (self.open(), self.clone());
+            spawn_local(async move {
+                if async { network.relay(&mut client, stream?).await }.await.is_err() {
+                    let _ = client.set_zero_linger();
+                }
+            });
+        }
+    }
+
+    async fn relay(&self, client: &mut TcpStream, mut stream: Stream) -> io::Result<()> {
+        let destination = match client.local_addr()? {
+            SocketAddr::V4(address) if !address.ip().is_loopback() => address,
+            _ => return Err(io::ErrorKind::ConnectionRefused.into()),
+        };
+        let host = self.names.borrow().host_at(*destination.ip());
+        let connect = Connect { host, port: destination.port().into() };
+        framing::send(&mut stream, &Egress { kind: Some(egress::Kind::Connect(connect)) }).await?;
+
+        let (from_client, mut to_client) = client.split();
+        let (from_gate, mut to_gate) = tokio::io::split(stream);
+        let outward = async {
+            match tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER, from_client), &mut to_gate).await
+            {
+                // The gate may have answered and left, and its answer must still arrive.
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+                Err(error) => Err(error),
+                Ok(_) => to_gate.shutdown().await,
+            }
+        };
+        let inward = async {
+            tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER, from_gate), &mut to_client).await?;
+            to_client.shutdown().await
+        };
+        tokio::try_join!(outward, inward).map(drop)
+    }
+}

@@ -1,0 +1,89 @@
+//! What a node needs before it can boot anything: a kernel, an initramfs, a root disk and a VMM.
+//!
+//! Each is made once from a recipe that the binary carries, and kept in a cache that any number of
+//! data directories share.
+
+mod apt;
+mod cache;
+mod kernel;
+
+pub use cache::{Cache, find_program};
+pub use kernel::Kernel;
+
+use apt::Apt;
+use std::{fs, io, path::PathBuf};
+
+/// The programs that the recipes run, each with its Debian package.
+pub const TOOLS: [(&str, &str); 5] = [
+    ("apt-get", "apt"),
+    ("mmdebstrap", "mmdebstrap"),
+    ("fakeroot", "fakeroot"),
+    ("mke2fs", "e2fsprogs"),
+    ("depmod", "kmod"),
+];
+
+const BASE_RECIPE: &str = include_str!("../recipes/base.sh");
+const FIRECRACKER_RECIPE: &str = include_str!("../recipes/firecracker.sh");
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{program} failed (`coppice doctor` shows what this host lacks):\n{output}")]
+    Program { program: String, output: String },
+    #[error("{0}")]
+    Unsupported(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A filesystem image.
+#[derive(Clone)]
+pub struct Disk {
+    pub path: PathBuf,
+    /// Of the content, in hex.
+    pub digest: String,
+    pub bytes: u64,
+}
+
+impl Disk {
+    /// Notes the image's digest beside it, so that later starts need not read it.
+    fn seal(path: PathBuf) -> Result<()> {
+        let digest = blake3::Hasher::new().update_reader(fs::File::open(&path)?)?.finalize();
+        Ok(fs::write(path.with_extension("digest"), &digest.to_hex()[..32])?)
+    }
+
+    fn open(path: PathBuf) -> Result<Disk> {
+        Ok(Disk {
+            digest: fs::read_to_string(path.with_extension("digest"))?,
+            bytes: path.metadata()?.len(),
+            path,
+        })
+    }
+}
+
+pub struct Template {
+    pub name: &'static str,
+    pub user: &'static str,
+    pub disk: Disk,
+}
+
+impl Cache {
+    pub fn base_template(&self) -> Result<Template> {
+        let folder = self.get_or_make("base", BASE_RECIPE.as_bytes(), |folder| {
+            tracing::info!("building the base template from this distribution's packages; this happens once");
+            cache::run_recipe("the base recipe", BASE_RECIPE, folder, Apt::new()?.suite_and_sources()?)?;
+            Disk::seal(folder.join("disk.ext4"))
+        })?;
+        Ok(Template { name: "base", user: "user", disk: Disk::open(folder.join("disk.ext4"))? })
+    }
+
+    /// The path of `firecracker`, which has `jailer` beside it.
+    pub fn firecracker(&self) -> Result<PathBuf> {
+        let folder = self.get_or_make("firecracker", FIRECRACKER_RECIPE.as_bytes(), |folder| {
+            tracing::info!("downloading Firecracker; this happens once");
+            cache::run_recipe("the download of Firecracker", FIRECRACKER_RECIPE, folder, [""; 0])
+        })?;
+        Ok(folder.join("firecracker"))
+    }
+}

@@ -1,0 +1,106 @@
+//! The handles that users of a session hold.
+
+use crate::session::{Session, Side};
+use parking_lot::Mutex;
+use std::{
+    future::poll_fn,
+    io,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    sync::SetOnce,
+};
+
+/// One end of a session.
+#[derive(Clone)]
+pub struct Link {
+    pub(crate) id: u64,
+    pub(crate) session: Arc<Mutex<Session>>,
+    pub(crate) answered: Arc<SetOnce<()>>,
+}
+
+impl Link {
+    /// The host's end of a new session. `id` must be random, so that no guest already has it.
+    pub fn host(id: u64) -> Link {
+        Link::new(id, Side::Host)
+    }
+
+    pub(crate) fn new(id: u64, side: Side) -> Link {
+        Link { id, session: Arc::new(Mutex::new(Session::new(side))), answered: Arc::default() }
+    }
+
+    /// Returns once the guest has joined the session, or it is over. Streams can be opened before that.
+    pub async fn connected(&self) {
+        self.answered.wait().await;
+    }
+
+    /// Fails with `QuotaExceeded` at [`MAX_STREAMS`](crate::MAX_STREAMS).
+    pub fn open(&self) -> io::Result<Stream> {
+        let id = self.session.lock().open()?;
+        Ok(Stream { id, link: self.clone() })
+    }
+
+    /// The next stream that the peer opened, or `None` once the session is over. For one task only.
+    pub async fn accept(&self) -> Option<Stream> {
+        let id = poll_fn(|cx| self.session.lock().poll_accept(cx)).await?;
+        Some(Stream { id, link: self.clone() })
+    }
+
+    /// Ends the session. Its streams fail with `ConnectionAborted`.
+    pub fn end(&self) {
+        self.session.lock().end();
+        let _ = self.answered.set(());
+    }
+
+    pub fn is_ended(&self) -> bool {
+        self.session.lock().is_ended()
+    }
+}
+
+/// Bytes both ways. `shutdown` ends this side cleanly. If it is dropped without that, the peer reads
+/// what was written and then `ConnectionReset`.
+pub struct Stream {
+    id: u32,
+    link: Link,
+}
+
+impl Stream {
+    /// Returns once the peer has dropped the stream, or with an error once the session is over.
+    /// It takes the writer's place, so it must not be awaited beside a write from another task.
+    pub async fn closed(&self) -> io::Result<()> {
+        poll_fn(|cx| self.link.session.lock().poll_closed(self.id, cx)).await
+    }
+
+    pub fn link(&self) -> &Link {
+        &self.link
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        self.link.session.lock().poll_read(self.id, cx, buf)
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        self.link.session.lock().poll_write(self.id, cx, data)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(self.link.session.lock().finish(self.id))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.link.session.lock().close(self.id);
+    }
+}

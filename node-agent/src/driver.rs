@@ -1,0 +1,366 @@
+//! One task for each sandbox. It owns the VM and runs accepted requests one at a time.
+
+use crate::{
+    Result, failed, guest, host,
+    lifecycle::{self, Action, Verdict},
+    log::Log,
+    machine::{Attached, Claim, Machine},
+    node::Runtime,
+    record,
+};
+use coppice_gate::Gate;
+use coppice_link::Link;
+use coppice_proto::{
+    Code, Fault, Id,
+    guest::{Empty, Identity, request::Call},
+    node::{Captured, Record, SnapshotKey, Spec, State, Status},
+};
+use std::{
+    fs,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+const QUEUE: usize = 256;
+/// How long a pause waits for the guest to flush its filesystems. RAM is saved either way.
+const SYNC_WAIT: Duration = Duration::from_secs(2);
+
+pub enum Request {
+    Start(SnapshotKey),
+    Snapshot(Id),
+    Pause(Id),
+    Resume,
+    Rewind(SnapshotKey),
+    /// Does nothing, and so tells whether a call would be taken once all before it is done.
+    Call,
+}
+
+type Job = (Request, oneshot::Sender<Result<Captured>>);
+
+/// What others see of a driver.
+#[derive(Clone)]
+pub struct Handle {
+    jobs: mpsc::Sender<Job>,
+    published: watch::Receiver<(Status, Option<Link>)>,
+    delete: CancellationToken,
+    pub log: Log,
+}
+
+impl Handle {
+    pub fn status(&self) -> Status {
+        self.published.borrow().0.clone()
+    }
+
+    pub async fn ask(&self, request: Request) -> Result<Captured> {
+        let deleted = || Code::SandboxNotFound.because(format!("sandbox {} was deleted", self.status().id));
+        let (answer, answered) = oneshot::channel();
+        self.jobs.try_send((request, answer)).map_err(|error| match error {
+            mpsc::error::TrySendError::Full(_) => {
+                Code::Overloaded.because("too many requests are waiting for this sandbox")
+            }
+            mpsc::error::TrySendError::Closed(_) => deleted(),
+        })?;
+        answered.await.map_err(|_| deleted())?
+    }
+
+    /// The link and its generation. If there is none, this waits for any change in progress and says why.
+    pub async fn link(&self, generation: Option<u64>) -> Result<(Link, u64)> {
+        loop {
+            let (status, link) = self.published.borrow().clone();
+            if generation.is_some_and(|generation| generation != status.generation) {
+                return Err(Code::GenerationChanged
+                    .because("the sandbox was rewound; list its processes for their new ids"));
+            }
+            match link.filter(|link| !link.is_ended()) {
+                Some(link) => return Ok((link, status.generation)),
+                None => self.ask(Request::Call).await?,
+            };
+        }
+    }
+
+    /// Abandons whatever the driver is doing, and returns once the VM is gone.
+    pub async fn delete(&self) {
+        self.delete.cancel();
+        self.jobs.closed().await;
+    }
+}
+
+pub struct Driver {
+    runtime: Arc<Runtime>,
+    folder: PathBuf,
+    spec: Spec,
+    status: Status,
+    gate: Arc<Gate>,
+    log: Log,
+    machine: Option<Machine>,
+    /// Sets the clock of a guest that has been stopped.
+    catching_up: Option<AbortOnDropHandle<Result<()>>>,
+    publisher: watch::Sender<(Status, Option<Link>)>,
+}
+
+impl Driver {
+    /// `left` is the VM that an earlier agent left running, or failed to.
+    pub fn spawn(runtime: &Arc<Runtime>, spec: Spec, status: Status, left: Option<Claim>) -> Result<Handle> {
+        let folder = runtime.sandboxes.join(spec.id.parse::<Id>()?);
+        let (gate, log) = (runtime.gate_for(&spec)?, Log::in_folder(&folder));
+        fs::create_dir_all(&folder).map_err(failed(Code::StoreFailed, folder.display()))?;
+        let ((jobs, queue), (publisher, published)) =
+            (mpsc::channel(QUEUE), watch::channel((status.clone(), None)));
+        let handle = Handle { jobs, published, delete: CancellationToken::new(), log: log.clone() };
+        let driver = Driver {
+            runtime: runtime.clone(),
+            folder,
+            spec,
+            status,
+            gate,
+            log,
+            machine: None,
+            catching_up: None,
+            publisher,
+        };
+        tokio::spawn(driver.run(queue, handle.delete.clone(), left));
+        Ok(handle)
+    }
+
+    async fn run(mut self, mut queue: mpsc::Receiver<Job>, delete: CancellationToken, left: Option<Claim>) {
+        delete.run_until_cancelled(self.serve(&mut queue, left)).await;
+        // The record goes first: without it, the next agent would release the rest.
+        let _ = fs::remove_file(self.folder.join("record"));
+        if let Some(machine) = self.machine.take() {
+            machine.release().await;
+        }
+        let _ = fs::remove_dir_all(&self.folder);
+    }
+
+    async fn serve(&mut self, queue: &mut mpsc::Receiver<Job>, left: Option<Claim>) {
+        if let Some(claim) = left {
+            self.adopt(claim).await;
+        }
+        loop {
+            let ended = async {
+                match &mut self.machine {
+                    Some(machine) => machine.ended().await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                biased;
+                cause = ended => if let Some(machine) = self.machine.take() {
+                    self.crashed(machine.diagnose(cause).await).await;
+                },
+                Some((request, answer)) = queue.recv() => drop(answer.send(self.handle(request).await)),
+            }
+        }
+    }
+
+    async fn handle(&mut self, request: Request) -> Result<Captured> {
+        let action = match request {
+            Request::Start(_) => Action::Start,
+            Request::Snapshot(_) => Action::Snapshot,
+            Request::Pause(_) => Action::Pause,
+            Request::Resume => Action::Resume,
+            Request::Rewind(_) => Action::Rewind,
+            Request::Call => Action::Call,
+        };
+        let (state, parent) = (self.status.state(), self.status.head.clone());
+        match lifecycle::decide(state, action) {
+            Verdict::Refuse(code) => return Err(self.refusal(code)),
+            Verdict::AlreadyDone => {}
+            Verdict::Accept(next) => {
+                if let Err(fault) = self.perform(request, next).await {
+                    self.log.event(format!("{action:?} failed: {fault}"));
+                    if lifecycle::after_failure(state) != state {
+                        self.stop(lifecycle::after_failure(state), fault.clone()).await;
+                    }
+                    return Err(fault);
+                }
+            }
+        }
+        Ok(Captured { parent, status: Some(self.status.clone()) })
+    }
+
+    async fn perform(&mut self, request: Request, next: State) -> Result<()> {
+        let generation = self.status.generation;
+        match request {
+            Request::Start(from) => self.restore(from, generation, next).await,
+            Request::Resume => {
+                self.restore(self.status.head.clone().unwrap_or_default(), generation, next).await
+            }
+            Request::Rewind(to) => self.restore(to, generation + 1, next).await,
+            Request::Snapshot(id) | Request::Pause(id) => self.snapshot(id, next).await,
+            Request::Call => Ok(()),
+        }
+    }
+
+    /// Replaces the VM, if there is one, with one from `snapshot`. The old one is only frozen until
+    /// the new one is ready and on record, so that a failure loses nothing.
+    async fn restore(&mut self, snapshot: SnapshotKey, generation: u64, next: State) -> Result<()> {
+        if self.machine.is_none() && !host::has_room_for(0) {
+            return Err(Code::Overloaded.because("the node is out of memory; pause or remove a sandbox"));
+        }
+        let attached = Attached::to(&self.runtime, &snapshot, self.spec.shape.unwrap_or_default()).await?;
+        self.machine.iter_mut().for_each(Machine::freeze);
+        let replaced = async {
+            let machine =
+                attached.start(&self.log, Some(self.gate.clone()), &self.identity(generation)).await?;
+            let status = Status {
+                state: next.into(),
+                generation,
+                head: Some(snapshot.clone()),
+                fault: None,
+                ..self.status.clone()
+            };
+            Ok((self.save(status, Some(machine.id().clone())).await?, machine))
+        };
+        match replaced.await {
+            Ok((status, machine)) => {
+                self.machine = Some(machine);
+                self.log.event(format!("running from snapshot {}, generation {generation}", snapshot.id));
+                self.publish(status);
+                Ok(())
+            }
+            Err(fault) => {
+                self.reconnect();
+                Err(fault)
+            }
+        }
+    }
+
+    /// The guest goes on afterwards, unless this is a pause and the snapshot has become durable.
+    async fn snapshot(&mut self, id: Id, next: State) -> Result<()> {
+        let snapshot = SnapshotKey { scope: self.spec.team.clone(), id: id.to_string() };
+        let status = Status { state: next.into(), head: Some(snapshot.clone()), ..self.status.clone() };
+        let machine =
+            self.machine.as_mut().ok_or_else(|| Code::Internal.because("a running sandbox has no VM"))?;
+        if next == State::Running {
+            let (captured, vm) = (machine.capture(&snapshot, false).await, machine.id().clone());
+            let resumed = self.resume_guest().await;
+            captured.and(resumed)?;
+            self.log.event(format!("took snapshot {id}"));
+            let status = self.save(status, Some(vm)).await?;
+            self.publish(status);
+            return Ok(());
+        }
+
+        let sync = async { guest::command(&machine.link()?, Call::Sync(Empty {})).await.ok() };
+        let synced = tokio::time::timeout(SYNC_WAIT, sync).await == Ok(Some(()));
+        let (captured, pager) = (machine.capture(&snapshot, synced).await, machine.pager().clone());
+        let parked = async {
+            captured?;
+            pager.persist(&snapshot).await?;
+            self.save(status, None).await
+        };
+        match parked.await {
+            Ok(status) => {
+                if let Some(machine) = self.machine.take() {
+                    machine.release().await;
+                }
+                self.log.event(format!("paused as snapshot {id}"));
+                self.publish(status);
+                Ok(())
+            }
+            Err(fault) => self.resume_guest().await.and(Err(fault)),
+        }
+    }
+
+    async fn resume_guest(&mut self) -> Result<()> {
+        if let Some(machine) = &mut self.machine {
+            machine.resume().await?;
+        }
+        self.catch_up();
+        Ok(())
+    }
+
+    async fn adopt(&mut self, claim: Claim) {
+        match Machine::adopt(claim, &self.log).await {
+            Ok(machine) => {
+                self.log.event("adopted by a new node agent");
+                self.machine = Some(machine);
+                self.reconnect();
+            }
+            Err(fault) => self.crashed(fault).await,
+        }
+    }
+
+    fn reconnect(&mut self) {
+        if let Some(machine) = &mut self.machine {
+            machine.connect(Some(self.gate.clone()));
+            self.catch_up();
+            self.publish(self.status.clone());
+        }
+    }
+
+    /// Nothing waits for this, so a guest that does not answer holds up no snapshot.
+    fn catch_up(&mut self) {
+        let (identity, link) =
+            (self.identity(self.status.generation), self.machine.as_ref().and_then(Machine::link));
+        self.catching_up = link.map(|link| {
+            AbortOnDropHandle::new(tokio::spawn(async move { guest::identify(&link, &identity).await }))
+        });
+    }
+
+    async fn crashed(&mut self, fault: Fault) {
+        tracing::warn!("sandbox {}: {fault}", self.spec.id);
+        self.log.event(&fault);
+        self.stop(lifecycle::after_crash(fault.code), fault).await;
+    }
+
+    /// The sandbox has no VM, and must say so even if that cannot be saved.
+    async fn stop(&mut self, state: State, fault: Fault) {
+        let status = Status { state: state.into(), fault: Some(fault.into()), ..self.status.clone() };
+        let saved = self.save(status.clone(), None).await;
+        self.publish(saved.unwrap_or_else(|_| self.revised(status)));
+    }
+
+    /// Revisions follow the clock, so that they rise even past a record that a power cut has lost.
+    fn revised(&self, status: Status) -> Status {
+        let now =
+            SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
+        Status { revision: now.max(self.status.revision + 1), ..status }
+    }
+
+    fn save(&self, status: Status, vm: Option<Id>) -> impl Future<Output = Result<Status>> + use<> {
+        // After a power cut a running sandbox is lost whatever its record says, so only pauses must be exact.
+        let durable = [status.state(), self.status.state()].contains(&State::Paused);
+        let (status, folder, vmm) =
+            (self.revised(status), self.folder.clone(), self.runtime.vmm.platform().vmm.clone());
+        let record = Record {
+            spec: Some(self.spec.clone()),
+            status: Some(status.clone()),
+            vm: vm.as_deref().unwrap_or_default().into(),
+            vmm,
+        };
+        async move {
+            record::save(&folder, &record, durable)
+                .await
+                .map_err(failed(Code::StoreFailed, folder.display()))?;
+            Ok(status)
+        }
+    }
+
+    fn publish(&mut self, status: Status) {
+        self.status = status;
+        self.publisher.send_replace((self.status.clone(), self.machine.as_ref().and_then(Machine::link)));
+        let _ = self.runtime.changes.send(self.status.clone());
+    }
+
+    fn identity(&self, generation: u64) -> Identity {
+        let (Spec { id: hostname, env, user, .. }, authority) =
+            (self.spec.clone(), self.runtime.gate.authority.certificate().into());
+        Identity { hostname, generation, env, user, authority, ..Identity::default() }
+    }
+
+    fn refusal(&self, code: Code) -> Fault {
+        let id = &self.spec.id;
+        code.because(match &self.status.fault {
+            Some(fault) => {
+                format!("sandbox {id} has stopped ({}); rewind it to a snapshot, or remove it", fault.message)
+            }
+            None if code == Code::SandboxPaused => format!("sandbox {id} is paused; resume it first"),
+            None => format!("sandbox {id} is still starting"),
+        })
+    }
+}

@@ -1,0 +1,59 @@
+//! Facts about the machine that the node runs on.
+
+use std::fs;
+
+/// Left free for the host's own processes.
+pub const MEMORY_RESERVE: u64 = 256 << 20;
+
+/// The value of the first `name: value` line in a file of `/proc`.
+fn field(path: &str, name: &str) -> Option<String> {
+    let text = fs::read_to_string(path).ok()?;
+    text.lines()
+        .filter_map(|line| line.split_once(':'))
+        .find(|(key, _)| key.trim() == name)
+        .map(|(_, value)| value.trim().into())
+}
+
+/// A line of `/proc/meminfo`, in bytes.
+pub fn memory(name: &str) -> u64 {
+    field("/proc/meminfo", name).and_then(|value| value.strip_suffix(" kB")?.parse::<u64>().ok()).unwrap_or(0)
+        << 10
+}
+
+pub fn has_room_for(bytes: u64) -> bool {
+    memory("MemAvailable") > bytes + MEMORY_RESERVE
+}
+
+pub fn cpus() -> u32 {
+    std::thread::available_parallelism().map_or(1, |count| count.get() as u32)
+}
+
+pub fn cpu_model() -> String {
+    ["vendor_id", "cpu family", "model"]
+        .map(|name| field("/proc/cpuinfo", name).unwrap_or_default())
+        .join("-")
+}
+
+pub fn kernel_release() -> String {
+    rustix::system::uname().release().to_string_lossy().into()
+}
+
+/// Why Firecracker cannot run here, as far as can be told without booting a guest.
+pub fn firecracker_obstacle() -> Option<&'static str> {
+    let flags = field("/proc/cpuinfo", "flags").unwrap_or_default();
+    let controllers = fs::read_to_string("/sys/fs/cgroup/cgroup.controllers").unwrap_or_default();
+    if !flags.split(' ').any(|flag| flag == "vmx" || flag == "svm") {
+        Some("the CPU offers neither VT-x nor AMD-V")
+    } else if !rustix::process::geteuid().is_root() {
+        Some("its jailer needs root")
+    } else if fs::File::options().read(true).write(true).open("/dev/kvm").is_err() {
+        Some("/dev/kvm does not open")
+    } else if !["cpu", "memory", "pids"]
+        .iter()
+        .all(|wanted| controllers.split_whitespace().any(|name| name == *wanted))
+    {
+        Some("/sys/fs/cgroup is not cgroup v2 with the cpu, memory and pids controllers")
+    } else {
+        None
+    }
+}

@@ -1,0 +1,38 @@
+//! The node agent: it runs this machine's sandboxes for the control plane.
+//!
+//! Three things are kept apart. [`lifecycle`] decides, with no I/O, whether a request is accepted.
+//! A [`driver`] task owns each sandbox and runs accepted requests one at a time. A [`machine`] is one
+//! VM's resources, which can be adopted after a restart and released twice without harm.
+
+mod boot;
+mod driver;
+mod guest;
+pub mod host;
+mod lifecycle;
+mod log;
+mod machine;
+mod node;
+mod pager;
+pub mod process;
+mod record;
+mod service;
+mod session;
+pub mod vmm;
+
+pub use node::{Config, Node, VmmChoice};
+
+use coppice_proto::{Code, Fault};
+use std::fmt::Display;
+
+type Result<T> = std::result::Result<T, Fault>;
+
+/// Turns an error into a fault that says what was being done.
+fn failed<E: Display>(code: Code, doing: impl Display) -> impl FnOnce(E) -> Fault {
+    move |error| code.because(format!("{doing}: {error}"))
+}
+
+fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the kernel has a random source");
+    bytes
+}

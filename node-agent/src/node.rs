@@ -1,0 +1,255 @@
+//! The node as a whole: what its drivers share, and taking over from an earlier agent.
+
+use crate::{
+    Result, boot,
+    driver::{Driver, Handle},
+    failed, host,
+    machine::{Claim, MODULES_PREFIX},
+    pager::Supervisor,
+    record,
+    vmm::{Firecracker, Qemu, Vmm},
+};
+use coppice_gate::{Gate, Secret};
+use coppice_images::{Cache, Disk, Kernel};
+use coppice_proto::{
+    Code, Id,
+    node::{Record, SecretRequest, Shape, SnapshotKey, Spec, State, Status, control_client::ControlClient},
+};
+use parking_lot::Mutex;
+use std::{
+    collections::{BTreeSet, HashMap, hash_map::Entry},
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+use tokio::sync::{Semaphore, broadcast};
+use tokio_util::task::TaskTracker;
+use tonic::transport::Channel;
+
+/// Changes that a watcher may fall behind by before it has to start again.
+const CHANGES: usize = 4096;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VmmChoice {
+    #[default]
+    Auto,
+    Firecracker,
+    Qemu,
+}
+
+pub struct Config {
+    /// For the node's own files.
+    pub folder: PathBuf,
+    pub store: PathBuf,
+    /// It is run as `PROGRAM pager WORK STORE`.
+    pub pager_program: PathBuf,
+    pub vmm: VmmChoice,
+    /// Default: upstream's release, downloaded into the cache.
+    pub firecracker: Option<PathBuf>,
+    pub cache: Cache,
+    pub kernel: Kernel,
+    /// A root disk and a shape to boot at start, which proves that the VMM works.
+    pub probe: (Disk, Shape),
+    pub gate: Arc<coppice_gate::Node>,
+    pub control: Channel,
+}
+
+/// What every driver and machine can reach.
+pub struct Runtime {
+    pub folder: PathBuf,
+    pub sandboxes: PathBuf,
+    pub vms: PathBuf,
+    pub vmm: Arc<dyn Vmm>,
+    pub kernel: Kernel,
+    pub pager: Arc<Supervisor>,
+    pub gate: Arc<coppice_gate::Node>,
+    control: ControlClient<Channel>,
+    pub changes: broadcast::Sender<Status>,
+    pub starts: Semaphore,
+    pub booting: tokio::sync::Mutex<()>,
+    /// Releases in progress.
+    pub background: TaskTracker,
+}
+
+impl Runtime {
+    pub fn gate_for(&self, spec: &Spec) -> Result<Arc<Gate>> {
+        let grant =
+            serde_json::from_str(&spec.grant).map_err(failed(Code::InvalidGrant, "the sandbox's grant"))?;
+        let (control, sandbox) = (self.control.clone(), spec.id.clone());
+        let secrets: coppice_gate::Secrets = Box::new(move |name| {
+            let (mut control, request) = (control.clone(), SecretRequest { sandbox: sandbox.clone(), name });
+            Box::pin(async move {
+                let secret = control.get_secret(request).await.ok()?.into_inner();
+                let hosts = secret.hosts.iter().filter_map(|host| host.parse().ok()).collect();
+                Secret::new(hosts, &secret.scheme.parse().ok()?, &secret.value)
+            })
+        });
+        Ok(Arc::new(Gate::new(self.gate.clone(), spec.team.clone(), spec.id.clone(), grant, secrets)))
+    }
+}
+
+#[derive(Clone)]
+pub struct Node {
+    pub(crate) runtime: Arc<Runtime>,
+    pub(crate) drivers: Arc<Mutex<HashMap<String, Handle>>>,
+}
+
+impl Node {
+    /// Returns the node, with every sandbox that an earlier agent left, and the probe's disk in the store.
+    pub async fn start(config: Config) -> Result<(Node, SnapshotKey)> {
+        let records: Vec<_> = names_in(&config.folder.join("sandboxes"))?
+            .into_iter()
+            .filter_map(|name| load_or_remove(&config.folder.join("sandboxes").join(name)))
+            .collect();
+        let pager = Arc::new(Supervisor::new(
+            config.pager_program.clone(),
+            config.folder.join("pager"),
+            config.store.clone(),
+        ));
+        let in_use = records.iter().find(|record| !record.vm.is_empty()).map(|record| record.vmm.clone());
+        let started = async {
+            let disk = pager.get().await?.import(&config.probe.0).await?;
+            Ok((choose_vmm(&config, &pager, &disk, in_use.as_deref()).await?, disk))
+        };
+        let (runtime, disk) = match started.await {
+            Ok(started) => started,
+            Err(fault) if in_use.is_some() => return Err(fault),
+            Err(fault) => {
+                pager.stop().await;
+                return Err(fault);
+            }
+        };
+        let node = Node { runtime, drivers: Arc::default() };
+        node.take_over(records).await?;
+        Ok((node, disk))
+    }
+
+    /// Adopts each VM that a record names, and releases everything else.
+    async fn take_over(&self, records: Vec<Record>) -> Result<()> {
+        let pager = self.runtime.pager.get().await?;
+        let mut left = names_in(&self.runtime.vms)?;
+        left.extend(
+            pager.status().await?.machines.into_iter().filter(|name| !name.starts_with(MODULES_PREFIX)),
+        );
+        let claim = |vm: &str| vm.parse::<Id>().ok().map(|id| Claim::existing(&self.runtime, &pager, id));
+        for record in records {
+            left.remove(&record.vm);
+            self.add(record.spec.unwrap_or_default(), record.status.unwrap_or_default(), claim(&record.vm))?;
+        }
+        left.iter().for_each(|vm| drop(claim(vm)));
+        Ok(())
+    }
+
+    /// A sandbox that has a driver keeps it.
+    pub(crate) fn add(&self, spec: Spec, status: Status, left: Option<Claim>) -> Result<Handle> {
+        Ok(match self.drivers.lock().entry(spec.id.clone()) {
+            Entry::Occupied(existing) => existing.get().clone(),
+            Entry::Vacant(slot) => slot.insert(Driver::spawn(&self.runtime, spec, status, left)?).clone(),
+        })
+    }
+
+    pub(crate) fn driver(&self, id: &str) -> Result<Handle> {
+        self.drivers
+            .lock()
+            .get(id)
+            .cloned()
+            .ok_or_else(|| Code::SandboxNotFound.because(format!("sandbox {id} is gone")))
+    }
+
+    pub fn vmm(&self) -> &coppice_proto::node::Platform {
+        self.runtime.vmm.platform()
+    }
+
+    /// Stops the pager too, unless a VM still needs it. Returns how many do.
+    pub async fn stop(&self) -> usize {
+        self.runtime.background.close();
+        self.runtime.background.wait().await;
+        let running =
+            self.drivers.lock().values().filter(|driver| driver.status().state() == State::Running).count();
+        if running == 0 {
+            self.runtime.pager.stop().await;
+        }
+        running
+    }
+}
+
+fn names_in(folder: &Path) -> Result<BTreeSet<String>> {
+    let entries = fs::create_dir_all(folder)
+        .and_then(|()| fs::read_dir(folder))
+        .map_err(failed(Code::StoreFailed, folder.display()))?;
+    Ok(entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect())
+}
+
+/// A folder with no record is that of a sandbox that never started, or was being deleted.
+fn load_or_remove(folder: &Path) -> Option<Record> {
+    record::load(folder).or_else(|| {
+        let _ = fs::remove_dir_all(folder);
+        None
+    })
+}
+
+/// `/dev/kvm` can exist and still not run a guest, so `auto` believes only a boot.
+async fn choose_vmm(
+    config: &Config,
+    pager: &Arc<Supervisor>,
+    disk: &SnapshotKey,
+    in_use: Option<&str>,
+) -> Result<Arc<Runtime>> {
+    let choice = match (config.vmm, in_use) {
+        (choice, None) => choice,
+        (VmmChoice::Auto | VmmChoice::Qemu, Some("qemu")) => VmmChoice::Qemu,
+        (VmmChoice::Auto | VmmChoice::Firecracker, Some("firecracker")) => VmmChoice::Firecracker,
+        (_, Some(other)) => {
+            return Err(Code::VmmFailed
+                .because(format!("sandboxes were left running under {other}; start with that VMM")));
+        }
+    };
+    let probe = async |vmm: Arc<dyn Vmm>| {
+        let runtime = runtime(config, pager, vmm)?;
+        boot::prepare(&runtime, disk, config.probe.1).await.map(|_| runtime)
+    };
+    if choice != VmmChoice::Qemu {
+        match async { probe(Arc::new(find_firecracker(config)?)).await }.await {
+            Err(fault) if choice == VmmChoice::Auto => tracing::warn!("{}", fault.message),
+            result => return result,
+        }
+    }
+    tracing::warn!(
+        "using QEMU's emulator, which is slow and is not a security boundary: do not run hostile code on it"
+    );
+    probe(Arc::new(Qemu::find().map_err(|error| Code::VmmFailed.because(error))?)).await
+}
+
+fn find_firecracker(config: &Config) -> Result<Firecracker> {
+    let cannot =
+        |why: &dyn std::fmt::Display| Code::VmmFailed.because(format!("cannot use Firecracker: {why}"));
+    if let Some(obstacle) = host::firecracker_obstacle() {
+        return Err(cannot(&obstacle));
+    }
+    let program = config
+        .firecracker
+        .clone()
+        .map_or_else(|| config.cache.firecracker(), Ok)
+        .map_err(|error| cannot(&error))?;
+    Firecracker::at(&program).map_err(|error| cannot(&error))
+}
+
+fn runtime(config: &Config, pager: &Arc<Supervisor>, vmm: Arc<dyn Vmm>) -> Result<Arc<Runtime>> {
+    let vms = config.folder.join("vms");
+    fs::create_dir_all(&vms).map_err(failed(Code::StoreFailed, vms.display()))?;
+    Ok(Arc::new(Runtime {
+        folder: config.folder.clone(),
+        sandboxes: config.folder.join("sandboxes"),
+        vms,
+        vmm,
+        kernel: config.kernel.clone(),
+        pager: pager.clone(),
+        gate: config.gate.clone(),
+        control: ControlClient::new(config.control.clone()),
+        changes: broadcast::Sender::new(CHANGES),
+        starts: Semaphore::new(2 * host::cpus() as usize),
+        booting: Default::default(),
+        background: TaskTracker::new(),
+    }))
+}

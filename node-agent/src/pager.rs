@@ -1,0 +1,119 @@
+//! The agent's side of the pager: it finds the running one, or starts one.
+
+use crate::{Result, failed, process::Process};
+use coppice_images::Disk;
+use coppice_proto::{
+    Code, MAX_MESSAGE, PUBLIC_SCOPE,
+    node::SnapshotKey,
+    pager::{self, Empty, ImportRequest, pager_client::PagerClient},
+    socket,
+};
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+    process::{Command, Stdio},
+    time::Duration,
+};
+use tokio::sync::Mutex;
+use tonic::transport::Channel;
+
+/// One pager process. VMs that it serves cannot outlive it.
+#[derive(Clone)]
+pub struct Pager {
+    pub process: Process,
+    client: PagerClient<Channel>,
+}
+
+pub fn key(snapshot: &SnapshotKey) -> pager::SnapshotKey {
+    pager::SnapshotKey { scope: snapshot.scope.clone(), id: snapshot.id.clone() }
+}
+
+impl Pager {
+    pub fn client(&self) -> PagerClient<Channel> {
+        self.client.clone()
+    }
+
+    /// Puts a filesystem image in the public scope, named by its content.
+    pub async fn import(&self, disk: &Disk) -> Result<SnapshotKey> {
+        let snapshot = SnapshotKey { scope: PUBLIC_SCOPE.into(), id: format!("disk{}", disk.digest) };
+        self.client()
+            .import(ImportRequest { snapshot: Some(key(&snapshot)), path: disk.path.display().to_string() })
+            .await?;
+        Ok(snapshot)
+    }
+
+    pub async fn persist(&self, snapshot: &SnapshotKey) -> Result<u64> {
+        Ok(self.client().persist(key(snapshot)).await?.into_inner().stored_bytes)
+    }
+
+    pub async fn status(&self) -> Result<pager::PagerStatus> {
+        Ok(self.client().status(Empty {}).await?.into_inner())
+    }
+}
+
+pub struct Supervisor {
+    /// It is run as `PROGRAM pager WORK STORE`.
+    program: PathBuf,
+    work: PathBuf,
+    store: PathBuf,
+    current: Mutex<Option<Pager>>,
+}
+
+impl Supervisor {
+    pub fn new(program: PathBuf, work: PathBuf, store: PathBuf) -> Supervisor {
+        Supervisor { program, work, store, current: Mutex::default() }
+    }
+
+    /// A live pager.
+    pub async fn get(&self) -> Result<Pager> {
+        let mut current = self.current.lock().await;
+        if let Some(pager) = current.as_ref().filter(|pager| !pager.process.has_exited()) {
+            return Ok(pager.clone());
+        }
+        let pager = match self.connect().await {
+            Some(pager) => pager,
+            None => self.start().await?,
+        };
+        Ok(current.insert(pager).clone())
+    }
+
+    pub async fn stop(&self) {
+        if let Some(Pager { process, mut client }) = self.current.lock().await.take() {
+            // It may close the connection before it answers, and it exits only once that is closed.
+            let _ = client.stop(Empty {}).await;
+            drop(client);
+            process.exited().await;
+        }
+    }
+
+    async fn connect(&self) -> Option<Pager> {
+        let channel = socket::channel(coppice_store::pager::socket_path(&self.work));
+        let mut client = PagerClient::new(channel).max_decoding_message_size(MAX_MESSAGE);
+        let pid = client.status(Empty {}).await.ok()?.into_inner().pid;
+        Some(Pager { process: Process::open(pid).ok()?, client })
+    }
+
+    async fn start(&self) -> Result<Pager> {
+        let log = self.work.join("log");
+        let spawn = || {
+            fs::create_dir_all(&self.work)?;
+            let mut command = Command::new(&self.program);
+            command.arg("pager").args([&self.work, &self.store]).current_dir("/");
+            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?);
+            Process::spawn(command)
+        };
+        let process = spawn().map_err(failed(Code::StoreFailed, "cannot start the pager"))?;
+        loop {
+            if let Some(pager) = self.connect().await {
+                return Ok(pager);
+            }
+            if tokio::time::timeout(Duration::from_millis(5), process.exited()).await.is_ok() {
+                let complaint = fs::read_to_string(&log).unwrap_or_default();
+                return Err(Code::StoreFailed.because(format!(
+                    "the pager did not start (try `coppice doctor`): {}",
+                    complaint.trim()
+                )));
+            }
+        }
+    }
+}

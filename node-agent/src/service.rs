@@ -1,0 +1,195 @@
+//! The node's gRPC face.
+
+use crate::{
+    Node, boot,
+    driver::{Handle, Request as Ask},
+    failed, guest, host,
+};
+use coppice_link::Stream;
+use coppice_proto::{
+    Code, Fault,
+    guest::{Reply, request::Call},
+    node::{self, call_input::Kind, *},
+};
+use futures_util::{StreamExt, stream::BoxStream};
+use std::time::Duration;
+use tokio::{
+    io::{AsyncWriteExt, BufReader, WriteHalf},
+    sync::mpsc,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Streaming};
+
+/// How long a guest has to start answering a call that it could answer at once.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+
+type Answer<T> = Result<Response<T>, tonic::Status>;
+
+fn status_of(captured: Captured) -> Response<Status> {
+    Response::new(captured.status.unwrap_or_default())
+}
+
+#[tonic::async_trait]
+impl node::node_server::Node for Node {
+    async fn prepare(&self, request: Request<PrepareRequest>) -> Answer<SnapshotKey> {
+        let request = request.into_inner();
+        let shape = request.shape.unwrap_or_default();
+        let most =
+            self.runtime.vmm.max_memory().min(host::memory("MemTotal").saturating_sub(host::MEMORY_RESERVE));
+        if shape.memory_bytes > most {
+            return Err(Code::InvalidArgument
+                .because(format!("this node runs sandboxes of at most {} MiB of memory", most >> 20))
+                .into());
+        }
+        Ok(Response::new(boot::prepare(&self.runtime, &request.disk.unwrap_or_default(), shape).await?))
+    }
+
+    async fn create(&self, request: Request<CreateRequest>) -> Answer<Status> {
+        let request = request.into_inner();
+        let spec = request.spec.unwrap_or_default();
+        let status = Status { id: spec.id.clone(), generation: 1, ..Status::default() };
+        Ok(status_of(self.add(spec, status, None)?.ask(Ask::Start(request.from.unwrap_or_default())).await?))
+    }
+
+    async fn assign(&self, request: Request<Record>) -> Answer<Status> {
+        let record = request.into_inner();
+        Ok(Response::new(
+            self.add(record.spec.unwrap_or_default(), record.status.unwrap_or_default(), None)?.status(),
+        ))
+    }
+
+    async fn snapshot(&self, request: Request<SnapshotRequest>) -> Answer<Captured> {
+        let request = request.get_ref();
+        Ok(Response::new(self.driver(&request.sandbox)?.ask(Ask::Snapshot(request.snapshot.parse()?)).await?))
+    }
+
+    async fn pause(&self, request: Request<SnapshotRequest>) -> Answer<Captured> {
+        let request = request.get_ref();
+        Ok(Response::new(self.driver(&request.sandbox)?.ask(Ask::Pause(request.snapshot.parse()?)).await?))
+    }
+
+    async fn resume(&self, request: Request<SandboxId>) -> Answer<Status> {
+        Ok(status_of(self.driver(&request.get_ref().id)?.ask(Ask::Resume).await?))
+    }
+
+    async fn rewind(&self, request: Request<RewindRequest>) -> Answer<Status> {
+        let request = request.into_inner();
+        Ok(status_of(self.driver(&request.sandbox)?.ask(Ask::Rewind(request.to.unwrap_or_default())).await?))
+    }
+
+    async fn delete(&self, request: Request<SandboxId>) -> Answer<Empty> {
+        if let Ok(driver) = self.driver(&request.get_ref().id) {
+            driver.delete().await;
+            self.drivers.lock().remove(&request.get_ref().id);
+        }
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn persist(&self, request: Request<SnapshotKey>) -> Answer<Persisted> {
+        Ok(Response::new(Persisted {
+            stored_bytes: self.runtime.pager.get().await?.persist(request.get_ref()).await?,
+        }))
+    }
+
+    type WatchStream = BoxStream<'static, Result<Statuses, tonic::Status>>;
+
+    /// A watcher that falls behind is cut off, and starts again from the whole list.
+    async fn watch(&self, _: Request<Empty>) -> Answer<Self::WatchStream> {
+        let changes = futures_util::stream::unfold(self.runtime.changes.subscribe(), async |mut changes| {
+            Some((vec![changes.recv().await.ok()?], changes))
+        });
+        let all = self.drivers.lock().values().map(Handle::status).collect();
+        Ok(Response::new(
+            futures_util::stream::iter([all])
+                .chain(changes)
+                .map(|statuses| Ok(Statuses { statuses }))
+                .boxed(),
+        ))
+    }
+
+    type CallStream = ReceiverStream<Result<Reply, tonic::Status>>;
+
+    async fn call(&self, request: Request<Streaming<CallInput>>) -> Answer<Self::CallStream> {
+        let mut input = request.into_inner();
+        let Some(CallInput { kind: Some(Kind::Head(head)) }) = input.message().await? else {
+            return Err(Code::InvalidArgument.because("a call starts with its head").into());
+        };
+        let driver = self.driver(&head.sandbox)?;
+        let (link, generation) = driver.link(head.generation).await?;
+        let (replies, receiver) = mpsc::channel(2);
+        tokio::spawn(async move {
+            let relayed = tokio::select! {
+                relayed = relay(&link, head.request.unwrap_or_default(), input, &replies) => relayed,
+                () = replies.closed() => Ok(()),
+            };
+            if let Err(fault) = relayed {
+                // The driver knows better why a link ended.
+                let cause = if link.is_ended() { driver.link(Some(generation)).await.err() } else { None };
+                let _ = replies.send(Err(cause.unwrap_or(fault).into())).await;
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(receiver)))
+    }
+
+    async fn log(&self, request: Request<SandboxId>) -> Answer<LogText> {
+        Ok(Response::new(LogText { text: self.driver(&request.get_ref().id)?.log.read().into() }))
+    }
+
+    async fn read_audit(&self, request: Request<AuditCursor>) -> Answer<AuditBatch> {
+        let read = self.runtime.gate.spool.read(request.get_ref().offset).await;
+        let (lines, next_offset) = read.map_err(failed(Code::StoreFailed, "the audit spool"))?;
+        Ok(Response::new(AuditBatch { lines, next_offset }))
+    }
+
+    async fn info(&self, _: Request<Empty>) -> Answer<NodeInfo> {
+        let fuse_requests = self.runtime.pager.get().await?.status().await?.fuse_requests;
+        Ok(Response::new(NodeInfo { platform: Some(self.vmm().clone()), fuse_requests }))
+    }
+}
+
+/// Passes a call's body to the guest and its replies back, until it is done.
+async fn relay(
+    link: &coppice_link::Link,
+    request: coppice_proto::guest::Request,
+    input: Streaming<CallInput>,
+    replies: &mpsc::Sender<Result<Reply, tonic::Status>>,
+) -> Result<(), Fault> {
+    let waits_for_body =
+        matches!(request.call, Some(Call::Stdin(_) | Call::WriteFile(_) | Call::WriteArchive(_)));
+    let silent = |_| {
+        Code::GuestUnresponsive.because(format!(
+            "the guest did not answer in {} s; rewind it if this goes on",
+            ANSWER_TIMEOUT.as_secs()
+        ))
+    };
+    let stream =
+        tokio::time::timeout(ANSWER_TIMEOUT, guest::open(link, &request)).await.map_err(silent)??;
+    let (reader, writer) = tokio::io::split(stream);
+    let answer = async {
+        let (mut reader, mut patience) =
+            (BufReader::new(reader), if waits_for_body { Duration::MAX } else { ANSWER_TIMEOUT });
+        while let Some(reply) =
+            tokio::time::timeout(patience, guest::next_reply(&mut reader)).await.map_err(silent)??
+        {
+            patience = Duration::MAX;
+            let _ = replies.send(Ok(reply)).await;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        answered = answer => answered,
+        Err(fault) = send_body(input, writer) => Err(fault),
+    }
+}
+
+/// Fails only if the caller's body is cut short. If the guest stops reading, its reply says why.
+async fn send_body(mut input: Streaming<CallInput>, mut writer: WriteHalf<Stream>) -> Result<(), Fault> {
+    loop {
+        match input.message().await?.and_then(|input| input.kind) {
+            Some(Kind::Body(bytes)) if writer.write_all(&bytes).await.is_ok() => {}
+            Some(Kind::Body(_)) => return Ok(()),
+            Some(Kind::End(_)) => return writer.shutdown().await.or(Ok(())),
+            _ => return Err(Code::InvalidArgument.because("the upload was cut short")),
+        }
+    }
+}

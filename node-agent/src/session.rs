@@ -1,0 +1,118 @@
+//! One session of a guest's link: it keeps a channel under it and hands outbound streams to the gate.
+
+use crate::{
+    random,
+    vmm::{Vm, Vmm},
+};
+use coppice_gate::Gate;
+use coppice_link::{Connection, Error, Link, Stream};
+use coppice_proto::{
+    Code, Fault, framing,
+    guest::{Admission, Egress, egress},
+};
+use std::{io, sync::Arc, time::Duration};
+use tokio::{
+    net::UnixStream,
+    sync::Notify,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+/// How long a fresh channel gets to prove itself, where it can be dead. Each failure adds half.
+const FIRST_PATIENCE: Duration = Duration::from_millis(250);
+const MAX_PATIENCE: Duration = Duration::from_secs(10);
+const REDIAL_PAUSE: Duration = Duration::from_millis(20);
+const MAX_EGRESS: usize = 1024;
+
+/// Dropping it cuts the guest off from the world.
+pub struct Session {
+    pub link: Link,
+    redial: Arc<Notify>,
+    task: AbortOnDropHandle<&'static str>,
+}
+
+impl Session {
+    /// A guest with no gate can reach nothing.
+    pub fn start(vmm: Arc<dyn Vmm>, vm: Vm, gate: Option<Arc<Gate>>) -> Session {
+        let (link, redial) = (Link::host(u64::from_le_bytes(random())), Arc::new(Notify::new()));
+        let (own_link, notified) = (link.clone(), redial.clone());
+        let task = tokio::spawn(async move {
+            tokio::select! {
+                violation = carry(&own_link, &*vmm, &vm, &notified) => violation,
+                never = serve_egress(&own_link, gate) => never,
+            }
+        });
+        Session { link, redial, task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Moves the session to a new channel. Its streams do not notice.
+    pub fn redial(&self) {
+        self.redial.notify_one();
+    }
+
+    /// Returns if the guest breaks the protocol.
+    pub async fn broken(&mut self) -> Fault {
+        match (&mut self.task).await {
+            Ok(violation) => {
+                Code::GuestProtocolError.because(format!("the guest sent garbage on its link: {violation}"))
+            }
+            Err(panic) => Code::Internal.because(panic),
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.link.end();
+    }
+}
+
+async fn carry(link: &Link, vmm: &dyn Vmm, vm: &Vm, redial: &Notify) -> &'static str {
+    loop {
+        let carried = async { Err::<(), _>(connect(link, vmm, vm).await?.run().await) };
+        tokio::select! {
+            biased;
+            () = redial.notified() => {}
+            ended = carried => match ended {
+                Err(Error::Protocol(violation)) => return violation,
+                _ => sleep(REDIAL_PAUSE).await,
+            },
+        }
+    }
+}
+
+async fn connect(link: &Link, vmm: &dyn Vmm, vm: &Vm) -> Result<Connection<UnixStream>, Error> {
+    let mut patience = if vmm.drops_channels() { FIRST_PATIENCE } else { Duration::MAX };
+    loop {
+        let attempt = async { link.connect(vmm.dial(vm).await?, u64::from_le_bytes(random())).await };
+        match timeout(patience, attempt).await {
+            Ok(result) => return result,
+            Err(_) => patience = MAX_PATIENCE.min(patience * 3 / 2),
+        }
+    }
+}
+
+async fn serve_egress(link: &Link, gate: Option<Arc<Gate>>) -> &'static str {
+    let mut serving = JoinSet::new();
+    while let Some(stream) = link.accept().await {
+        while serving.try_join_next().is_some() {}
+        if let Some(gate) = &gate {
+            serving.spawn(egress(stream, gate.clone()));
+        }
+    }
+    std::future::pending().await
+}
+
+async fn egress(mut stream: Stream, gate: Arc<Gate>) -> io::Result<()> {
+    match framing::receive::<Egress>(&mut stream, MAX_EGRESS).await?.kind {
+        Some(egress::Kind::Resolve(name)) => {
+            framing::send(&mut stream, &Admission { admitted: gate.admits_name(&name).await }).await?
+        }
+        Some(egress::Kind::Connect(to)) => {
+            gate.serve(&to.host, to.port.try_into().map_err(io::Error::other)?, stream).await
+        }
+        None => {}
+    }
+    Ok(())
+}

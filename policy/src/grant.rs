@@ -1,0 +1,204 @@
+//! The grant as users write it, and what makes one well formed.
+
+use crate::{HostPattern, Invalid, PathPattern};
+use serde::{Deserialize, Deserializer, Serialize};
+use std::{
+    fmt,
+    num::NonZeroU16,
+    str::FromStr,
+    time::{Duration, SystemTime},
+};
+
+const MAX_ENTRIES: usize = 1000;
+/// Of ports, methods or paths in one entry.
+const MAX_LIST: usize = 64;
+const MAX_GOAL: usize = 4096;
+const MAX_LIFETIME: Duration = Duration::from_secs(100 * 365 * 86_400);
+const DEFAULT_PORTS: [NonZeroU16; 2] = [NonZeroU16::new(80).unwrap(), NonZeroU16::new(443).unwrap()];
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Grant {
+    pub goal: Option<String>,
+    pub expires: Option<Expiry>,
+    pub allow: Vec<Rule>,
+    pub deny: Vec<Rule>,
+}
+
+/// An empty list stands for one that was left out.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rule {
+    pub host: HostPattern,
+    #[serde(default, deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<NonZeroU16>,
+    #[serde(default, deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub methods: Vec<Method>,
+    #[serde(default, deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub paths: Vec<PathPattern>,
+    pub secret: Option<String>,
+    pub effect: Option<Effect>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub public_only: bool,
+}
+
+fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    let list = Vec::deserialize(deserializer)?;
+    if (1..=MAX_LIST).contains(&list.len()) {
+        return Ok(list);
+    }
+    Err(serde::de::Error::custom(format!(
+        "list 1 to {MAX_LIST} values, or leave the key out for the default"
+    )))
+}
+
+/// From weakest to strongest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    Read,
+    Idempotent,
+    Compensatable,
+    Irreversible,
+}
+
+impl Grant {
+    /// Checks what no single field shows, and fixes a relative expiry as an instant.
+    pub fn issue(mut self, now: SystemTime) -> Result<Grant, Invalid> {
+        let invalid = |why: String| Err(Invalid(why));
+        if self.allow.len() + self.deny.len() > MAX_ENTRIES {
+            return invalid(format!("a grant has at most {MAX_ENTRIES} entries"));
+        }
+        if self.goal.as_ref().is_some_and(|goal| goal.len() > MAX_GOAL) {
+            return invalid(format!("the goal is longer than {MAX_GOAL} bytes"));
+        }
+        if let Some(rule) = self.deny.iter().find(|rule| rule.secret.is_some() || rule.effect.is_some()) {
+            return invalid(format!("the deny entry for {} cannot have a secret or an effect", rule.host));
+        }
+        let with_secrets: Vec<_> = self.allow.iter().filter(|rule| rule.secret.is_some()).collect();
+        for (index, rule) in with_secrets.iter().enumerate() {
+            if let Some(other) =
+                with_secrets[..index].iter().find(|other| other.secret != rule.secret && other.overlaps(rule))
+            {
+                return invalid(format!(
+                    "the entries for {} and {} could put two secrets on one request",
+                    other.host, rule.host
+                ));
+            }
+        }
+        self.expires = match self.expires {
+            Some(Expiry::After(lifetime)) => Some(Expiry::At(now + lifetime.min(MAX_LIFETIME))),
+            fixed => fixed,
+        };
+        if self.has_expired(now) { invalid("the grant has already expired".into()) } else { Ok(self) }
+    }
+
+    pub fn expires_at(&self) -> Option<SystemTime> {
+        self.expires.map(|expiry| match expiry {
+            Expiry::At(instant) => instant,
+            // Only a grant that was never issued is still relative, and it allows nothing.
+            Expiry::After(_) => SystemTime::UNIX_EPOCH,
+        })
+    }
+
+    pub(crate) fn has_expired(&self, now: SystemTime) -> bool {
+        self.expires_at().is_some_and(|instant| instant <= now)
+    }
+}
+
+impl Rule {
+    pub(crate) fn allowed_ports(&self) -> &[NonZeroU16] {
+        if self.ports.is_empty() { &DEFAULT_PORTS } else { &self.ports }
+    }
+
+    pub(crate) fn needs_public(&self) -> bool {
+        self.public_only || self.host == HostPattern::Public
+    }
+
+    /// Whether one request could match both allow entries.
+    pub(crate) fn overlaps(&self, other: &Rule) -> bool {
+        fn meet<T>(a: &[T], b: &[T], overlap: impl Fn(&T, &T) -> bool) -> bool {
+            a.is_empty() || b.is_empty() || a.iter().any(|a| b.iter().any(|b| overlap(a, b)))
+        }
+        self.host.overlaps(&other.host)
+            && meet(self.allowed_ports(), other.allowed_ports(), PartialEq::eq)
+            && meet(&self.methods, &other.methods, PartialEq::eq)
+            && meet(&self.paths, &other.paths, PathPattern::overlaps)
+    }
+}
+
+/// An allow entry in short form: `HOST` or `HOST:PORT`.
+impl FromStr for Rule {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Rule, Invalid> {
+        let (host, ports) = match (text.parse(), text.rsplit_once(':')) {
+            (Err(_), Some((host, port))) if !port.contains('/') => {
+                (host.parse()?, vec![port.parse().map_err(|_| Invalid(format!("{port:?} is not a port")))?])
+            }
+            (host, _) => (host?, Vec::new()),
+        };
+        Ok(Rule {
+            host,
+            ports,
+            methods: Vec::new(),
+            paths: Vec::new(),
+            secret: None,
+            effect: None,
+            public_only: false,
+        })
+    }
+}
+
+/// In upper case.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Method(pub(crate) String);
+
+impl FromStr for Method {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Method, Invalid> {
+        if (1..=32).contains(&text.len())
+            && text.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-')
+        {
+            return Ok(Method(text.to_ascii_uppercase()));
+        }
+        Err(Invalid(format!("{text:?} is not an HTTP method; leave `methods` out to match them all")))
+    }
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Expiry {
+    After(Duration),
+    At(SystemTime),
+}
+
+impl FromStr for Expiry {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Expiry, Invalid> {
+        let parsed = humantime::parse_duration(text)
+            .map(Expiry::After)
+            .or_else(|_| humantime::parse_rfc3339(text).map(Expiry::At));
+        parsed.map_err(|_| {
+            Invalid(format!(
+                "{text:?} is neither a duration like \"2h\" nor a UTC time like \"2030-01-31T12:00:00Z\""
+            ))
+        })
+    }
+}
+
+impl fmt::Display for Expiry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Expiry::After(lifetime) => humantime::format_duration(*lifetime).fmt(f),
+            Expiry::At(instant) => humantime::format_rfc3339_millis(*instant).fmt(f),
+        }
+    }
+}

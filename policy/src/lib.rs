@@ -1,0 +1,41 @@
+//! Grants, canonical requests and decisions. There is no I/O and no clock here, so the same inputs
+//! always give the same decision.
+
+mod decide;
+mod grant;
+mod host;
+mod narrow;
+mod network;
+mod path;
+mod scheme;
+
+pub use decide::{Denial, Http, Lookup, Permit, Request};
+pub use grant::{Effect, Expiry, Grant, Method, Rule};
+pub use host::{Host, HostPattern};
+pub use network::{Network, Opening};
+pub use path::PathPattern;
+pub use scheme::Scheme;
+
+/// Why some text is not a grant or a part of one.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(String);
+
+/// Reads and writes each type as the string that its `FromStr` and `Display` use.
+macro_rules! serde_as_text {
+    ($($type:ty),*) => {$(
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    )*};
+}
+
+serde_as_text!(Expiry, Host, HostPattern, Method, Opening, PathPattern);

@@ -1,0 +1,210 @@
+//! Decisions as data. Nothing here dials anything.
+
+use coppice_policy::{Grant, Host, Http, Network, Permit, Request};
+use proptest::{
+    collection::vec,
+    prelude::*,
+    sample::select,
+    test_runner::{Config, RngSeed},
+};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+fn now() -> SystemTime {
+    UNIX_EPOCH + Duration::from_secs(1_800_000_000)
+}
+
+fn try_grant(text: &str) -> Result<Grant, String> {
+    toml::from_str::<Grant>(text)
+        .map_err(|error| error.to_string())?
+        .issue(now())
+        .map_err(|error| error.to_string())
+}
+
+fn grant(text: &str) -> Grant {
+    try_grant(text).unwrap()
+}
+
+/// `request` is `HOST PORT ADDRESS`, then `METHOD PATH` for HTTP, which is in the clear only on port 80.
+fn decide(grant: &Grant, request: &str) -> Result<Permit, &'static str> {
+    let words: Vec<_> = request.split(' ').collect();
+    let (host, port) = (words[0].parse().unwrap(), words[1].parse().unwrap());
+    let addresses: Vec<_> = words[2].split(',').map(|address| address.parse().unwrap()).collect();
+    let http = words.get(3).map(|method| Http { method, path: words[4], tls: port != 80 });
+    let reachable_private = vec!["10.1.0.0/16".parse().unwrap(), "127.0.0.0/8:443".parse().unwrap()];
+    let network = Network { reachable_private, own: vec!["10.1.0.1:443".parse().unwrap()] };
+    grant
+        .decide(&network, &Request { host: &host, port, addresses: &addresses, http }, now())
+        .map_err(|denial| denial.code())
+}
+
+fn check(text: &str, cases: &[(&str, &str)]) {
+    let grant = grant(text);
+    for (request, expected) in cases {
+        let verdict = match decide(&grant, request) {
+            Ok(permit) => format!("{:?} {}", permit.effect, permit.secret.unwrap_or_default()),
+            Err(code) => code.into(),
+        };
+        assert_eq!(verdict.trim(), *expected, "{request}");
+    }
+}
+
+#[test]
+fn with_no_grant_nothing_leaves() {
+    check("", &[("example.org 443 8.8.8.8", "host_not_granted")]);
+    assert!(Grant::default().decide_lookup("example.org", now()).is_err());
+}
+
+#[test]
+fn hosts_and_ports() {
+    let text = r#"
+        allow = [{ host = "*.Example.org" }, { host = "8.8.4.0/24", ports = [22], effect = "read" }]
+        deny = [{ host = "uploads.example.org" }, { host = "9.9.9.0/24" }]"#;
+    check(
+        text,
+        &[
+            ("a.b.EXAMPLE.org. 443 8.8.8.8", "Irreversible"),
+            ("example.org 443 8.8.8.8", "host_not_granted"),
+            ("badexample.org 443 8.8.8.8", "host_not_granted"),
+            ("a.example.org 22 8.8.4.4", "port_not_granted"),
+            ("uploads.example.org 443 8.8.8.8", "denied_by_rule"),
+            ("a.example.org 443 9.9.9.9", "denied_by_rule"),
+            ("8.8.4.4 22 8.8.4.4", "Read"),
+            ("::ffff:8.8.4.4 22 ::ffff:8.8.4.4", "Read"),
+        ],
+    );
+    assert!(grant(text).decide_lookup("a.example.org", now()).is_ok());
+    assert!(grant(text).decide_lookup("uploads.example.org", now()).is_err());
+}
+
+#[test]
+fn private_addresses_need_the_operator_and_a_grant_that_names_them() {
+    let closed = "0.0.0.0 10.2.0.1 100.64.0.1 169.254.169.254 172.16.0.1 192.168.1.1 198.18.0.1 224.0.0.1 255.255.255.255 \
+                  :: ::1 ::ffff:169.254.169.254 ::a9fe:a9fe 64:ff9b::a9fe:a9fe 2002:a9fe:a9fe:: fd00:ec2::254 fe80::1 10.1.0.1";
+    for address in closed.split(' ') {
+        check(
+            r#"allow = [{ host = "a.org" }, { host = "public" }]"#,
+            &[(&format!("a.org 443 {address}"), "address_closed")],
+        );
+    }
+    check(
+        r#"allow = [{ host = "a.org" }, { host = "public" }]"#,
+        &[
+            ("a.org 443 10.1.0.2", "Irreversible"),
+            ("a.org 443 127.0.0.1", "Irreversible"),
+            ("a.org 80 127.0.0.1", "address_closed"),
+            ("b.org 443 10.1.0.2", "address_closed"),
+            ("b.org 443 2606:4700::1", "Irreversible"),
+        ],
+    );
+    let permit =
+        decide(&grant(r#"allow = [{ host = "public" }]"#), "b.org 443 10.1.0.2,8.8.8.8,169.254.169.254")
+            .unwrap();
+    assert_eq!(permit.addresses(), ["8.8.8.8:443".parse().unwrap()]);
+    for disguised in ["2130706433", "0x7f000001", "127.1", "0177.0.0.1", "a b", ""] {
+        assert!(disguised.parse::<Host>().is_err(), "{disguised}");
+    }
+}
+
+#[test]
+fn methods_paths_and_secrets() {
+    let text = r#"
+        allow = [
+            { host = "g.org", methods = ["get"], paths = ["/repos/acme/**", "/users/*"], secret = "t" },
+            { host = "g.org", methods = ["POST"], paths = ["/repos/acme/api/pulls"], effect = "compensatable" },
+        ]
+        deny = [{ host = "g.org", paths = ["/repos/acme/vault/**"] }]"#;
+    check(
+        text,
+        &[
+            ("g.org 443 8.8.8.8 GET /repos/acme/api/x", "Read t"),
+            ("g.org 443 8.8.8.8 GET /repos/acme/@scope%2fpackage", "Read t"),
+            ("g.org 443 8.8.8.8 GET /users/ann", "Read t"),
+            ("g.org 443 8.8.8.8 POST /repos/acme/api/pulls", "Compensatable"),
+            ("g.org 443 8.8.8.8 DELETE /repos/acme/api", "request_not_granted"),
+            ("g.org 443 8.8.8.8 GET /repos/acmeco", "request_not_granted"),
+            ("g.org 443 8.8.8.8 GET /users/ann%2fkeys", "request_not_granted"),
+            ("g.org 443 8.8.8.8 GET /repos/acme/../other", "ambiguous_path"),
+            ("g.org 443 8.8.8.8 GET /repos/acme/%2e%2e%2fother", "ambiguous_path"),
+            ("g.org 443 8.8.8.8 GET /repos/acme/..;/other", "ambiguous_path"),
+            ("g.org 443 8.8.8.8 GET /repos/acme/%252e%252e/other", "ambiguous_path"),
+            ("g.org 443 8.8.8.8 GET /repos/acme//%76ault;x/key", "denied_by_rule"),
+            ("g.org 80 8.8.8.8 GET /repos/acme/api", "secret_needs_tls"),
+            ("g.org 443 8.8.8.8", "denied_by_rule"),
+        ],
+    );
+}
+
+#[test]
+fn a_grant_stops_at_its_expiry() {
+    let grant = grant("expires = '2h'\nallow = [{ host = 'a.org' }]");
+    assert!(grant.decide_lookup("a.org", now() + Duration::from_secs(7199)).is_ok());
+    assert!(grant.decide_lookup("a.org", now() + Duration::from_secs(7200)).is_err());
+    assert!(grant.narrow_to(self::grant("expires = '3h'")).is_err());
+    assert_eq!(grant.narrow_to(Grant::default()).unwrap().expires, grant.expires);
+}
+
+#[test]
+fn malformed_grants_name_their_fault() {
+    for (text, expected) in [
+        ("allow = [{ host = 'https://a.org/' }]", "give no scheme or path"),
+        ("allow = [{ host = '*' }]", "public for any public host"),
+        ("allow = [{ host = 'a.org', ports = [] }]", "leave the key out"),
+        ("allow = [{ host = 'a.org', ports = [0] }]", "nonzero"),
+        ("allow = [{ host = 'a.org', paths = ['/a*'] }]", "whole segment"),
+        ("allow = [{ host = 'a.org', approval = true }]", "unknown field `approval`"),
+        ("deny = [{ host = 'a.org', secret = 't' }]", "cannot have a secret"),
+        (
+            "allow = [{ host = '*.org', secret = 'a' }, { host = 'a.org', paths = ['/x'], secret = 'b' }]",
+            "two secrets",
+        ),
+        ("expires = '2020-01-01T00:00:00Z'", "already expired"),
+    ] {
+        let error = try_grant(text).unwrap_err();
+        assert!(error.contains(expected), "{text}: {error}");
+    }
+}
+
+fn any_grant() -> impl Strategy<Value = Grant> {
+    let place = || {
+        let host = select(&["a.org", "x.a.org", "*.a.org", "*.org", "public", "8.8.0.0/16", "8.8.8.8"]);
+        let port = select(&["", "", ",ports=[443]", ",ports=[22,443]"]);
+        let method = select(&["", "", ",methods=['GET']", ",methods=['GET','POST']"]);
+        let path = select(&[
+            "",
+            "",
+            ",paths=['/a/**']",
+            ",paths=['/a/*']",
+            ",paths=['/a/b','/a/']",
+            ",paths=['/**']",
+        ]);
+        (host, port, method, path)
+            .prop_map(|(host, port, method, path)| format!("host='{host}'{port}{method}{path}"))
+    };
+    let terms = select(&["", "", "", ",secret='t'", ",effect='read'", ",effect='irreversible'"]);
+    let allow = (place(), terms).prop_map(|(place, terms)| format!("{{{place}{terms}}}"));
+    (vec(allow, 1..3), vec(place().prop_map(|place| format!("{{{place}}}")), 0..2))
+        .prop_map(|(allow, deny)| grant(&format!("allow=[{}]\ndeny=[{}]", allow.join(","), deny.join(","))))
+}
+
+proptest! {
+    #![proptest_config(Config {
+        cases: Config::default().cases * 8,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn a_narrowed_grant_allows_nothing_that_its_parent_does_not(parent in any_grant(), child in any_grant()) {
+        let Ok(child) = parent.narrow_to(child) else { return Ok(()) };
+        for place in ["a.org 443 8.8.8.8", "x.a.org 443 10.1.0.2", "x.a.org 22 8.8.8.8", "8.8.8.8 443 8.8.8.8"] {
+            for http in ["", " GET /a", " GET /a/", " POST /a/b", " GET /a/b%2fc", " PUT /c"] {
+                let request = format!("{place}{http}");
+                let Ok(narrow) = decide(&child, &request) else { continue };
+                let wide = decide(&parent, &request).expect(&request);
+                prop_assert!(narrow.secret.is_none() || narrow.secret == wide.secret);
+                prop_assert!(narrow.effect >= wide.effect);
+            }
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Generates Rust types from the `.proto` files, with no `protoc` on the machine.
+
+use prost::Message;
+use std::{env, error::Error, fs, path::PathBuf};
+
+const API: &str = "coppice/v1/coppice.proto";
+
+/// Public messages that hold raw bytes. REST carries those as bodies, not as JSON.
+const BINARY: [&str; 4] = ["Bytes", "ProcessEvent", "Upload", "WriteStdinRequest"];
+
+/// Fields that REST takes from the URL.
+const IN_PATH: [&str; 14] = [
+    "UpdateSandboxRequest.sandbox",
+    "ForkRequest.sandbox",
+    "RewindRequest.sandbox",
+    "CreateSnapshotRequest.sandbox",
+    "ExecRequest.sandbox",
+    "StartProcessRequest.sandbox",
+    "ReadOutputRequest.sandbox",
+    "ReadOutputRequest.process",
+    "SignalProcessRequest.sandbox",
+    "SignalProcessRequest.process",
+    "ResizeTerminalRequest.sandbox",
+    "ResizeTerminalRequest.process",
+    "FileRef.sandbox",
+    "SetSecretRequest.name",
+];
+
+/// Messages that REST takes from the query string.
+const IN_QUERY: [&str; 6] = [
+    "ListSandboxesRequest",
+    "ListSnapshotsRequest",
+    "ListSecretsRequest",
+    "ListDecisionsRequest",
+    "ReadOutputRequest",
+    "FileRef",
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=coppice");
+    let mut builder = tonic_prost_build::configure().bytes(".").btree_map(".").emit_rerun_if_changed(false);
+    if env::var_os("CARGO_FEATURE_HOST").is_none() {
+        return Ok(builder.compile_fds(protox::compile(["coppice/guest/v1/guest.proto"], ["."])?)?);
+    }
+
+    let api = protox::compile([API], ["."])?;
+    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("api.bin"), api.encode_to_vec())?;
+    let messages = api.file.iter().flat_map(|file| &file.message_type).map(|message| message.name());
+    for name in messages.filter(|name| !BINARY.contains(name)) {
+        let path = format!(".coppice.v1.{name}");
+        builder = builder
+            .message_attribute(&path, "#[derive(serde::Serialize, serde::Deserialize, utoipa::ToSchema)]")
+            .message_attribute(&path, "#[serde(default, deny_unknown_fields)]");
+        if IN_QUERY.contains(&name) {
+            builder = builder.message_attribute(
+                &path,
+                "#[derive(utoipa::IntoParams)] #[into_params(parameter_in = Query)]",
+            );
+        }
+    }
+    for field in IN_PATH {
+        builder = builder.field_attribute(format!(".coppice.v1.{field}"), "#[serde(skip)]");
+    }
+    // An absent list means "all", so an empty one that a user wrote must not be read as absent.
+    for field in ["ports", "methods", "paths"] {
+        builder = builder.field_attribute(
+            format!(".coppice.v1.Rule.{field}"),
+            r#"#[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "crate::not_empty")]"#,
+        );
+    }
+    for field in ["Rule.secret", "Rule.effect", "Rule.public_only", "Grant.goal", "Grant.expires"] {
+        builder = builder.field_attribute(
+            format!(".coppice.v1.{field}"),
+            r#"#[serde(skip_serializing_if = "Option::is_none")]"#,
+        );
+    }
+    let all = protox::compile([API, "coppice/node/v1/node.proto", "coppice/pager/v1/pager.proto"], ["."])?;
+    Ok(builder.skip_debug([".coppice.v1.SetSecretRequest", ".coppice.node.v1.Secret"]).compile_fds(all)?)
+}

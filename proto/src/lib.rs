@@ -1,0 +1,70 @@
+//! Coppice's wire formats, and the few types that every side of them shares.
+
+pub mod archive;
+mod fault;
+pub mod framing;
+#[cfg(feature = "host")]
+mod id;
+#[cfg(feature = "host")]
+pub mod socket;
+
+pub use fault::{Code, Fault};
+pub use generated::guest::v1 as guest;
+#[cfg(feature = "host")]
+pub use generated::{node::v1 as node, pager::v1 as pager, v1 as api};
+#[cfg(feature = "host")]
+pub use id::Id;
+
+/// The scope of what every team may read: stock templates and their booted snapshots.
+pub const PUBLIC_SCOPE: &str = "public";
+
+/// The largest message of the public API, and so the limit for those that carry it further.
+pub const MAX_MESSAGE: usize = 16 << 20;
+
+/// The public API's descriptor set, for gRPC reflection.
+#[cfg(feature = "host")]
+pub const API_DESCRIPTOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/api.bin"));
+
+#[allow(clippy::large_enum_variant)]
+mod generated {
+    pub mod guest {
+        pub mod v1 {
+            include!(concat!(env!("OUT_DIR"), "/coppice.guest.v1.rs"));
+        }
+    }
+    #[cfg(feature = "host")]
+    pub mod node {
+        pub mod v1 {
+            include!(concat!(env!("OUT_DIR"), "/coppice.node.v1.rs"));
+        }
+    }
+    #[cfg(feature = "host")]
+    pub mod pager {
+        pub mod v1 {
+            include!(concat!(env!("OUT_DIR"), "/coppice.pager.v1.rs"));
+        }
+    }
+    #[cfg(feature = "host")]
+    pub mod v1 {
+        include!(concat!(env!("OUT_DIR"), "/coppice.v1.rs"));
+
+        impl std::fmt::Debug for SetSecretRequest {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct("SetSecretRequest").field("name", &self.name).finish_non_exhaustive()
+            }
+        }
+    }
+}
+
+#[cfg(feature = "host")]
+fn not_empty<'de, D, T>(deserializer: D) -> Result<Vec<T>, D::Error>
+where
+    D: serde::Deserializer<'de>,
+    T: serde::Deserialize<'de>,
+{
+    let list = <Vec<T> as serde::Deserialize>::deserialize(deserializer)?;
+    if list.is_empty() {
+        return Err(serde::de::Error::custom("an empty list matches nothing; leave it out for the default"));
+    }
+    Ok(list)
+}
