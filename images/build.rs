@@ -18,6 +18,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             "--locked",
             "--package",
             "coppice-guest-init",
+            "--examples",
             "--profile",
             "guest",
             "--target",
@@ -33,6 +34,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     if !built.success() {
         return Err("guest-init did not build".into());
     }
-    println!("cargo::rustc-env=GUEST_INIT={}", target_dir.join(TARGET).join("guest/guest-init").display());
+    println!(
+        "cargo::rustc-env=GUEST_INIT={}",
+        target_dir.join(TARGET).join("guest/examples/guest-init").display()
+    );
     Ok(())
 }

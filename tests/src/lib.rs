@@ -1,1 +1,62 @@
+//! A real `coppice up`, its clients, and an upstream for its guests to reach. Everything here panics
+//! on failure, with what it saw.
 
+mod http;
+mod sandbox;
+mod server;
+mod upstream;
+
+pub use http::Reply;
+pub use sandbox::{Events, Sandbox};
+pub use server::{Ran, Server, coppice, processes_in, run, signal};
+pub use upstream::{TOKEN, Upstream, pattern};
+
+use std::{
+    env,
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
+use tokio::runtime::Runtime;
+
+pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+
+/// `qemu`, unless `COPPICE_NODE_VMM` says otherwise.
+pub fn vmm() -> String {
+    env::var("COPPICE_NODE_VMM").unwrap_or_else(|_| "qemu".into())
+}
+
+/// A quarter of `full` under `COPPICE_TEST_SHORT`, which is for the doubly emulated host in CI.
+pub fn rounds(full: usize) -> usize {
+    if env::var_os("COPPICE_TEST_SHORT").is_some() { full.div_ceil(4) } else { full }
+}
+
+/// Polls until `check` gives a value. The deadline only turns a hang into a failure.
+pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let (started, mut pause) = (Instant::now(), Duration::from_millis(1));
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        assert!(started.elapsed() < Duration::from_secs(300), "gave up waiting for {what}");
+        std::thread::sleep(pause);
+        pause = (pause * 5 / 4).min(Duration::from_millis(200));
+    }
+}
+
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds().then_some(()));
+}
+
+/// A seeded source of choices. `COPPICE_TEST_SEED` changes them all.
+pub struct Dice(u64);
+
+impl Dice {
+    pub fn new(stream: u64) -> Dice {
+        Dice(env::var("COPPICE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap()) * 1000 + stream)
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 >> 33) as usize % limit
+    }
+}

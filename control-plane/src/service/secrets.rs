@@ -2,13 +2,13 @@
 
 use super::{Caller, Service, check, paging, sandboxes::from_json};
 use crate::{Result, catalog::SecretRow, now, rfc3339};
-use base64::{Engine, prelude::BASE64_STANDARD};
-use coppice_policy::{Grant, HostPattern, Scheme};
-use coppice_proto::{Code, api, node};
-use ring::{
+use aws_lc_rs::{
     aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
     rand::{SecureRandom, SystemRandom},
 };
+use base64::{Engine, prelude::BASE64_STANDARD};
+use coppice_policy::{Grant, HostPattern, Scheme};
+use coppice_proto::{Code, api, node};
 
 const MAX_VALUE: usize = 16 << 10;
 const MAX_HOSTS: usize = 64;

@@ -95,9 +95,8 @@ impl Vmm for Qemu {
             if disk >= 2 {
                 command.args(["-blockdev", &format!("node-name=disk{disk},driver=null-co,size=0")]);
             }
-            // The guest names disks in the order of their buses.
-            command
-                .args(["-device", &format!("virtio-blk-device,drive=disk{disk},bus=virtio-mmio-bus.{disk}")]);
+            // The guest names disks in the order that they are added.
+            command.args(["-device", &format!("virtio-blk-device,drive=disk{disk}")]);
         }
         command.args(OTHER_DEVICES.split(' '));
         match launch.from {

@@ -1,0 +1,49 @@
+# `make demo` and `make test` install what they need. See docs/testing.md.
+
+CARGO_TARGET_DIR ?= $(CURDIR)/target
+export CARGO_TARGET_DIR
+DEBUG := $(CARGO_TARGET_DIR)/debug
+RELEASE := $(CARGO_TARGET_DIR)/release
+# A store that has the base template in it, so that test servers need not import it.
+export COPPICE_TEST_STORE := $(CARGO_TARGET_DIR)/seed/store
+
+# The path of the test or benchmark program of that name, from cargo's build messages.
+built = $$(cargo build --locked --workspace $(2) --message-format json \
+	| grep '"name":"$(1)"' | grep -o '"executable":"[^"]*' | cut -d'"' -f4)
+BENCH := --release --bins --bench operations
+FIRECRACKER_CASES := lifecycle:: restart:: gate:: self_test
+
+.PHONY: demo test test-full lint bench build seed packages
+
+demo: seed
+	tests/isolate.sh tests/demo.sh $(DEBUG)
+
+test: SHORT ?= 1
+test: seed
+	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests
+	$(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/coppice $(call built,e2e,--all-targets) $(FIRECRACKER_CASES)
+
+test-full:
+	PROPTEST_CASES=4096 $(MAKE) lint demo test SHORT=
+
+lint: packages
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	shellcheck .ci/run tests/*.sh
+	shellcheck --shell=sh --exclude=SC2016 images/recipes/*.sh
+
+bench: seed
+	cargo build --locked --workspace $(BENCH)
+	tests/isolate.sh $(call built,operations,$(BENCH)) --bench
+	tests/with-kvm.sh $(RELEASE)/coppice $(call built,operations,$(BENCH)) --bench
+
+build: packages
+	cargo build --locked --workspace --all-targets
+
+# Also fills the artefact cache, which takes the network that the tests themselves do not have.
+seed: build
+	rm -rf $(CARGO_TARGET_DIR)/seed
+	COPPICE_NODE_VMM=qemu env -u COPPICE_URL -u COPPICE_API_KEY $(DEBUG)/coppice run --data-dir $(CARGO_TARGET_DIR)/seed -- true
+
+packages:
+	@tests/packages.sh

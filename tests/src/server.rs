@@ -1,0 +1,229 @@
+//! A `coppice up` process with its own data directory, reached by REST or by the CLI.
+
+use crate::{Reply, Sandbox, Upstream, eventually, http};
+use bytes::Bytes;
+use hyper::{Request, Response, body::Incoming};
+use rustix::process::{Pid, Signal};
+use serde_json::Value;
+use std::{
+    env,
+    fs::{self, File},
+    io::Write,
+    net::TcpListener,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::LazyLock,
+};
+use tempfile::TempDir;
+
+/// The `coppice` binary of this build, in an environment that names no server.
+pub fn coppice() -> Command {
+    let mut command = Command::new(env::current_exe().unwrap().parent().unwrap().with_file_name("coppice"));
+    command.env_remove("COPPICE_URL").env_remove("COPPICE_API_KEY").env("COPPICE_NODE_VMM", crate::vmm());
+    command
+}
+
+#[derive(Debug)]
+pub struct Ran {
+    pub code: i32,
+    pub stdout: Vec<u8>,
+    pub stderr: String,
+}
+
+impl Ran {
+    /// Its output, trimmed.
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, 0, "{}{}", String::from_utf8_lossy(&self.stdout), self.stderr);
+        String::from_utf8(self.stdout).unwrap().trim().into()
+    }
+
+    #[track_caller]
+    pub fn fails(&self, code: i32, saying: &str) {
+        assert!(self.code == code && self.stderr.contains(saying), "wanted {code} and {saying:?}: {self:?}");
+    }
+}
+
+pub fn run(command: &mut Command, input: &[u8]) -> Ran {
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    let output = std::thread::scope(|scope| {
+        scope.spawn(move || stdin.write_all(input));
+        child.wait_with_output().unwrap()
+    });
+    Ran {
+        code: output.status.code().unwrap(),
+        stdout: output.stdout,
+        stderr: String::from_utf8_lossy(&output.stderr).into(),
+    }
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// The pid and command line of each process that was started for a data directory: its pager and its VMMs.
+pub fn processes_in(data: &Path) -> Vec<(u32, String)> {
+    let data = data.to_str().unwrap();
+    let describe = |pid: u32| {
+        let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?.replace('\0', " ");
+        // A VMM's output is its console, in its own folder.
+        let console = fs::read_link(format!("/proc/{pid}/fd/1")).is_ok_and(|path| path.starts_with(data));
+        (console || line.contains(&format!(" pager {data}/"))).then_some((pid, line))
+    };
+    fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| describe(entry.ok()?.file_name().to_str()?.parse().ok()?))
+        .collect()
+}
+
+pub struct Server {
+    pub data: PathBuf,
+    pub address: String,
+    pub key: String,
+    process: Option<Child>,
+    /// Its `bin` is first on the server's path.
+    pub folder: TempDir,
+}
+
+impl Server {
+    /// The one server that most tests share.
+    pub fn shared() -> &'static Server {
+        static SHARED: LazyLock<Server> = LazyLock::new(|| {
+            let mut server = Server::prepare(env::var_os("COPPICE_TEST_STORE").map(PathBuf::from));
+            server.start();
+            server
+        });
+        &SHARED
+    }
+
+    /// For a test that stops or breaks it. It is not started, and has the shared one's templates.
+    pub fn private() -> Server {
+        Server::prepare(Some(Server::shared().data.join("store")))
+    }
+
+    fn prepare(store: Option<PathBuf>) -> Server {
+        let interfaces = fs::read_to_string("/proc/net/route").unwrap();
+        assert!(
+            interfaces.lines().count() <= 1,
+            "this needs a network namespace with no way out: use `make test` or tests/isolate.sh"
+        );
+        let folder = tempfile::tempdir().unwrap();
+        // As awkward as a user's own: spaces, a comma, and too long for a socket address.
+        let data = folder.path().join(format!("my data, {}", "x".repeat(100)));
+        fs::create_dir_all(data.join("store")).unwrap();
+        fs::create_dir(folder.path().join("bin")).unwrap();
+        File::create(data.join("server.lock")).unwrap();
+        if let Some(store) = store {
+            run(Command::new("cp").arg("-a").arg(store.join("public")).arg(data.join("store")), b"").ok();
+        }
+        fs::write(folder.path().join("upstream.pem"), Upstream::shared().authority()).unwrap();
+        let hosts =
+            ["api.test", "other.test", "git.test"].map(|host| format!("'{host}' = '127.0.0.1'\n")).concat();
+        let config = format!(
+            "[gate]\nreachable_private = ['127.0.0.1/32']\nextra_ca = 'upstream.pem'\n[gate.hosts]\n{hosts}"
+        );
+        fs::write(folder.path().join("config.toml"), config).unwrap();
+        // Apart from the address that clients get their ports on, so that it is still free after a restart.
+        let address = TcpListener::bind("127.0.0.2:0").unwrap().local_addr().unwrap().to_string();
+        Server { data, address, key: String::new(), process: None, folder }
+    }
+
+    pub fn start(&mut self) {
+        let log = File::options().create(true).append(true).open(self.folder.path().join("log")).unwrap();
+        let mut up = self.command(&["up", "--listen", &self.address, "--config"]);
+        up.arg(self.folder.path().join("config.toml")).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
+        up.env("PATH", format!("{}:{}", self.folder.path().join("bin").display(), env::var("PATH").unwrap()));
+        let _ = fs::remove_file(self.data.join("url"));
+        let mut process = up.spawn().unwrap();
+        eventually("the server", || {
+            assert!(process.try_wait().unwrap().is_none(), "the server exited:\n{}", self.log());
+            self.data.join("url").exists().then_some(())
+        });
+        self.process = Some(process);
+        self.key = fs::read_to_string(self.data.join("api-key")).unwrap().trim().into();
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().id()
+    }
+
+    /// Returns whether it exited with success.
+    pub fn stop(&mut self, by: Signal) -> bool {
+        signal(self.pid(), by);
+        self.process.take().unwrap().wait().unwrap().success()
+    }
+
+    pub fn pager(&self) -> u32 {
+        processes_in(&self.data).into_iter().find(|(_, line)| line.contains(" pager ")).unwrap().0
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = coppice();
+        command.env("COPPICE_DATA_DIR", &self.data).args(arguments);
+        command
+    }
+
+    pub fn cli(&self, arguments: &[&str]) -> Ran {
+        run(&mut self.command(arguments), b"")
+    }
+
+    pub(crate) fn open(
+        &self,
+        route: &str,
+        headers: &[(&str, &str)],
+        body: Bytes,
+    ) -> Option<Response<Incoming>> {
+        let (method, path) = route.split_once(' ').unwrap();
+        let uri = path.strip_prefix("//").map_or_else(|| format!("/api/v1{path}"), |path| format!("/{path}"));
+        let mut request = Request::builder().method(method).uri(uri).header("host", &self.address);
+        if headers.iter().all(|(name, _)| *name != "authorization") {
+            request = request.header("authorization", format!("Bearer {}", self.key));
+        }
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        http::send(&self.address, request.body(body.into()).unwrap()).ok()
+    }
+
+    /// `route` is a method and a path under `/api/v1`, or from the root if it starts with `//`.
+    pub fn send(&self, route: &str, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Reply {
+        Reply::read(
+            self.open(route, headers, body.into())
+                .unwrap_or_else(|| panic!("no answer to {route}:\n{}", self.log())),
+        )
+    }
+
+    pub fn call(&self, route: &str, body: Value) -> Reply {
+        self.send(route, &[], body.to_string())
+    }
+
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        self.send(&format!("GET {path}"), &[], "").ok()
+    }
+
+    #[track_caller]
+    pub fn create(&self, request: Value) -> Sandbox<'_> {
+        self.own(&self.call("POST /sandboxes", request).ok())
+    }
+
+    /// A handle that removes the sandbox when it is dropped.
+    pub fn own(&self, sandbox: &Value) -> Sandbox<'_> {
+        Sandbox { server: self, id: sandbox["id"].as_str().unwrap().into() }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the server's log:\n{}", self.log());
+        }
+        if self.process.is_some() {
+            self.stop(Signal::INT);
+        }
+    }
+}

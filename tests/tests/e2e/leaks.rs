@@ -1,0 +1,85 @@
+//! Each step of a create fails in turn, through a stand-in for QEMU's program that misbehaves on request.
+
+use crate::restart::holdings;
+use coppice_tests::{Server, eventually, until};
+use serde_json::json;
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+};
+
+#[test]
+fn a_create_that_fails_at_any_step_leaks_nothing() {
+    let mut server = Server::private();
+    let (program, fault) =
+        (server.folder.path().join("bin/qemu-system-x86_64"), server.folder.path().join("fault"));
+    fs::write(
+        &program,
+        format!("#!/bin/sh\nPATH=/usr/bin:/bin\n. {}\nexec qemu-system-x86_64 \"$@\"\n", fault.display()),
+    )
+    .unwrap();
+    let set_mode = |mode| fs::set_permissions(&program, Permissions::from_mode(mode)).unwrap();
+    set_mode(0o755);
+    fs::write(&fault, "").unwrap();
+    server.start();
+
+    // The pool of database connections grows with use.
+    let descriptors = |pid: u32| {
+        let targets = fs::read_dir(format!("/proc/{pid}/fd"))
+            .unwrap()
+            .filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        targets.filter(|target| !target.to_string_lossy().contains("catalog.db")).count()
+    };
+    let measure = || (holdings(&server), descriptors(server.pid()), descriptors(server.pager()));
+    server.create(json!({})).sh("true");
+    let baseline = eventually("things to settle", || {
+        let first = measure();
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        (measure() == first).then_some(first)
+    });
+    let fails_with = |code: &str| {
+        let reply = server.call("POST /sandboxes", json!({ "name": "doomed" }));
+        assert_eq!(reply.code(), code, "{reply:?}");
+        assert_eq!(server.get("/sandboxes")["sandboxes"], json!([]));
+    };
+    let is_back = |step: &str| until(&format!("the baseline after {step}"), || measure() == baseline);
+
+    for (folder, code) in
+        [("node/sandboxes", "store_failed"), ("node/pager", "store_failed"), ("node/vms", "vmm_failed")]
+    {
+        let (path, aside) = (server.data.join(folder), server.data.join("aside"));
+        fs::rename(&path, &aside).unwrap();
+        fs::write(&path, "in the way").unwrap();
+        fails_with(code);
+        fs::remove_file(&path).unwrap();
+        fs::rename(&aside, &path).unwrap();
+        is_back(folder);
+    }
+    set_mode(0o644);
+    fails_with("vmm_failed");
+    set_mode(0o755);
+    is_back("a VMM that does not spawn");
+
+    for (step, script, code) in [
+        ("a VMM that exits", "exit 1", "vmm_died"),
+        ("a restore that fails", "exec < /dev/null", "vmm_died"),
+        (
+            "a record that cannot be saved",
+            "for folder in ../../sandboxes/*; do mkdir $folder/record.new; done",
+            "store_failed",
+        ),
+    ] {
+        fs::write(&fault, script).unwrap();
+        fails_with(code);
+        is_back(step);
+    }
+
+    fs::write(&fault, "set -- \"$@\" -S").unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| fails_with("sandbox_not_found"));
+        until("its VMM to start", || holdings(&server).iter().any(|held| held.ends_with("-S ")));
+        assert_eq!(server.get("/sandboxes/doomed")["state"], "starting");
+        server.call("DELETE /sandboxes/doomed", json!({})).ok();
+    });
+    is_back("a guest that never becomes ready");
+}
