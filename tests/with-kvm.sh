@@ -62,13 +62,14 @@ initramfs=$work/initramfs
 mkdir -p "$initramfs"/{bin,dev,host,modules}
 cp "$(command -v busybox)" "$initramfs/bin"
 cp "$kernel"/boot/*virtio_blk* "$initramfs/modules/0.ko.xz"
+number=0
 for module in virt/lib/irqbypass arch/x86/kvm/kvm arch/x86/kvm/kvm-amd; do
     debugfs -R "dump /kernel/$module.ko.xz $initramfs/modules/$((++number)).ko.xz" "$kernel/modules.ext4" 2> /dev/null
 done
 xz --decompress "$initramfs"/modules/*
 cat > "$initramfs/init" << 'INIT'
 #!/bin/busybox sh
-busybox --install -s /bin
+/bin/busybox --install -s /bin
 mount -t devtmpfs dev /dev
 for module in /modules/*; do insmod "$module"; done
 mount -t ext4 /dev/vda /host
