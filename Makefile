@@ -11,7 +11,7 @@ export COPPICE_TEST_STORE := $(CARGO_TARGET_DIR)/seed/store
 built = $$(cargo build --locked --workspace $(2) --message-format json \
 	| grep '"name":"$(1)"' | grep -o '"executable":"[^"]*' | cut -d'"' -f4)
 BENCH := --release --bins --bench operations
-FIRECRACKER_CASES := lifecycle:: restart:: gate:: self_test
+FIRECRACKER_CASES := lifecycle:: restart:: leaks:: gate:: self_test
 
 .PHONY: demo test test-full lint bench build seed packages
 

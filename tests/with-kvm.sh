@@ -10,11 +10,12 @@ export PATH=$PATH:/usr/sbin:/sbin COPPICE_NODE_VMM=firecracker
 coppice=$1 program=$2
 shift 2
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/coppice
+newest() { find "$cache" -maxdepth 1 -name "$1-*" -printf '%T@ %p\n' | sort -n | tail -n 1 | cut -d' ' -f2-; }
 
 if [ "${COPPICE_TEST_KVM:-}" = host ]; then
-    [ -z "${COPPICE_TEST_FIRECRACKER:-}" ] || export COPPICE_NODE_FIRECRACKER=$COPPICE_TEST_FIRECRACKER/firecracker
     # This downloads Firecracker, which the isolated run could not.
-    "$coppice" doctor --self-test
+    [ -n "${COPPICE_TEST_FIRECRACKER:-}" ] || "$coppice" doctor --self-test
+    export COPPICE_NODE_FIRECRACKER=${COPPICE_TEST_FIRECRACKER:-$(newest firecracker)}/firecracker
     exec "$(dirname "$0")/isolate.sh" "$program" "$@"
 fi
 
@@ -34,7 +35,6 @@ b99ea49b8d8b7bfa307d3845585d6a97f7642aa17a985749900370070d8ca930  firecracker
 DIGESTS
 fi
 
-newest() { find "$cache" -maxdepth 1 -name "$1-*" -printf '%T@ %p\n' | sort -n | tail -n 1 | cut -d' ' -f2-; }
 kernel=$(newest kernel) base=$(newest base)
 
 # The base template serves as the host's root. All else comes on a second disk.
@@ -84,7 +84,7 @@ chmod +x "$initramfs/init"
 (cd "$initramfs" && find . | busybox cpio -o -H newc 2> /dev/null) > "$work/cpio"
 
 khz=$(awk '/^cpu MHz/ { print int($4 * 1000); exit }' /proc/cpuinfo)
-qemu-system-x86_64 -M q35 -accel tcg -cpu max -smp 2 -m 6144 -nodefaults -no-user-config -display none -no-reboot \
+qemu-system-x86_64 -M q35 -accel tcg -cpu max -smp 1 -m 6144 -nodefaults -no-user-config -display none -no-reboot \
     -serial stdio -serial "file:$work/status" -kernel "$kernel/vmlinuz" -initrd "$work/cpio" \
     -append "console=ttyS0 loglevel=2 panic=-1 mitigations=off tsc=reliable tsc_early_khz=$khz" \
     -drive "file=$base/disk.ext4,format=raw,if=virtio,snapshot=on" \

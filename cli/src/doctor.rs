@@ -1,6 +1,6 @@
 //! `doctor`: what this host can do, and the fix for what it cannot.
 
-use crate::{args::ServerOptions, output, self_test, server::config::Config};
+use crate::{args::ServerOptions, data_dir, output, self_test, server::config::Config};
 use anyhow::Result;
 use coppice_images::find_program;
 use coppice_node_agent::{
@@ -33,8 +33,12 @@ impl Report {
 pub async fn run(with_self_test: bool, options: &ServerOptions) -> Result<i32> {
     let (config, mut report) = (Config::load(options)?, Report::default());
     check_vmm(&config, &mut report);
-    coppice_images::TOOLS.into_iter().for_each(|(program, package)| report.need(program, package));
-    check_access(&mut report);
+    check_fuse(&mut report);
+    if data_dir::cache()?.is_prepared(config.node.kernel.as_deref())? {
+        report.say("ok", "the kernel and the base template are built");
+    } else {
+        check_builders(&mut report);
+    }
     check_isolation(&mut report);
     if !report.packages.is_empty() {
         report.commands.insert(
@@ -88,18 +92,24 @@ fn check_vmm(config: &Config, report: &mut Report) {
     }
 }
 
-fn check_access(report: &mut Report) {
+fn check_fuse(report: &mut Report) {
     if File::options().read(true).write(true).open("/dev/fuse").is_ok() {
         report.say("ok", "/dev/fuse opens");
     } else {
         report.say("FAIL", "/dev/fuse does not open, and the pager needs it");
         report.commands.push("[ -e /dev/fuse ] || modprobe fuse; chmod 666 /dev/fuse".into());
     }
+    if !rustix::process::geteuid().is_root() {
+        report.need("fusermount3", "fuse3");
+    }
+}
+
+fn check_builders(report: &mut Report) {
+    coppice_images::TOOLS.into_iter().for_each(|(program, package)| report.need(program, package));
     let uid = rustix::process::geteuid();
     if uid.is_root() {
         return;
     }
-    report.need("fusermount3", "fuse3");
     // Without root, the base template is built in a user namespace.
     report.need("newuidmap", "uidmap");
     let field = |line: &str, index| line.split(':').nth(index).unwrap_or_default().to_owned();

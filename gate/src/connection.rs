@@ -34,7 +34,7 @@ pub(crate) struct Destination {
 
 impl Destination {
     pub fn request(&self) -> Request<'_> {
-        Request { host: &self.host, port: self.port, addresses: &self.addresses, http: None }
+        Request { host: &self.host, alias: None, port: self.port, addresses: &self.addresses, http: None }
     }
 
     fn action(&self) -> Action {
@@ -94,7 +94,7 @@ impl Gate {
     ) -> io::Result<()> {
         let (mut reader, writer) = tokio::io::split(stream);
         let wait = if refusal.is_some() { REFUSAL_WAIT } else { HANDSHAKE_WAIT };
-        let opening = timeout(wait, self.read_opening(&destination, &mut reader)).await??;
+        let (opening, _) = timeout(wait, self.read_opening(&destination, &mut reader)).await??;
         let first = opening.first().copied();
         let stream = tokio::io::join(Cursor::new(opening).chain(reader), writer);
         match first {
@@ -125,22 +125,28 @@ impl Gate {
         let (mut from_guest, mut to_guest) = tokio::io::split(stream);
         // Some servers speak first, so their side does not wait for the check.
         let outward = async {
-            to_upstream.write_all(&self.read_opening(destination, &mut from_guest).await?).await?;
+            let (opening, name) = self.read_opening(destination, &mut from_guest).await?;
+            let named = Request { alias: name.as_ref(), ..destination.request() };
+            if let Err(denial) = self.grant.decide(&self.node.network, &named, SystemTime::now()) {
+                self.refuse(destination.action(), denial).await;
+                return Err(io::ErrorKind::PermissionDenied.into());
+            }
+            to_upstream.write_all(&opening).await?;
             forward(from_guest, &mut to_upstream).await
         };
         tokio::try_join!(outward, forward(from_upstream, &mut to_guest)).map(drop)
     }
 
-    /// The client's first bytes. If they start TLS, they are its whole hello, and that names the destination.
+    /// The client's first bytes. If they start TLS, they are its whole hello, and come with its server name.
     async fn read_opening(
         &self,
         destination: &Destination,
         reader: &mut (impl AsyncRead + Unpin),
-    ) -> io::Result<Vec<u8>> {
+    ) -> io::Result<(Vec<u8>, Option<Host>)> {
         let (mut opening, mut acceptor, mut fed) = (Vec::with_capacity(2048), Acceptor::default(), 0);
         reader.read_buf(&mut opening).await?;
         if opening.first() != Some(&TLS_HANDSHAKE) {
-            return Ok(opening);
+            return Ok((opening, None));
         }
         let denial = loop {
             if fed == opening.len()
@@ -150,17 +156,15 @@ impl Gate {
             }
             // Only version 3 records are TLS. Other protocols may start with the same byte.
             if opening.get(1).is_some_and(|major| *major != 3) {
-                return Ok(opening);
+                return Ok((opening, None));
             }
             fed += acceptor.read_tls(&mut &opening[fed..])?;
             match acceptor.accept() {
                 Ok(None) => {}
-                Ok(Some(hello))
-                    if hello.client_hello().server_name().is_none_or(|name| destination.goes_by(name)) =>
-                {
-                    return Ok(opening);
-                }
-                Ok(Some(_)) => break Denial::HostMismatch,
+                Ok(Some(hello)) => match hello.client_hello().server_name() {
+                    Some(name) if !destination.goes_by(name) => break Denial::HostMismatch,
+                    name => return Ok((opening, name.and_then(|name| name.parse().ok()))),
+                },
                 Err(_) => break Denial::Malformed,
             }
         };

@@ -97,13 +97,13 @@ impl Exchange {
             return Err(Denial::HostMismatch);
         }
         let http = Some(Http { method: method.as_str(), path, tls: self.tls });
-        let asked = coppice_policy::Request { http, ..self.destination.request() };
+        let named = host.host().parse::<Host>().map_err(|_| Denial::Malformed)?;
+        let asked = coppice_policy::Request { http, alias: Some(&named), ..self.destination.request() };
         let permit = self.gate.grant.decide(&self.gate.node.network, &asked, SystemTime::now())?;
         let Some(name) = permit.secret.clone() else { return Ok((permit, None)) };
 
         let secret = (self.gate.secrets)(name).await.ok_or(Denial::SecretUnavailable)?;
         // The Host header counts too, since one address can serve many sites.
-        let named = host.host().parse::<Host>().map_err(|_| Denial::Malformed)?;
         if !secret.is_for(&self.destination.host) || !secret.is_for(&named) {
             return Err(Denial::SecretHostMismatch);
         }

@@ -26,9 +26,11 @@ use std::{
     sync::Arc,
     time::{Duration, SystemTime},
 };
-use tokio::time::Instant;
+use tokio::{sync::Semaphore, time::Instant};
 
 const REMEMBERED_NAMES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+/// Each holds a thread of the pool that the whole node shares.
+const LOOKUPS_AT_ONCE: usize = 4;
 const NAME_LIFETIME: Duration = Duration::from_secs(30);
 /// Each decision costs a record, so a sandbox gets one per interval, after a burst.
 const DECISION_INTERVAL: Duration = Duration::from_millis(1);
@@ -63,6 +65,7 @@ pub struct Gate {
     grant: Grant,
     secrets: Secrets,
     names: Mutex<LruCache<String, (Instant, Vec<IpAddr>)>>,
+    lookups: Semaphore,
     next_decision: Mutex<Instant>,
 }
 
@@ -82,7 +85,16 @@ struct Refusal {
 impl Gate {
     pub fn new(node: Arc<Node>, team: String, sandbox: String, grant: Grant, secrets: Secrets) -> Gate {
         let names = Mutex::new(LruCache::sparse(REMEMBERED_NAMES));
-        Gate { node, team, sandbox, grant, secrets, names, next_decision: Instant::now().into() }
+        Gate {
+            node,
+            team,
+            sandbox,
+            grant,
+            secrets,
+            names,
+            lookups: Semaphore::new(LOOKUPS_AT_ONCE),
+            next_decision: Instant::now().into(),
+        }
     }
 
     /// Whether the guest may be told that `name` exists.
@@ -124,6 +136,7 @@ impl Gate {
         if let Some(addresses) = self.remembered(name) {
             return Ok(addresses);
         }
+        let _turn = self.lookups.acquire().await;
         let addresses = self.node.upstream.resolve(&cleared).await;
         if addresses.is_empty() {
             self.node.spool.outcome(&cleared.decision, Denial::NameNotFound.code());

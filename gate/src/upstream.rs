@@ -12,8 +12,8 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES: usize = 8;
-/// Each look-up holds a thread of the pool that the whole node shares.
-const MAX_LOOKUPS: usize = 64;
+/// Leaves most of the blocking pool to the rest of the node.
+const MAX_LOOKUPS: usize = 128;
 
 pub struct Upstream {
     fixed: HashMap<Host, IpAddr>,

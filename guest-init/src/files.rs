@@ -13,7 +13,7 @@ use coppice_proto::{
 use std::{
     fs::{self, File, OpenOptions, Permissions},
     io::{self, BufReader, BufWriter, Write},
-    os::unix::fs::{OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
     path::Path,
 };
 use tokio::runtime::Handle;
@@ -59,13 +59,32 @@ pub fn read_file(path: &Path, _: &Target, stream: &mut Stream) -> io::Result<()>
     io::copy(&mut BufReader::with_capacity(PIECE, file), &mut Replies(stream)).map(drop)
 }
 
+/// A failed upload leaves the old file, except where no new one can be made beside it, as in `/proc`.
 pub fn write_file(path: &Path, target: &Target, stream: &mut Stream) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let mut file = open_regular(path, File::options().write(true).create(true).truncate(true))?;
-    if let Some(mode) = target.mode {
-        file.set_permissions(Permissions::from_mode(mode))?;
+    let path = &path.canonicalize().unwrap_or_else(|_| path.into());
+    let old = path.exists().then(|| open_regular(path, File::options().write(true))).transpose()?;
+    let mut fill = |mut file: &File, mode: Option<u32>| {
+        io::copy(&mut body(stream), &mut file)?;
+        mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode)))
+    };
+    let new = match (
+        tempfile::Builder::new().prefix(".coppice").tempfile_in(path.parent().unwrap_or(path)),
+        &old,
+    ) {
+        (Err(error), Some(old)) if error.kind() != io::ErrorKind::StorageFull => {
+            let _ = old.set_len(0);
+            return fill(old, target.mode);
+        }
+        (new, _) => new.map_err(|error| error.kind())?,
+    };
+    let old = old.map(|old| old.metadata()).transpose()?;
+    if let Some(old) = &old {
+        // Only root can give a file away.
+        let _ = fchown(new.as_file(), Some(old.uid()), Some(old.gid()));
     }
-    io::copy(&mut body(stream), &mut file).map(drop)
+    fill(new.as_file(), Some(target.mode.or(old.map(|old| old.mode())).unwrap_or(0o644)))?;
+    Ok(new.persist(path).map(drop)?)
 }
 
 pub fn read_archive(path: &Path, target: &Target, stream: &mut Stream) -> io::Result<()> {

@@ -19,6 +19,10 @@ impl Cache {
         Cache { root }
     }
 
+    pub(crate) fn folder(&self, name: &str, inputs: &[u8]) -> PathBuf {
+        self.root.join(format!("{name}-{}", &blake3::hash(inputs).to_hex()[..16]))
+    }
+
     /// The folder for `name` made from `inputs`, which `make` fills if it does not exist.
     pub(crate) fn get_or_make(
         &self,
@@ -26,7 +30,7 @@ impl Cache {
         inputs: &[u8],
         make: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        let folder = self.root.join(format!("{name}-{}", &blake3::hash(inputs).to_hex()[..16]));
+        let folder = self.folder(name, inputs);
         if folder.exists() {
             return Ok(folder);
         }

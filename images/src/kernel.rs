@@ -26,8 +26,7 @@ pub struct Kernel {
 impl Cache {
     /// The kernel in `package`, or else the distribution's cloud kernel.
     pub fn kernel(&self, package: Option<&Path>) -> Result<Kernel> {
-        let inputs = [RECIPE.as_bytes(), &package.map(fs::read).transpose()?.unwrap_or_default()].concat();
-        let folder = self.get_or_make("kernel", &inputs, |folder| {
+        let folder = self.get_or_make("kernel", &inputs(package)?, |folder| {
             tracing::info!("preparing the guest kernel; this happens once");
             match package {
                 Some(package) => {
@@ -53,6 +52,14 @@ impl Cache {
             digest,
         })
     }
+}
+
+pub fn inputs(package: Option<&Path>) -> Result<Vec<u8>> {
+    let read = |path: &Path| {
+        fs::read(path)
+            .map_err(|error| Error::Unsupported(format!("node.kernel: {}: {error}", path.display())))
+    };
+    Ok([RECIPE.as_bytes(), &package.map(read).transpose()?.unwrap_or_default()].concat())
 }
 
 /// The offsets are those of Linux's x86 boot protocol. The payload ends with its own unpacked size.

@@ -11,7 +11,10 @@ pub use cache::{Cache, find_program};
 pub use kernel::Kernel;
 
 use apt::Apt;
-use std::{fs, io, path::PathBuf};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 /// The programs that the recipes run, each with its Debian package.
 pub const TOOLS: [(&str, &str); 5] = [
@@ -69,6 +72,12 @@ pub struct Template {
 }
 
 impl Cache {
+    /// Whether a server could start with none of the [`TOOLS`].
+    pub fn is_prepared(&self, kernel_package: Option<&Path>) -> Result<bool> {
+        Ok(self.folder("kernel", &kernel::inputs(kernel_package)?).exists()
+            && self.folder("base", BASE_RECIPE.as_bytes()).exists())
+    }
+
     pub fn base_template(&self) -> Result<Template> {
         let folder = self.get_or_make("base", BASE_RECIPE.as_bytes(), |folder| {
             tracing::info!("building the base template from this distribution's packages; this happens once");

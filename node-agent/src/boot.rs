@@ -21,7 +21,7 @@ pub async fn prepare(runtime: &Arc<Runtime>, disk: &SnapshotKey, shape: Shape) -
     };
     let pager = runtime.pager.get().await?;
     let is_missing = async || match pager.persist(&booted).await {
-        Err(fault) if fault.code == Code::SnapshotNotFound => Ok(true),
+        Err(fault) if matches!(fault.code, Code::SnapshotNotFound | Code::SnapshotDamaged) => Ok(true),
         stored => stored.map(|_| false),
     };
     if is_missing().await? {

@@ -1,6 +1,9 @@
 //! Facts about the machine that the node runs on.
 
-use std::fs;
+use std::{
+    fs,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 /// Left free for the host's own processes.
 pub const MEMORY_RESERVE: u64 = 256 << 20;
@@ -22,6 +25,24 @@ pub fn memory(name: &str) -> u64 {
 
 pub fn has_room_for(bytes: u64) -> bool {
     memory("MemAvailable") > bytes + MEMORY_RESERVE
+}
+
+static RESERVED: AtomicU64 = AtomicU64::new(0);
+
+/// Memory that a capture is about to fill, and that others must not count on meanwhile.
+pub(crate) struct Reservation(u64);
+
+impl Reservation {
+    pub fn of(bytes: u64) -> Option<Reservation> {
+        let (others, reservation) = (RESERVED.fetch_add(bytes, Relaxed), Reservation(bytes));
+        has_room_for(others + bytes).then_some(reservation)
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        RESERVED.fetch_sub(self.0, Relaxed);
+    }
 }
 
 pub fn cpus() -> u32 {

@@ -32,8 +32,10 @@ use std::{
     time::Duration,
 };
 use tokio::{net::unix::pipe, task::JoinHandle, time::timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 const READY_TIMEOUT: Duration = Duration::from_secs(180);
+const START_TURN: Duration = Duration::from_secs(3);
 const VMM_TIMEOUT: Duration = Duration::from_secs(600);
 /// Starts the name of the attachment that all VMs of one kernel share for its modules.
 pub const MODULES_PREFIX: &str = "modules";
@@ -98,6 +100,13 @@ pub struct Attached {
 impl Attached {
     /// A snapshot that has no RAM will be booted.
     pub async fn to(runtime: &Arc<Runtime>, snapshot: &SnapshotKey, shape: Shape) -> Result<Attached> {
+        // In a task of its own, so that the release of an abandoned attach cannot overtake it.
+        let (runtime, snapshot) = (runtime.clone(), snapshot.clone());
+        let attaching = tokio::spawn(async move { Attached::attach(&runtime, &snapshot, shape).await });
+        attaching.await.map_err(|panic| Code::Internal.because(panic))?
+    }
+
+    async fn attach(runtime: &Arc<Runtime>, snapshot: &SnapshotKey, shape: Shape) -> Result<Attached> {
         let (pager, id) = (runtime.pager.get().await?, Id::random("vm"));
         let claim = Claim { runtime: runtime.clone(), id: id.clone(), pager: pager.clone(), process: None };
         let attach = async |machine, snapshot: &SnapshotKey, ram_bytes, disk_bytes| {
@@ -129,7 +138,13 @@ impl Attached {
     /// Returns once the guest has taken on `identity`.
     pub async fn start(mut self, log: &Log, gate: Option<Arc<Gate>>, identity: &Identity) -> Result<Machine> {
         let (runtime, devices) = (self.claim.runtime.clone(), std::mem::take(&mut self.state.devices));
-        let _turn = runtime.starts.acquire().await;
+        // A guest can put off being ready, and must not keep others from starting meanwhile.
+        let turn = runtime.starts.clone().acquire_owned().await;
+        let _turn = AbortOnDropHandle::new(tokio::spawn(async move {
+            tokio::time::sleep(START_TURN).await;
+            drop(turn);
+        }));
+        self.state.platform = Some(runtime.vmm.platform().clone());
         let from = match &devices[..] {
             [] => Origin::Boot { kernel: &runtime.kernel.image, initramfs: &runtime.kernel.initramfs },
             devices => Origin::Restore { devices },
@@ -291,13 +306,12 @@ impl Machine {
         let lost = journal.exists();
         File::create(&journal).map_err(failed(Code::StoreFailed, "cannot journal the snapshot"))?;
         let capture = self.take_capture(lost).await?;
-        let platform = Some(self.claim.runtime.vmm.platform().clone());
         let request = CaptureRequest {
             machine: self.vm.id.to_string(),
             snapshot: Some(pager::key(snapshot)),
             ram_path: format!("/proc/{}/fd/{}", std::process::id(), capture.ram.as_raw_fd()),
             written: capture.written.iter().map(|run| Pages { start: run.start, end: run.end }).collect(),
-            state: MachineState { platform, devices: capture.devices, synced, ..self.state.clone() }
+            state: MachineState { devices: capture.devices, synced, ..self.state.clone() }
                 .encode_to_vec()
                 .into(),
         };

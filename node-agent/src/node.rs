@@ -6,8 +6,9 @@ use crate::{
     failed, host,
     machine::{Claim, MODULES_PREFIX},
     pager::Supervisor,
+    process::Process,
     record,
-    vmm::{Firecracker, Qemu, Vmm},
+    vmm::{Firecracker, PROGRAMS, Qemu, Vmm},
 };
 use coppice_gate::{Gate, Secret};
 use coppice_images::{Cache, Disk, Kernel};
@@ -66,7 +67,7 @@ pub struct Runtime {
     pub gate: Arc<coppice_gate::Node>,
     control: ControlClient<Channel>,
     pub changes: broadcast::Sender<Status>,
-    pub starts: Semaphore,
+    pub starts: Arc<Semaphore>,
     pub booting: tokio::sync::Mutex<()>,
     /// Releases in progress.
     pub background: TaskTracker,
@@ -107,7 +108,9 @@ impl Node {
             config.folder.join("pager"),
             config.store.clone(),
         ));
-        let in_use = records.iter().find(|record| !record.vm.is_empty()).map(|record| record.vmm.clone());
+        let is_alive =
+            |record: &&Record| !record.vm.is_empty() && Process::find(&PROGRAMS, &record.vm).is_some();
+        let in_use = records.iter().find(is_alive).map(|record| record.vmm.clone());
         let started = async {
             let disk = pager.get().await?.import(&config.probe.0).await?;
             Ok((choose_vmm(&config, &pager, &disk, in_use.as_deref()).await?, disk))
@@ -248,7 +251,7 @@ fn runtime(config: &Config, pager: &Arc<Supervisor>, vmm: Arc<dyn Vmm>) -> Resul
         gate: config.gate.clone(),
         control: ControlClient::new(config.control.clone()),
         changes: broadcast::Sender::new(CHANGES),
-        starts: Semaphore::new(2 * host::cpus() as usize),
+        starts: Semaphore::new(2 * host::cpus() as usize).into(),
         booting: Default::default(),
         background: TaskTracker::new(),
     }))

@@ -10,6 +10,8 @@ use std::{
 
 pub struct Request<'a> {
     pub host: &'a Host,
+    /// What the client calls the host, in its TLS hello or `Host` header. It can only get it denied.
+    pub alias: Option<&'a Host>,
     pub port: u16,
     /// What the gate itself resolved the host to.
     pub addresses: &'a [IpAddr],
@@ -118,7 +120,7 @@ impl Rule {
     /// As a deny entry. A range also catches the names that resolve into it.
     fn denies_at(&self, request: &Request<'_>, address: IpAddr) -> bool {
         let in_range = matches!(&self.host, HostPattern::Network(range) if range.contains(&address));
-        (in_range || self.host.matches(request.host))
+        (in_range || [request.host].into_iter().chain(request.alias).any(|host| self.host.matches(host)))
             && (!self.needs_public() || is_public(address))
             && (self.ports.is_empty() || self.ports.iter().any(|port| port.get() == request.port))
     }

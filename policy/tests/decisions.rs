@@ -24,16 +24,21 @@ fn grant(text: &str) -> Grant {
     try_grant(text).unwrap()
 }
 
-/// `request` is `HOST PORT ADDRESS`, then `METHOD PATH` for HTTP, which is in the clear only on port 80.
+/// `request` is `HOST[=ALIAS] PORT ADDRESS`, then `METHOD PATH` for HTTP, which is in the clear only on port 80.
 fn decide(grant: &Grant, request: &str) -> Result<Permit, &'static str> {
     let words: Vec<_> = request.split(' ').collect();
-    let (host, port) = (words[0].parse().unwrap(), words[1].parse().unwrap());
+    let hosts: Vec<Host> = words[0].split('=').map(|host| host.parse().unwrap()).collect();
+    let port = words[1].parse().unwrap();
     let addresses: Vec<_> = words[2].split(',').map(|address| address.parse().unwrap()).collect();
     let http = words.get(3).map(|method| Http { method, path: words[4], tls: port != 80 });
     let reachable_private = vec!["10.1.0.0/16".parse().unwrap(), "127.0.0.0/8:443".parse().unwrap()];
     let network = Network { reachable_private, own: vec!["10.1.0.1:443".parse().unwrap()] };
     grant
-        .decide(&network, &Request { host: &host, port, addresses: &addresses, http }, now())
+        .decide(
+            &network,
+            &Request { host: &hosts[0], alias: hosts.get(1), port, addresses: &addresses, http },
+            now(),
+        )
         .map_err(|denial| denial.code())
 }
 
@@ -69,6 +74,8 @@ fn hosts_and_ports() {
             ("uploads.example.org 443 8.8.8.8", "denied_by_rule"),
             ("a.example.org 443 9.9.9.9", "denied_by_rule"),
             ("8.8.4.4 22 8.8.4.4", "Read"),
+            ("8.8.4.4=uploads.example.org 22 8.8.4.4", "denied_by_rule"),
+            ("8.8.8.8=a.example.org 443 8.8.8.8", "host_not_granted"),
             ("::ffff:8.8.4.4 22 ::ffff:8.8.4.4", "Read"),
         ],
     );

@@ -23,11 +23,11 @@ pub fn pack(source: &Path, name: &OsStr, out: impl Write) -> io::Result<()> {
     while let Some((path, name)) = pending.pop() {
         let naming = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
         let metadata = path.symlink_metadata().map_err(naming)?;
+        let mut header = tar::Header::new_gnu();
+        header.set_metadata(&metadata);
         if metadata.is_file() && metadata.nlink() > 1 {
             match linked.entry((metadata.dev(), metadata.ino())) {
                 Entry::Occupied(first) => {
-                    let mut header = tar::Header::new_gnu();
-                    header.set_metadata(&metadata);
                     header.set_entry_type(tar::EntryType::Link);
                     header.set_size(0);
                     tar.append_link(&mut header, &name, first.get())?;
@@ -36,7 +36,14 @@ pub fn pack(source: &Path, name: &OsStr, out: impl Write) -> io::Result<()> {
                 Entry::Vacant(slot) => drop(slot.insert(name.clone())),
             }
         }
-        if metadata.is_file() || metadata.is_dir() || metadata.is_symlink() {
+        if metadata.is_file() {
+            // A file that grows or shrinks meanwhile must still fill exactly the size in its header.
+            let mut content = fs::File::open(&path).map_err(naming)?.take(metadata.len());
+            tar.append_data(&mut header, &name, &mut content).map_err(naming)?;
+            if content.limit() > 0 {
+                return Err(naming(io::Error::other("it shrank while it was being read")));
+            }
+        } else if metadata.is_dir() || metadata.is_symlink() {
             tar.append_path_with_name(&path, &name).map_err(naming)?;
         }
         if metadata.is_dir() {

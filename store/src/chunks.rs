@@ -32,6 +32,8 @@ struct Layer {
 pub struct Chunks {
     pub(crate) objects: Directory,
     index: RwLock<HashMap<Digest, (Arc<Layer>, layer::Entry)>>,
+    /// Chunks that failed to read back. A writer stores them again.
+    damaged: Mutex<HashSet<Digest>>,
     /// The layers in the index, by scope.
     indexed: Mutex<HashMap<String, HashSet<String>>>,
     /// The chunks and their total size.
@@ -41,7 +43,13 @@ pub struct Chunks {
 impl Chunks {
     pub fn in_directory(root: PathBuf) -> Chunks {
         let cache = Mutex::new((LruCache::unbounded(), 0));
-        Chunks { objects: Directory::new(root), index: RwLock::default(), indexed: Mutex::default(), cache }
+        Chunks {
+            objects: Directory::new(root),
+            index: RwLock::default(),
+            damaged: Mutex::default(),
+            indexed: Mutex::default(),
+            cache,
+        }
     }
 
     /// A verified chunk of `scope` or of the public scope.
@@ -67,8 +75,10 @@ impl Chunks {
         let found = self.index.read().get(digest).cloned();
         let (layer, entry) =
             found.ok_or_else(|| Error::Damaged(format!("no layer holds chunk {}", hex::encode(digest))))?;
-        let damaged =
-            |how| Error::Damaged(format!("chunk {} in layer {} {how}", hex::encode(digest), layer.name));
+        let damaged = |how| {
+            self.damaged.lock().insert(*digest);
+            Error::Damaged(format!("chunk {} in layer {} {how}", hex::encode(digest), layer.name))
+        };
         let stored = self.objects.get_range(&layer.name, entry.offset, entry.stored_length as usize)?;
         zstd::bulk::decompress(
             &stored.ok_or_else(|| damaged("is missing"))?,
@@ -137,7 +147,8 @@ pub struct Writer<'a> {
 impl Writer<'_> {
     pub fn put(&mut self, chunk: &[u8]) -> Result<Digest> {
         let digest = blake3::keyed_hash(&self.key, chunk).into();
-        if !self.chunks.has(&digest) && self.in_layer.insert(digest) {
+        let needed = !self.chunks.has(&digest) || self.chunks.damaged.lock().contains(&digest);
+        if needed && self.in_layer.insert(digest) {
             self.layer.add(digest, chunk.len(), &self.compressor.compress(chunk)?);
             if self.layer.size() >= LAYER_SIZE {
                 self.flush()?;
@@ -164,6 +175,7 @@ impl Writer<'_> {
             name,
             entries,
         );
+        self.chunks.damaged.lock().retain(|digest| !self.in_layer.contains(digest));
         self.in_layer.clear();
         self.stored_bytes += bytes.len() as u64;
         Ok(())

@@ -32,8 +32,6 @@ pub enum Error {
     Object { path: PathBuf, source: io::Error },
     #[error("the pager's work files: {0}")]
     Work(#[from] io::Error),
-    #[error("earlier snapshots are still being stored; try again shortly")]
-    Backlog,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -44,7 +42,6 @@ impl From<Error> for Fault {
             Error::NoSnapshot(_) => Code::SnapshotNotFound,
             Error::Damaged(_) => Code::SnapshotDamaged,
             Error::Object { .. } | Error::Work(_) => Code::StoreFailed,
-            Error::Backlog => Code::Overloaded,
         };
         code.because(error)
     }

@@ -91,11 +91,6 @@ impl Snapshot {
         disk: &crate::Disk,
         state: Bytes,
     ) -> Result<Snapshot> {
-        if std::iter::successors(Some(self.clone()), |snapshot| snapshot.parent.lock().clone()).count()
-            > MAX_BACKLOG
-        {
-            return Err(Error::Backlog);
-        }
         let (ram, disk, chunks) = (self.ram.under(ram), disk.seal()?, self.chunks.clone());
         Ok(Snapshot {
             key,
@@ -106,6 +101,12 @@ impl Snapshot {
             parent: Some(self.clone()).into(),
             stored_bytes: None.into(),
         })
+    }
+
+    /// Stores it now if too many captures have piled up, whether the store is slow or was failing.
+    pub fn limit_backlog(self: &Arc<Self>) -> Result<()> {
+        let backlog = std::iter::successors(Some(self.clone()), |snapshot| snapshot.parent.lock().clone());
+        if backlog.count() > MAX_BACKLOG { self.persist().map(drop) } else { Ok(()) }
     }
 
     /// Makes it durable, after all that it inherits, and returns the bytes that it added to the store.

@@ -83,7 +83,7 @@ pub struct Server {
     pub address: String,
     pub key: String,
     process: Option<Child>,
-    /// Its `bin` is first on the server's path.
+    /// The server takes its VMM from this folder's `bin`, if one is there.
     pub folder: TempDir,
 }
 
@@ -135,6 +135,10 @@ impl Server {
         let mut up = self.command(&["up", "--listen", &self.address, "--config"]);
         up.arg(self.folder.path().join("config.toml")).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         up.env("PATH", format!("{}:{}", self.folder.path().join("bin").display(), env::var("PATH").unwrap()));
+        up.envs(
+            Some(("COPPICE_NODE_FIRECRACKER", self.folder.path().join("bin/firecracker")))
+                .filter(|(_, path)| path.exists()),
+        );
         let _ = fs::remove_file(self.data.join("url"));
         let mut process = up.spawn().unwrap();
         eventually("the server", || {

@@ -30,7 +30,7 @@ impl Catalog {
     }
 
     /// A call that has no response is forgotten, so that it can be tried again.
-    pub async fn finish_call(&self, team: &str, key: &str, response: Option<String>) -> Result<()> {
+    pub async fn finish_call(&self, team: &str, key: &str, response: Option<&str>) -> Result<()> {
         let finish = match response {
             Some(response) => {
                 query("UPDATE idempotent_calls SET response = $1 WHERE team = $2 AND call_key = $3")

@@ -17,12 +17,23 @@ impl Caller {
         F: Future<Output = Result<A>> + Send + 'static,
     {
         let Some(key) = self.idempotency_key.clone() else { return call(self, request).await };
-        let (service, team) = (self.service.clone(), self.team.clone());
         // Requests of different calls can have the same bytes.
         let kind = std::any::type_name::<Q>().rsplit("::").next().unwrap_or_default();
         let digest = sha256(&[kind.as_bytes(), &request.encode_to_vec()].concat());
-        while !service.catalog.claim_call(&team, &key, &digest).await? {
-            match service.catalog.find_call(&team, &key).await? {
+        // It goes on if its caller hangs up, since the retry will want the answer.
+        let recorded = tokio::spawn(self.clone().record(key, digest, call(self, request)));
+        recorded.await.map_err(|panic| Code::Internal.because(panic))?
+    }
+
+    async fn record<A: Message + Default>(
+        self,
+        key: String,
+        digest: String,
+        call: impl Future<Output = Result<A>>,
+    ) -> Result<A> {
+        let (catalog, team) = (&self.service.catalog, &self.team);
+        while !catalog.claim_call(team, &key, &digest).await? {
+            match catalog.find_call(team, &key).await? {
                 Some((first, _)) if first != digest => {
                     return Err(Code::IdempotencyMismatch
                         .because("that idempotency key was used for a different request"));
@@ -37,13 +48,12 @@ impl Caller {
                 _ => tokio::time::sleep(POLL).await,
             }
         }
-        // The call goes on if its caller hangs up, since the retry will want the answer.
-        let call = call(self, request);
-        let recorded = tokio::spawn(async move {
-            let answer = call.await;
-            let response = answer.as_ref().ok().map(|answer| BASE64_STANDARD.encode(answer.encode_to_vec()));
-            service.catalog.finish_call(&team, &key, response).await.and(answer)
-        });
-        recorded.await.map_err(|panic| Code::Internal.because(panic))?
+        let answer = call.await;
+        let response = answer.as_ref().ok().map(|answer| BASE64_STANDARD.encode(answer.encode_to_vec()));
+        // Until this is written, every repeat waits.
+        while catalog.finish_call(team, &key, response.as_deref()).await.is_err() {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        answer
     }
 }

@@ -13,12 +13,15 @@ use coppice_proto::{
     guest::{self, reply::Kind, request::Call},
 };
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use std::time::Duration;
 
 /// Of each of stdout and stderr, in an exec's answer.
 const MAX_OUTPUT: usize = 10 << 20;
 /// More than a guest keeps.
 const MAX_LISTED: usize = 2048;
 const MAX_LISTED_BYTES: usize = 4096;
+/// The guest enforces a timeout, and gets this long to say that it has.
+const TIMEOUT_MARGIN: Duration = Duration::from_secs(30);
 const TIMED_OUT: i32 = 124;
 
 fn exit(exit: guest::Exit) -> api::Exit {
@@ -157,7 +160,15 @@ impl Caller {
                 _ => Ok(()),
             }
         };
-        Ok(tokio::try_join!(collect(replies, base64), feed)?.0)
+        let patience =
+            timeout_ms.map_or(Duration::MAX, |timeout| Duration::from_millis(timeout) + TIMEOUT_MARGIN);
+        let ended =
+            tokio::time::timeout(patience, async { tokio::try_join!(collect(replies, base64), feed) }).await;
+        Ok(ended
+            .map_err(|_| {
+                Code::GuestUnresponsive.because("the guest did not end the command at its timeout")
+            })??
+            .0)
     }
 
     pub async fn list_processes(self, request: api::SandboxRef) -> Result<api::ProcessList> {

@@ -11,7 +11,7 @@ use coppice_proto::{
     Code, Fault, Id, api,
     node::{self, CreateRequest, PrepareRequest, SandboxId, Shape, SnapshotKey, Spec},
 };
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use serde::{Serialize, de::DeserializeOwned};
 use std::{collections::BTreeMap, time::SystemTime};
 
@@ -255,15 +255,15 @@ impl Service {
     pub(super) async fn start_all(&self, sandboxes: &[NewSandbox], from: SnapshotKey) -> Result<()> {
         self.catalog.insert_sandboxes(sandboxes).await?;
         let create = async |new: &NewSandbox| {
-            Ok(self
-                .node()
-                .create(CreateRequest { spec: Some(new.into()), from: Some(from.clone()) })
-                .await?
-                .into_inner())
+            Result::Ok(
+                self.node()
+                    .create(CreateRequest { spec: Some(new.into()), from: Some(from.clone()) })
+                    .await?
+                    .into_inner(),
+            )
         };
         let started = async {
-            let statuses =
-                join_all(sandboxes.iter().map(create)).await.into_iter().collect::<Result<Vec<_>>>()?;
+            let statuses = try_join_all(sandboxes.iter().map(create)).await?;
             let committed = self.catalog.commit_sandboxes(&statuses).await?;
             if committed {
                 Ok(())

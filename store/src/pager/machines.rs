@@ -82,7 +82,9 @@ impl Machines {
 
     pub fn import(&self, key: Key, image: File) -> Result<()> {
         match Snapshot::open(&self.chunks, key.clone()) {
-            Err(Error::NoSnapshot(_)) => Snapshot::of_disk(&self.chunks, key, image)?.persist().map(drop),
+            Err(Error::NoSnapshot(_) | Error::Damaged(_)) => {
+                Snapshot::of_disk(&self.chunks, key, image)?.persist().map(drop)
+            }
             opened => opened.map(drop),
         }
     }
@@ -110,6 +112,8 @@ impl Machines {
 
     /// The snapshot can be opened for as long as the result is held, which must be until it is durable.
     pub fn capture(&self, id: &Id, key: Key, ram: Overlay, state: Bytes) -> Result<Arc<Open>> {
+        let head = self.attached.lock().get(id).map(|machine| machine.head.clone());
+        head.map(|head| head.limit_backlog()).transpose()?;
         let mut attached = self.attached.lock();
         let machine =
             attached.get_mut(id).ok_or_else(|| io::Error::other(format!("machine {id} is not attached")))?;

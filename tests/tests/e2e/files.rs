@@ -46,8 +46,9 @@ fn file_errors_are_specific() {
 }
 
 #[test]
-fn an_upload_that_is_cut_short_is_not_reported_as_written() {
+fn an_upload_that_is_cut_short_fails_and_leaves_the_old_file() {
     let sandbox = sandbox();
+    sandbox.sh("echo old > short");
     let mut stream = TcpStream::connect(&sandbox.server.address).unwrap();
     let head = format!("Host: x\r\nAuthorization: Bearer {}\r\nContent-Length: 100", sandbox.server.key);
     write!(
@@ -58,7 +59,8 @@ fn an_upload_that_is_cut_short_is_not_reported_as_written() {
     .unwrap();
     stream.shutdown(std::net::Shutdown::Write).unwrap();
     let answer = std::io::read_to_string(stream).unwrap();
-    assert!(answer.is_empty() || answer.starts_with("HTTP/1.1 400"), "{answer}");
+    assert!(!answer.contains("200 OK"), "{answer}");
+    assert_eq!(sandbox.sh("while ls .coppice* &> /dev/null; do sleep 0.1; done; cat short"), "old");
 }
 
 #[test]

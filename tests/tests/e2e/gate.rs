@@ -1,9 +1,12 @@
 //! What leaves a sandbox, and what does not.
 
-use crate::{numbers, sandbox, sha256};
+use crate::{numbers, sandbox, sha256, small};
+use coppice_store::{Chunks, Key, Snapshot};
 use coppice_tests::{Sandbox, Server, TOKEN, Upstream, pattern, rounds, run, until};
 use serde_json::{Value, json};
 use std::{fs, process::Command, thread::scope};
+
+const CURL_RESET: i32 = 56;
 
 fn granted(allow: Value) -> Sandbox<'static> {
     Server::shared().create(json!({ "grant": { "allow": allow } }))
@@ -29,12 +32,30 @@ fn decisions(sandbox: &Sandbox<'_>) -> Vec<String> {
         .collect()
 }
 
+/// Whether each text is in the RAM, and in the disk, of a `small` sandbox.
+fn search_ram_and_disk(sandbox: &Sandbox<'_>, texts: [&str; 2]) -> [[bool; 2]; 2] {
+    let (id, store) = (sandbox.snapshot(), sandbox.server.data.join("store"));
+    let mut scopes = fs::read_dir(&store).unwrap().map(|entry| entry.unwrap());
+    let scope = scopes.find(|scope| scope.path().join("snapshots").join(&id).exists()).unwrap().file_name();
+    let key = Key { scope: scope.to_str().unwrap().parse().unwrap(), id: id.parse().unwrap() };
+    let snapshot = Snapshot::open(&Chunks::in_directory(store).into(), key).unwrap();
+    [(&snapshot.ram, "memory_bytes"), (&snapshot.disk, "disk_bytes")].map(|(image, size)| {
+        let mut found = [false; 2];
+        for offset in (0..small()[size].as_u64().unwrap()).step_by(4 << 20) {
+            let bytes = image.read_at(offset, (4 << 20) + 4096).unwrap();
+            found = [0, 1]
+                .map(|index| found[index] || memchr::memmem::find(&bytes, texts[index].as_bytes()).is_some());
+        }
+        found
+    })
+}
+
 #[test]
 fn the_gate_adds_a_secret_that_the_guest_never_holds() {
     set_secret("api", "api.test", "bearer");
-    let sandbox = granted(
-        json!([{ "host": "api.test", "methods": ["GET"], "paths": ["/private/**", "/echo"], "secret": "api" }]),
-    );
+    let mut request = small();
+    request["grant"]["allow"] = json!([{ "host": "api.test", "methods": ["GET"], "paths": ["/private/**", "/echo"], "secret": "api" }]);
+    let sandbox = Server::shared().create(request);
     assert_eq!(
         sandbox.sh("curl -sS -H 'Authorization: Bearer placeholder' 'https://api.test/private/a?key=1'"),
         "hello"
@@ -67,6 +88,9 @@ fn the_gate_adds_a_secret_that_the_guest_never_holds() {
         ["allow granted resolve api.test", "allow granted http api.test GET /private/a api 200"]
     );
 
+    sandbox.sh("echo planted-$((6 * 7)) > canary; sync");
+    assert_eq!(search_ram_and_disk(&sandbox, ["planted-42", TOKEN]), [[true, false], [true, false]]);
+    assert!(!sandbox.log().contains(TOKEN));
     let mut search = Command::new("grep");
     search
         .args(["-rlF", "--exclude-dir=node", "--exclude-dir=store", TOKEN])
@@ -179,7 +203,7 @@ fn a_download_and_a_command_are_not_disturbed_by_snapshots_or_forks() {
     assert_eq!(events.text()[..64], sha256(&pattern(4 << 20)));
     assert!(counting.finish()["exit"]["exit_code"] == 0 && counting.text() == numbers(1_000_000));
     // The connection stayed with the parent, and the fork's copy was told so.
-    assert_ne!(fork.output(&download, 0).finish()["exit"]["exit_code"], 0);
+    assert_eq!(fork.output(&download, 0).finish()["exit"]["exit_code"], CURL_RESET);
     assert_eq!(Upstream::shared().count("GET /download/1"), 1);
 }
 

@@ -1,21 +1,34 @@
-//! Each step of a create fails in turn, through a stand-in for QEMU's program that misbehaves on request.
+//! Each step of a create fails in turn, through a wrapper of the VMM's program that misbehaves on request.
 
 use crate::restart::holdings;
-use coppice_tests::{Server, eventually, until};
+use coppice_tests::{Server, eventually, until, vmm};
 use serde_json::json;
 use std::{
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
+    path::PathBuf,
 };
 
 #[test]
 fn a_create_that_fails_at_any_step_leaks_nothing() {
     let mut server = Server::private();
-    let (program, fault) =
-        (server.folder.path().join("bin/qemu-system-x86_64"), server.folder.path().join("fault"));
+    let (bin, fault) = (server.folder.path().join("bin"), server.folder.path().join("fault"));
+    let real = if vmm() == "qemu" {
+        PathBuf::from("/usr/bin/qemu-system-x86_64")
+    } else {
+        let firecracker = PathBuf::from(std::env::var_os("COPPICE_NODE_FIRECRACKER").unwrap());
+        fs::copy(&firecracker, bin.join("firecracker")).unwrap();
+        firecracker.with_file_name("jailer")
+    };
+    let program = bin.join(real.file_name().unwrap());
     fs::write(
         &program,
-        format!("#!/bin/sh\nPATH=/usr/bin:/bin\n. {}\nexec qemu-system-x86_64 \"$@\"\n", fault.display()),
+        format!(
+            "#!/bin/sh\nnode='{}/node'\n. {}\nexec {} \"$@\"\n",
+            server.data.display(),
+            fault.display(),
+            real.display()
+        ),
     )
     .unwrap();
     let set_mode = |mode| fs::set_permissions(&program, Permissions::from_mode(mode)).unwrap();
@@ -39,7 +52,7 @@ fn a_create_that_fails_at_any_step_leaks_nothing() {
     });
     let fails_with = |code: &str| {
         let reply = server.call("POST /sandboxes", json!({ "name": "doomed" }));
-        assert_eq!(reply.code(), code, "{reply:?}");
+        assert!(reply.code().starts_with(code), "{reply:?}");
         assert_eq!(server.get("/sandboxes")["sandboxes"], json!([]));
     };
     let is_back = |step: &str| until(&format!("the baseline after {step}"), || measure() == baseline);
@@ -62,10 +75,14 @@ fn a_create_that_fails_at_any_step_leaks_nothing() {
 
     for (step, script, code) in [
         ("a VMM that exits", "exit 1", "vmm_died"),
-        ("a restore that fails", "exec < /dev/null", "vmm_died"),
+        (
+            "a restore that fails",
+            r#"exec < /dev/null; for jail in "$node"/vms/*/jail; do true > "$jail/devices"; done"#,
+            "vmm_",
+        ),
         (
             "a record that cannot be saved",
-            "for folder in ../../sandboxes/*; do mkdir $folder/record.new; done",
+            r#"for folder in "$node"/sandboxes/*; do /bin/mkdir "$folder/record.new"; done"#,
             "store_failed",
         ),
     ] {
@@ -74,12 +91,12 @@ fn a_create_that_fails_at_any_step_leaks_nothing() {
         is_back(step);
     }
 
-    fs::write(&fault, "set -- \"$@\" -S").unwrap();
+    fs::write(&fault, "exec /bin/sleep 1000").unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| fails_with("sandbox_not_found"));
-        until("its VMM to start", || holdings(&server).iter().any(|held| held.ends_with("-S ")));
+        until("its VMM to start", || holdings(&server).iter().any(|held| held.starts_with("/bin/sleep")));
         assert_eq!(server.get("/sandboxes/doomed")["state"], "starting");
         server.call("DELETE /sandboxes/doomed", json!({})).ok();
     });
-    is_back("a guest that never becomes ready");
+    is_back("a VMM that never answers");
 }

@@ -1,5 +1,5 @@
 //! The end-to-end suite: real VMs under a real `coppice up`. All of it runs on QEMU, and `lifecycle`,
-//! `restart` and `gate` also on jailed Firecracker.
+//! `restart`, `leaks` and `gate` also on jailed Firecracker.
 
 mod api;
 mod cli;

@@ -18,7 +18,11 @@ use std::{
     io,
     os::{
         fd::OwnedFd,
-        unix::{ffi::OsStrExt, fs::chown, process::CommandExt},
+        unix::{
+            ffi::OsStrExt,
+            fs::{chown, symlink},
+            process::CommandExt,
+        },
     },
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -46,6 +50,11 @@ pub fn jailer_beside(firecracker: &Path) -> PathBuf {
     )
 }
 
+/// A link to the jail, whose own path depends on what the program was called when it started.
+pub fn root(vm: &Vm) -> PathBuf {
+    vm.folder.join("jail")
+}
+
 fn cgroup(id: &Id) -> PathBuf {
     Path::new("/sys/fs/cgroup").join(PARENT_CGROUP).join(id)
 }
@@ -61,7 +70,7 @@ pub fn remove_cgroup(id: &Id) {
 pub struct Jail<'a> {
     vm: &'a Vm,
     program: &'a Path,
-    pub root: PathBuf,
+    root: PathBuf,
 }
 
 impl<'a> Jail<'a> {
@@ -80,6 +89,7 @@ impl<'a> Jail<'a> {
             fs::create_dir_all(self.root.join(folder))?;
             own(folder)?;
         }
+        symlink(&self.root, root(self.vm))?;
         for name in (0..VOLUME_SLOTS).map(volume) {
             File::create(self.root.join(&name))?;
             own(&name)?;

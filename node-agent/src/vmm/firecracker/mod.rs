@@ -93,7 +93,7 @@ impl Vmm for Firecracker {
     }
 
     fn control(&self, vm: &Vm, process: &Process) -> Box<dyn Control> {
-        let api = Api::at(Jail::of(vm, &self.program).root.join("run/firecracker.socket"));
+        let api = Api::at(jail::root(vm).join("run/firecracker.socket"));
         Box::new(Running {
             vm: vm.clone(),
             pid: process.pid,
@@ -104,7 +104,7 @@ impl Vmm for Firecracker {
     }
 
     async fn dial(&self, vm: &Vm) -> io::Result<UnixStream> {
-        let mut stream = super::connect(&Jail::of(vm, &self.program).root.join("link")).await?;
+        let mut stream = super::connect(&jail::root(vm).join("link")).await?;
         stream.write_all(format!("CONNECT {GUEST_PORT}\n").as_bytes()).await?;
         // The answer is `OK PORT`, or a close if nothing listens. The guest says nothing until greeted.
         match stream.read(&mut [0; 32]).await? {
@@ -175,8 +175,8 @@ impl Control for Running {
     }
 
     async fn capture(&mut self, lost: bool) -> io::Result<Capture> {
-        let room =
-            host::has_room_for(self.vm.shape.memory_bytes).then(|| self.limit.make_room()).transpose()?;
+        let reserved = host::Reservation::of(self.vm.shape.memory_bytes);
+        let room = reserved.as_ref().map(|_| self.limit.make_room()).transpose()?;
         let name = if room.is_some() { jail::MEMORY_FOLDER } else { jail::DISK_FOLDER };
         let folder = jail::Folder::open(self.pid, name)?;
         // A diff is read from its holes, and not every filesystem reports those exactly.

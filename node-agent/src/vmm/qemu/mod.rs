@@ -176,11 +176,8 @@ impl Control for Running {
             let devices = fs::read(&state)?.into();
             // Or the next save would truncate it, and ext4 flushes a truncated file on close.
             fs::remove_file(state)?;
-            let ram = if host::has_room_for(vm.shape.memory_bytes) {
-                memory_file()?
-            } else {
-                tempfile::tempfile_in(&vm.folder)?
-            };
+            let reserved = host::Reservation::of(vm.shape.memory_bytes);
+            let ram = if reserved.is_some() { memory_file()? } else { tempfile::tempfile_in(&vm.folder)? };
             let written = seen.copy_changed(pid, &vm.folder.join("ram"), &ram)?;
             io::Result::Ok((Capture { devices, ram, written, room: None }, seen))
         })
