@@ -93,7 +93,9 @@ pub fn read_archive(path: &Path, target: &Target, stream: &mut Stream) -> io::Re
     archive::pack(path, name, BufWriter::with_capacity(PIECE, Replies(stream)))
 }
 
-pub fn write_archive(path: &Path, _: &Target, stream: &mut Stream) -> io::Result<()> {
+pub fn write_archive(path: &Path, target: &Target, stream: &mut Stream) -> io::Result<()> {
+    // Behind the user's home, a lone dot would read as a request to merge.
+    let path = &if target.path == "." { path.join("") } else { path.into() };
     archive::unpack(body(stream), path, archive::Origin::Owner)
 }
 

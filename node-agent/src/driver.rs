@@ -55,7 +55,10 @@ impl Handle {
     }
 
     pub async fn ask(&self, request: Request) -> Result<Captured> {
-        let deleted = || Code::SandboxNotFound.because(format!("sandbox {} was deleted", self.status().id));
+        let deleted = || {
+            Code::SandboxNotFound
+                .because(format!("sandbox {} was deleted, on request or by its TTL", self.status().id))
+        };
         let (answer, answered) = oneshot::channel();
         self.jobs.try_send((request, answer)).map_err(|error| match error {
             mpsc::error::TrySendError::Full(_) => {
@@ -359,7 +362,9 @@ impl Driver {
             Some(fault) => {
                 format!("sandbox {id} has stopped ({}); rewind it to a snapshot, or remove it", fault.message)
             }
-            None if code == Code::SandboxPaused => format!("sandbox {id} is paused; resume it first"),
+            None if code == Code::SandboxPaused => {
+                format!("sandbox {id} is paused, on request or by its TTL; resume it first")
+            }
             None => format!("sandbox {id} is still starting"),
         })
     }

@@ -71,7 +71,12 @@ impl Supervisor {
             return Ok(pager.clone());
         }
         let pager = match self.connect().await {
-            Some(pager) => pager,
+            Some(pager) if coppice_store::pager::is_mounted(&self.work) => pager,
+            Some(Pager { process: Process { pid, .. }, .. }) => {
+                return Err(Code::StoreFailed.because(format!(
+                    "the last server's pager is in another mount namespace; start with `nsenter --mount --target {pid}`, or kill {pid} and lose the running sandboxes"
+                )));
+            }
             None => self.start().await?,
         };
         Ok(current.insert(pager).clone())

@@ -34,7 +34,7 @@ impl FromStr for Host {
         }
         let hint = match text {
             _ if text.contains('/') => "; give no scheme or path",
-            _ if text.contains(':') => "; give the port apart",
+            _ if text.contains(':') => "; give no port here",
             _ if !text.is_ascii() => "; write it in punycode",
             _ => "",
         };

@@ -32,7 +32,8 @@ macro_rules! serde_as_text {
 
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+                let unquoted = |error| serde::de::Error::custom(format!("put this value in quotes: {error}"));
+                String::deserialize(deserializer).map_err(unquoted)?.parse().map_err(serde::de::Error::custom)
             }
         }
     )*};

@@ -37,6 +37,16 @@ pub fn pack(source: &Path, name: &OsStr, out: impl Write) -> io::Result<()> {
             }
         }
         if metadata.is_file() {
+            // Files in /proc and /sys give a size of nothing or of one page, whatever they hold.
+            if metadata.len() <= 4096 {
+                let mut content = Vec::new();
+                fs::File::open(&path)
+                    .and_then(|file| file.take(1 << 20).read_to_end(&mut content))
+                    .map_err(naming)?;
+                header.set_size(content.len() as u64);
+                tar.append_data(&mut header, &name, &content[..])?;
+                continue;
+            }
             // A file that grows or shrinks meanwhile must still fill exactly the size in its header.
             let mut content = fs::File::open(&path).map_err(naming)?.take(metadata.len());
             tar.append_data(&mut header, &name, &mut content).map_err(naming)?;
@@ -45,6 +55,8 @@ pub fn pack(source: &Path, name: &OsStr, out: impl Write) -> io::Result<()> {
             }
         } else if metadata.is_dir() || metadata.is_symlink() {
             tar.append_path_with_name(&path, &name).map_err(naming)?;
+        } else if path == source {
+            return Err(naming(io::Error::new(ErrorKind::InvalidInput, "not a file, directory or link")));
         }
         if metadata.is_dir() {
             for child in fs::read_dir(&path).map_err(naming)? {
@@ -75,12 +87,17 @@ pub fn unpack(input: impl Read, target: &Path, origin: Origin<'_>) -> io::Result
     let target = &std::path::absolute(target)?.components().collect::<PathBuf>();
     let folder = if inside || target.is_dir() { target } else { target.parent().unwrap_or(target) };
     fs::create_dir_all(folder)?;
-    let staging = tempfile::Builder::new().prefix(".coppice").tempdir_in(folder)?;
+    let staging =
+        tempfile::Builder::new().prefix(".coppice").tempdir_in(folder).map_err(|error| error.kind())?;
 
     let mut tar = tar::Archive::new(input);
     tar.set_preserve_permissions(true);
     tar.set_mask(if matches!(origin, Origin::Guest(_)) { 0o6000 } else { 0 });
-    tar.unpack(staging.path())?;
+    tar.unpack(staging.path()).map_err(|error| match error.kind() {
+        // The tar crate's kind for a malformed archive, and for an error of the input that it wraps.
+        ErrorKind::Other => io::Error::new(ErrorKind::InvalidInput, error),
+        _ => error,
+    })?;
     io::copy(&mut tar.into_inner(), &mut io::sink())?;
 
     let names =
@@ -103,12 +120,17 @@ pub fn unpack(input: impl Read, target: &Path, origin: Origin<'_>) -> io::Result
 /// Moves `from` over `to`, following no link on either side.
 fn merge(from: &Path, to: &Path) -> io::Result<()> {
     let metadata = from.symlink_metadata()?;
+    let existing = to.symlink_metadata().ok().map(|existing| existing.is_dir());
+    if existing.is_some_and(|is_dir| is_dir != metadata.is_dir()) {
+        let clash = format!("{}: a file and a directory cannot replace each other", to.display());
+        return Err(io::Error::new(ErrorKind::InvalidInput, clash));
+    }
     if !metadata.is_dir() {
         return fs::rename(from, to);
     }
     // Moving a directory, or anything out of one, needs permission to write it.
     fs::set_permissions(from, Permissions::from_mode(0o700))?;
-    if to.symlink_metadata().is_ok_and(|existing| existing.is_dir()) {
+    if existing.is_some() {
         return fs::read_dir(from)?.try_for_each(|child| {
             let child = child?;
             merge(&child.path(), &to.join(child.file_name()))

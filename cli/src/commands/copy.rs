@@ -25,7 +25,11 @@ type Tar = BoxStream<'static, io::Result<Bytes>>;
 fn split(place: &str) -> (Option<&str>, &str) {
     match place.split_once(':') {
         Some((sandbox, path)) if !sandbox.contains('/') => {
-            (Some(sandbox), if path.is_empty() { "." } else { path })
+            // Relative paths start at the user's home anyway.
+            (
+                Some(sandbox),
+                if matches!(path, "" | "~" | "~/") { "." } else { path.strip_prefix("~/").unwrap_or(path) },
+            )
         }
         _ => (None, place),
     }

@@ -117,6 +117,9 @@ async fn passes(fault: &Fault, failures: &mut u32) -> bool {
     *failures += 1;
     let passing = fault.code == Code::Unavailable && *failures <= RETRIES;
     if passing {
+        if *failures == 4 {
+            output::hint("the server is away; waiting up to two minutes for it");
+        }
         tokio::time::sleep(RETRY_PAUSE).await;
     }
     passing
@@ -158,11 +161,10 @@ impl Remote {
                 Ok(Err(error)) => return Err(error).context("cannot write the output"),
                 Err(fault) if passes(&fault, &mut failures).await => {}
                 Err(fault) if fault.code == Code::SandboxPaused => {
-                    output::hint(&format!(
-                        "`coppice logs {} --process {} --offset {offset}` goes on from here",
-                        self.sandbox, self.process
-                    ));
-                    return Err(fault.into());
+                    let Remote { sandbox, process, .. } = self;
+                    anyhow::bail!(
+                        "{fault}\nThe command is still in it: `coppice logs {sandbox} --process {process} --offset {offset}` reads on."
+                    );
                 }
                 Err(fault) => return Err(fault.into()),
             }

@@ -90,7 +90,7 @@ pub fn table(decisions: &[Decision]) -> String {
             it.verdict.clone(),
             it.reason.clone(),
             or_dash(&it.secret),
-            or_dash(&it.outcome),
+            format!("{:.40}", or_dash(&it.outcome)),
             request,
         ]
     };

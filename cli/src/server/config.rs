@@ -100,6 +100,9 @@ fn read(path: &Path) -> Result<Vec<(String, Value)>> {
                 KEYS.into_iter().min_by_key(distance).unwrap_or_default()
             );
         }
+        if value.as_table().is_some_and(|hosts| hosts.values().any(Value::is_table)) {
+            bail!("in `{key}`, put names that have dots in quotes");
+        }
         if let (true, Value::String(text)) = (PATHS.contains(&key.as_str()), value) {
             *text = path.with_file_name("").join(&*text).to_string_lossy().into();
         }

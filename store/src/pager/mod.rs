@@ -14,6 +14,7 @@ use fuser::{MountOption, SessionACL};
 use std::{
     fs::{self, File},
     io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::Arc,
@@ -25,6 +26,12 @@ const FUSE_THREADS: usize = 8;
 
 pub fn socket_path(work: &Path) -> PathBuf {
     work.join("socket")
+}
+
+/// Whether the pager's mount is in this process's mount namespace.
+pub fn is_mounted(work: &Path) -> bool {
+    let device = |path: &Path| path.metadata().map(|metadata| metadata.dev()).ok();
+    device(&work.join("mount")) != device(work)
 }
 
 /// Serves until it is told to stop. `work` holds its socket, its mount and its unnamed files.

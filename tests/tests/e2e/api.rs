@@ -114,6 +114,7 @@ fn bad_input_gets_a_specific_error() {
         (create.into(), json!({ "snapshot": "nonesuch" }), "snapshot_not_found", "nonesuch"),
         (create.into(), json!({ "tempalte": "base" }), "invalid_argument", "tempalte"),
         (create.into(), json!({ "cpus": "two" }), "invalid_argument", "cpus"),
+        (create.into(), json!([]), "invalid_argument", "object"),
         (create.into(), json!({ "cpus": 0 }), "invalid_argument", "from 1 to 32"),
         (create.into(), json!({ "memory_bytes": 512 }), "invalid_argument", "memory"),
         (create.into(), json!({ "memory_bytes": 1u64 << 40 }), "invalid_argument", "at most"),

@@ -38,6 +38,7 @@ fn file_errors_are_specific() {
         ("PUT /files?path=/etc/passwd", "permission_denied"),
         ("PUT /files?path=script&mode=rwx", "invalid_argument"),
         ("PUT /files?path=script&mode=750", "ok"),
+        ("PUT /archive?path=not-a-tar", "invalid_argument"),
         ("PUT /files?path=x&user=nobody-here", "unknown_user"),
     ] {
         assert_eq!(sandbox.call(route, json!({})).code(), code, "{route}");
@@ -80,7 +81,8 @@ fn cp_keeps_modes_and_links_both_ways() {
     cp("tree", &there("renamed")).ok();
     cp("tree", &there("/tmp")).ok();
     cp("tree/.", &there("contents")).ok();
-    for path in ["renamed", "/tmp/tree", "contents"] {
+    cp("tree", &there("")).ok();
+    for path in ["renamed", "/tmp/tree", "contents", "tree"] {
         assert_eq!(sandbox.sh(&format!("cd {path}; {list}")), expected);
     }
     cp(&there("renamed"), &format!("{}:across", other.id)).ok();
@@ -89,6 +91,10 @@ fn cp_keeps_modes_and_links_both_ways() {
     cp(&there("renamed/run.sh"), ".").ok();
     assert_eq!(here("stat -c %a run.sh"), "750");
 
+    cp(&there("/proc/version"), "version").ok();
+    assert_eq!(here("cat version"), sandbox.sh("cat /proc/version"));
+
+    cp(&there("/dev/null"), "x").fails(1, "not a file, directory or link");
     cp("nonesuch", &there("x")).fails(1, "cannot read nonesuch");
     cp(&there("nonesuch"), "x").fails(1, "file_not_found");
     cp("tree", &there("/etc")).fails(1, "permission_denied");

@@ -116,6 +116,10 @@ async fn body<T: DeserializeOwned>(request: Request) -> Result<T> {
             .because(format!("the body is cut short, or over the limit of {} MiB", MAX_MESSAGE >> 20))
     };
     let bytes = axum::body::to_bytes(request.into_body(), MAX_MESSAGE).await.map_err(too_large)?;
+    // Serde would read an array as the fields in order.
+    if bytes.trim_ascii_start().starts_with(b"[") {
+        return Err(Code::InvalidArgument.because("the body must be a JSON object"));
+    }
     let parsed = axum::Json::from_bytes(if bytes.is_empty() { b"{}" } else { &bytes });
     parsed
         .map(|json| json.0)

@@ -118,7 +118,7 @@ impl Vmm for Qemu {
             }
         }
         // A later agent is not its parent, and under Yama could not read its pages otherwise.
-        let allow_reading = || Ok(rustix::process::set_ptracer(PTracer::Any).unwrap_or(()));
+        let allow_reading = || rustix::process::set_ptracer(PTracer::Any).or(Ok(()));
         // SAFETY: the closure is a bare system call.
         unsafe { command.pre_exec(allow_reading) };
         Ok(command)
