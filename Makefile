@@ -10,18 +10,25 @@ export COPPICE_TEST_STORE := $(CARGO_TARGET_DIR)/seed/store
 # The path of the test or benchmark program of that name, from cargo's build messages.
 built = $$(cargo build --locked --workspace $(2) --message-format json \
 	| grep '"name":"$(1)"' | grep -o '"executable":"[^"]*' | cut -d'"' -f4)
+SHORT := 1
 BENCH := --release --bins --bench operations
-FIRECRACKER_CASES := lifecycle:: restart:: leaks:: gate:: self_test
+ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/coppice $(call built,e2e,--all-targets)
 
-.PHONY: demo test test-full lint bench build seed packages
+.PHONY: demo test test-full lint bench build seed packages firecracker-lifecycle firecracker-gate
 
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
 
-test: SHORT ?= 1
 test: seed
 	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests
-	$(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/coppice $(call built,e2e,--all-targets) $(FIRECRACKER_CASES)
+	$(MAKE) --jobs 2 --output-sync firecracker-lifecycle firecracker-gate
+
+# An emulated host has one CPU, so two of them share the cases.
+firecracker-lifecycle:
+	$(ON_FIRECRACKER) lifecycle:: leaks:: $(if $(SHORT),,self_test)
+
+firecracker-gate:
+	$(ON_FIRECRACKER) gate:: restart::
 
 test-full:
 	PROPTEST_CASES=4096 $(MAKE) lint demo test SHORT=

@@ -54,6 +54,7 @@ cp -a "$COPPICE_TEST_STORE/public" "$disk/store"
     done
     echo 'ip link set lo up'
     printf '%q ' /mnt/build/deps/program "$@"
+    # shellcheck disable=SC2016
     echo '2>&1 | cat; echo "${PIPESTATUS[0]}" > /dev/ttyS1'
 } > "$disk/run"
 mke2fs -q -t ext4 -b 4096 -O ^has_journal -d "$disk" "$work/disk.ext4" 16G > /dev/null
@@ -83,6 +84,7 @@ INIT
 chmod +x "$initramfs/init"
 (cd "$initramfs" && find . | busybox cpio -o -H newc 2> /dev/null) > "$work/cpio"
 
+# One CPU, because QEMU 7.2's emulation of AMD-V has crashed this kernel with two.
 khz=$(awk '/^cpu MHz/ { print int($4 * 1000); exit }' /proc/cpuinfo)
 qemu-system-x86_64 -M q35 -accel tcg -cpu max -smp 1 -m 6144 -nodefaults -no-user-config -display none -no-reboot \
     -serial stdio -serial "file:$work/status" -kernel "$kernel/vmlinuz" -initrd "$work/cpio" \
