@@ -23,7 +23,7 @@ fn main() {
         return bare_init::run();
     }
     let (server, vmm) = (Server::shared(), coppice_tests::vmm());
-    let rounds = if vmm == "qemu" { 21 } else { 11 };
+    let rounds = if vmm == "qemu" { 11 } else { 7 };
     let bare = Bare::boot(MEMORY);
     let create = |memory| {
         let sandbox = server.create(json!({ "memory_bytes": memory }));

@@ -10,7 +10,7 @@ use std::{
 };
 
 /// For the work that an operation leaves running behind its answer.
-const SETTLE: Duration = Duration::from_millis(400);
+const SETTLE: Duration = Duration::from_millis(250);
 
 pub struct Meter<'a> {
     pub server: &'a Server,
