@@ -18,7 +18,7 @@ use std::{
     io::{self, Cursor},
     os::unix::fs::{FileExt, PermissionsExt},
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
     time::Duration,
 };
 use tempfile::TempDir;
@@ -108,7 +108,7 @@ impl Bare {
         fs::create_dir(&vm.folder).unwrap();
         let launch = Launch { ram, disk: &self.disk(slot), modules: &self.kernel.modules.path, from };
         let mut command = self.vmm.command(&vm, &launch).unwrap();
-        command.stdout(Stdio::null());
+        command.stdout(File::create(vm.folder.join("console")).unwrap());
         let process = Process::spawn(command).unwrap();
         let mut guest =
             Guest { vmm: &*self.vmm, control: self.vmm.control(&vm, &process), vm, process, channel: None };
@@ -161,7 +161,8 @@ impl Guest<'_> {
         let mut attempts = futures_util::stream::FuturesUnordered::new();
         let mut patience = if self.vmm.drops_channels() { Duration::from_millis(250) } else { Duration::MAX };
         loop {
-            assert!(!self.process.has_exited(), "the bare VMM exited");
+            let console = || fs::read_to_string(self.vm.folder.join("console")).unwrap();
+            assert!(!self.process.has_exited(), "the bare VMM exited:\n{}", console());
             attempts.push(attempt());
             match timeout(patience, futures_util::StreamExt::next(&mut attempts)).await {
                 Ok(Some(Ok(channel))) => return channel,

@@ -22,9 +22,8 @@ fn main() {
     if bare_init::is_pid_1_of_a_guest() {
         return bare_init::run();
     }
-    let (server, vmm) = (Server::shared(), coppice_tests::vmm());
+    let (bare, server, vmm) = (Bare::boot(MEMORY), Server::shared(), coppice_tests::vmm());
     let rounds = if vmm == "qemu" { 11 } else { 7 };
-    let bare = Bare::boot(MEMORY);
     let create = |memory| {
         let sandbox = server.create(json!({ "memory_bytes": memory }));
         run(&sandbox, TRUE);
