@@ -140,9 +140,6 @@ impl Guest<'_> {
         let ran = async {
             if self.channel.is_none() {
                 self.channel = Some(self.dial().await);
-                if command == TRUE {
-                    return;
-                }
             }
             assert!(
                 ask(self.channel.as_mut().unwrap(), command).await.unwrap(),
@@ -152,11 +149,11 @@ impl Guest<'_> {
         RUNTIME.block_on(ran);
     }
 
-    /// A channel on which `true` has run. Attempts overlap, so that a dead one costs little and a slow one is not lost.
+    /// A channel that has answered an empty line. Attempts overlap, so that a dead one costs little and a slow one is not lost.
     async fn dial(&self) -> UnixStream {
         let attempt = async || {
             let mut channel = self.vmm.dial(&self.vm).await?;
-            ask(&mut channel, TRUE).await.map(|_| channel)
+            ask(&mut channel, "").await.map(|_| channel)
         };
         let mut attempts = futures_util::stream::FuturesUnordered::new();
         let mut patience = if self.vmm.drops_channels() { Duration::from_millis(250) } else { Duration::MAX };

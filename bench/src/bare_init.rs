@@ -30,8 +30,8 @@ pub fn run() {
 fn serve(channel: &File) {
     for line in BufReader::new(channel).lines().map_while(Result::ok) {
         let mut words = line.split(' ');
-        let succeeded =
-            Command::new(words.next().unwrap()).args(words).status().is_ok_and(|status| status.success());
+        let succeeded = line.is_empty()
+            || Command::new(words.next().unwrap()).args(words).status().is_ok_and(|status| status.success());
         let _ = (&*channel).write_all(&[succeeded.into()]);
     }
 }

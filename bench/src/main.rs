@@ -23,7 +23,7 @@ fn main() {
         return bare_init::run();
     }
     let (bare, server, vmm) = (Bare::boot(MEMORY), Server::shared(), coppice_tests::vmm());
-    let rounds = if vmm == "qemu" { 11 } else { 7 };
+    let rounds = if vmm == "qemu" { 11 } else { 5 };
     let create = |memory| {
         let sandbox = server.create(json!({ "memory_bytes": memory }));
         run(&sandbox, TRUE);
