@@ -25,10 +25,10 @@ test: seed
 
 # An emulated host has one CPU, so two of them share the cases.
 firecracker-lifecycle:
-	$(ON_FIRECRACKER) lifecycle:: leaks:: $(if $(SHORT),,self_test)
+	$(ON_FIRECRACKER) lifecycle:: restart::
 
 firecracker-gate:
-	$(ON_FIRECRACKER) gate:: restart::
+	$(ON_FIRECRACKER) gate:: leaks:: $(if $(SHORT),,self_test)
 
 test-full:
 	PROPTEST_CASES=4096 $(MAKE) lint demo test SHORT=
