@@ -40,7 +40,8 @@ effect = "read"
 TOML
 show coppice create --name parent --grant grant.toml
 show coppice exec parent -- git clone https://git.test/repo.git coppice
-if coppice exec --user root parent -- tar -cf - /etc /home /run /tmp 2> /dev/null | grep -cF "$(cat token)" > /dev/null; then
+coppice exec --user root parent -- tar -C / -cf - etc home run tmp > guest.tar
+if grep -qFf token guest.tar; then
     echo 'The guest holds the token.' && exit 1
 fi
 show coppice exec parent -- curl -sS https://git.test/admin

@@ -26,8 +26,9 @@ use tokio::{
 };
 use tokio_rustls::LazyConfigAcceptor;
 
-/// What `/private/` and the git server demand.
-pub const TOKEN: &str = "t0ken-that-no-guest-may-hold";
+/// What `/private/` and the git server demand. It is random, since the demo's guest clones this file.
+pub static TOKEN: LazyLock<&str> =
+    LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/uuid").unwrap().leak().trim());
 const PIECE: usize = 64 << 10;
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
@@ -106,9 +107,11 @@ impl Upstream {
         let (body, path) = (body.collect().await?.to_bytes(), head.uri.path().to_owned());
         self.seen.lock().push(format!("{} {path}", head.method));
         let credential = header(&head, "authorization");
-        let accepted =
-            [format!("Bearer {TOKEN}"), format!("Basic {}", BASE64_STANDARD.encode(format!("git:{TOKEN}")))]
-                .contains(&credential);
+        let accepted = [
+            format!("Bearer {}", *TOKEN),
+            format!("Basic {}", BASE64_STANDARD.encode(format!("git:{}", *TOKEN))),
+        ]
+        .contains(&credential);
         Ok(match path.split('/').nth(1).unwrap_or_default() {
             "private" | "repo.git" if !accepted => {
                 whole(Response::builder().status(401), "who are you?".into())

@@ -14,7 +14,7 @@ fn granted(allow: Value) -> Sandbox<'static> {
 
 fn set_secret(name: &str, host: &str, scheme: &str) {
     let mut set = Server::shared().command(&["secret", "set", name, "--host", host, "--as", scheme]);
-    run(&mut set, format!("{TOKEN}\r\n").as_bytes()).ok();
+    run(&mut set, format!("{}\r\n", *TOKEN).as_bytes()).ok();
 }
 
 /// Each as `VERDICT REASON WHAT`.
@@ -89,11 +89,11 @@ fn the_gate_adds_a_secret_that_the_guest_never_holds() {
     );
 
     sandbox.sh("echo planted-$((6 * 7)) > canary; sync");
-    assert_eq!(search_ram_and_disk(&sandbox, ["planted-42", TOKEN]), [[true, false], [true, false]]);
-    assert!(!sandbox.log().contains(TOKEN));
+    assert_eq!(search_ram_and_disk(&sandbox, ["planted-42", *TOKEN]), [[true, false], [true, false]]);
+    assert!(!sandbox.log().contains(*TOKEN));
     let mut search = Command::new("grep");
     search
-        .args(["-rlF", "--exclude-dir=node", "--exclude-dir=store", TOKEN])
+        .args(["-rlF", "--exclude-dir=node", "--exclude-dir=store", *TOKEN])
         .arg(sandbox.server.folder.path());
     let found = run(&mut search, b"");
     assert_eq!((found.code, &found.stdout[..]), (1, &b""[..]));
