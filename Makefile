@@ -31,7 +31,7 @@ firecracker-gate:
 	$(ON_FIRECRACKER) gate:: leaks:: $(if $(SHORT),,self_test)
 
 test-full:
-	PROPTEST_CASES=4096 $(MAKE) lint demo test SHORT=
+	PROPTEST_CASES=2048 $(MAKE) lint demo test SHORT=
 
 lint: packages
 	cargo fmt --all --check

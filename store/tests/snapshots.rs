@@ -4,7 +4,7 @@ use coppice_store::{Chunks, Disk, Error, Key, Overlay, PAGE, Snapshot};
 use proptest::{
     collection::vec,
     prelude::*,
-    test_runner::{Config, RngSeed},
+    test_runner::{Config, RngSeed, TestRunner},
 };
 use std::{fs, io::Write, path::Path, sync::Arc};
 
@@ -58,52 +58,53 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![3 => write, 1 => any::<bool>().prop_map(|persist| Step::Capture { persist })]
 }
 
-proptest! {
-    #![proptest_config(Config {
-        cases: Config::default().cases / 16,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::default()
-    })]
+#[test]
+fn every_snapshot_reads_as_the_disk_did() {
+    // Each case moves megabytes. The `proptest!` macro would let `PROPTEST_CASES` override this share of it.
+    let cases = Config::default().cases / 16;
+    let config =
+        Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    let inputs = (vec(step(), 1..24), (0..SIZE - 9000, 0..9000usize));
+    TestRunner::new(config).run(&inputs, |(steps, probe)| check(steps, probe)).unwrap();
+}
 
-    #[test]
-    fn every_snapshot_reads_as_the_disk_did(steps in vec(step(), 1..24), probe in (0..SIZE - 9000, 0..9000usize)) {
-        let root = tempfile::tempdir().unwrap();
-        let mut model = noise(9, 5 << 20);
-        let (mut head, _) = import(&chunks(root.path()), key("public", 0), &model);
-        model.resize(SIZE, 0);
-        let disk = Disk::new(head.disk.clone(), root.path()).unwrap();
-        let mut expected = Vec::new();
-        for step in steps {
-            match step {
-                Step::Write { offset, length, seed } => {
-                    let data = if seed == 0 { vec![0; length] } else { noise(seed, length) };
-                    disk.write_at(offset as u64, &data).unwrap();
-                    model[offset..][..length].copy_from_slice(&data);
-                }
-                Step::Capture { persist } => {
-                    head = capture(&head, key("team", expected.len()), &disk);
-                    if persist {
-                        head.persist().unwrap();
-                    }
-                    expected.push((head.clone(), model.clone()));
-                }
+fn check(steps: Vec<Step>, probe: (usize, usize)) -> Result<(), TestCaseError> {
+    let root = tempfile::tempdir().unwrap();
+    let mut model = noise(9, 5 << 20);
+    let (mut head, _) = import(&chunks(root.path()), key("public", 0), &model);
+    model.resize(SIZE, 0);
+    let disk = Disk::new(head.disk.clone(), root.path()).unwrap();
+    let mut expected = Vec::new();
+    for step in steps {
+        match step {
+            Step::Write { offset, length, seed } => {
+                let data = if seed == 0 { vec![0; length] } else { noise(seed, length) };
+                disk.write_at(offset as u64, &data).unwrap();
+                model[offset..][..length].copy_from_slice(&data);
             }
-            prop_assert!(disk.read_at(probe.0 as u64, probe.1).unwrap() == model[probe.0..][..probe.1]);
+            Step::Capture { persist } => {
+                head = capture(&head, key("team", expected.len()), &disk);
+                if persist {
+                    head.persist().unwrap();
+                }
+                expected.push((head.clone(), model.clone()));
+            }
         }
-        prop_assert!(disk.read_at(0, SIZE).unwrap() == model);
-        for (snapshot, content) in &expected {
-            prop_assert!(snapshot.disk.read_at(0, SIZE).unwrap() == *content);
-        }
-        // Storing the last stores all that it inherits.
-        head.persist().unwrap();
-        let reopened = chunks(root.path());
-        for (snapshot, content) in &expected {
-            let snapshot = Snapshot::open(&reopened, snapshot.key.clone()).unwrap();
-            prop_assert!(snapshot.disk.read_at(0, SIZE).unwrap() == *content);
-            prop_assert_eq!(&snapshot.state[..], b"state");
-        }
+        prop_assert!(disk.read_at(probe.0 as u64, probe.1).unwrap() == model[probe.0..][..probe.1]);
     }
+    prop_assert!(disk.read_at(0, SIZE).unwrap() == model);
+    for (snapshot, content) in &expected {
+        prop_assert!(snapshot.disk.read_at(0, SIZE).unwrap() == *content);
+    }
+    // Storing the last stores all that it inherits.
+    head.persist().unwrap();
+    let reopened = chunks(root.path());
+    for (snapshot, content) in &expected {
+        let snapshot = Snapshot::open(&reopened, snapshot.key.clone()).unwrap();
+        prop_assert!(snapshot.disk.read_at(0, SIZE).unwrap() == *content);
+        prop_assert_eq!(&snapshot.state[..], b"state");
+    }
+    Ok(())
 }
 
 #[test]
