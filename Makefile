@@ -6,32 +6,33 @@ DEBUG := $(CARGO_TARGET_DIR)/debug
 RELEASE := $(CARGO_TARGET_DIR)/release
 # A store that has the base template in it, so that test servers need not import it.
 export COPPICE_TEST_STORE := $(CARGO_TARGET_DIR)/seed/store
+MINIO := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/coppice/test-minio
 
 # The path of the test or benchmark program of that name, from cargo's build messages.
 built = $$(cargo build --locked --workspace $(2) --message-format json \
 	| grep '"name":"$(1)"' | grep -o '"executable":"[^"]*' | cut -d'"' -f4)
 SHORT := 1
-BENCH := --release --bins --bench operations
+BENCH := --release --bins --bench figures
 ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/coppice $(call built,e2e,--all-targets)
 
-.PHONY: demo test test-full lint bench build seed packages firecracker-lifecycle firecracker-gate
+.PHONY: demo test test-full lint bench build seed packages minio firecracker-lifecycle firecracker-gate
 
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
 
-test: seed
+test: seed minio
 	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests
 	$(MAKE) --jobs 2 --output-sync firecracker-lifecycle firecracker-gate
 
 # An emulated host has one CPU, so two of them share the cases.
 firecracker-lifecycle:
-	$(ON_FIRECRACKER) lifecycle:: restart::
+	$(ON_FIRECRACKER) lifecycle:: restart:: store::a_disk_only
 
 firecracker-gate:
-	$(ON_FIRECRACKER) gate:: leaks:: $(if $(SHORT),,self_test)
+	$(ON_FIRECRACKER) gate:: leaks:: volumes::forks diff::diff_lists $(if $(SHORT),,self_test volumes:: store::rewriting)
 
 test-full:
-	PROPTEST_CASES=2048 $(MAKE) lint demo test SHORT=
+	PROPTEST_CASES=2048 COPPICE_TEST_KILLS=200 $(MAKE) lint demo test SHORT=
 
 lint: packages
 	cargo fmt --all --check
@@ -39,10 +40,11 @@ lint: packages
 	shellcheck .ci/run tests/*.sh
 	shellcheck --shell=sh --exclude=SC2016 images/recipes/*.sh
 
-bench: seed
+bench: seed minio
 	cargo build --locked --workspace $(BENCH)
-	tests/isolate.sh $(call built,operations,$(BENCH)) --bench
-	tests/with-kvm.sh $(RELEASE)/coppice $(call built,operations,$(BENCH)) --bench
+	tests/isolate.sh $(call built,figures,$(BENCH)) operations
+	tests/isolate.sh $(call built,figures,$(BENCH)) storage
+	tests/with-kvm.sh $(RELEASE)/coppice $(call built,figures,$(BENCH)) operations
 
 build: packages
 	cargo build --locked --workspace --all-targets
@@ -54,3 +56,9 @@ seed: build
 
 packages:
 	@tests/packages.sh
+
+minio: $(MINIO)/bin/minio
+
+$(MINIO)/bin/minio:
+	@command -v micromamba > /dev/null || { echo "the tests get MinIO from conda-forge; install micromamba"; exit 1; }
+	micromamba create --yes --quiet --prefix $(MINIO) --override-channels --channel conda-forge minio-server

@@ -9,7 +9,9 @@ const API: &str = "coppice/v1/coppice.proto";
 const BINARY: [&str; 4] = ["Bytes", "ProcessEvent", "Upload", "WriteStdinRequest"];
 
 /// Fields that REST takes from the URL.
-const IN_PATH: [&str; 14] = [
+const IN_PATH: [&str; 16] = [
+    "ResumeRequest.sandbox",
+    "UpdateSnapshotRequest.snapshot",
     "UpdateSandboxRequest.sandbox",
     "ForkRequest.sandbox",
     "RewindRequest.sandbox",
@@ -27,7 +29,8 @@ const IN_PATH: [&str; 14] = [
 ];
 
 /// Messages that REST takes from the query string.
-const IN_QUERY: [&str; 6] = [
+const IN_QUERY: [&str; 7] = [
+    "ListVolumesRequest",
     "ListSandboxesRequest",
     "ListSnapshotsRequest",
     "ListSecretsRequest",
@@ -75,5 +78,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         );
     }
     let all = protox::compile([API, "coppice/node/v1/node.proto", "coppice/pager/v1/pager.proto"], ["."])?;
-    Ok(builder.skip_debug([".coppice.v1.SetSecretRequest", ".coppice.node.v1.Secret"]).compile_fds(all)?)
+    let secret = [".coppice.v1.SetSecretRequest", ".coppice.node.v1.Secret", ".coppice.pager.v1.Settings"];
+    Ok(builder.skip_debug(secret).compile_fds(all)?)
 }

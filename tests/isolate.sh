@@ -11,6 +11,10 @@ if [ "${1:-}" = --inside ]; then
 fi
 TMPDIR=$(mktemp -d)
 export TMPDIR PATH=$PATH:/usr/sbin:/sbin
+# For the tests' own S3 server. They also keep the SDK from finding anyone's real credentials.
+export AWS_ACCESS_KEY_ID=coppice AWS_SECRET_ACCESS_KEY=coppice-test AWS_REGION=us-east-1 AWS_EC2_METADATA_DISABLED=true
+export AWS_CONFIG_FILE=/dev/null AWS_SHARED_CREDENTIALS_FILE=/dev/null
+unset AWS_SESSION_TOKEN AWS_PROFILE AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
 trap 'chmod -R u+w "$TMPDIR"; rm -rf "$TMPDIR"' EXIT
 user=()
 [ "$(id -u)" = 0 ] || user=(--map-root-user)

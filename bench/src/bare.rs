@@ -1,7 +1,7 @@
 //! The baseline: the same VMM, command line, jail, kernel and root, from flat files. It has no API,
 //! catalog, pager, link or guest-init, and sets no clock or identity.
 
-use crate::{CLONES, TRUE};
+use crate::{TRUE, operations::CLONES};
 use coppice_images::{Cache, Kernel};
 use coppice_node_agent::{
     process::Process,
@@ -67,6 +67,10 @@ impl Bare {
         let (kernel, base) = (cache.kernel(None).unwrap(), cache.base_template().unwrap().disk);
         let (ram, initramfs) = (folder.path().join("ram"), folder.path().join("initramfs"));
         File::create(&ram).unwrap().set_len(memory_bytes).unwrap();
+        File::create(folder.path().join("blank"))
+            .unwrap()
+            .set_permissions(Permissions::from_mode(0o666))
+            .unwrap();
         write_initramfs(&kernel.image.with_file_name("boot"), &initramfs).unwrap();
         let shape = Shape { cpus: 1, memory_bytes, disk_bytes: base.bytes };
         let mut bare = Bare { vmm, kernel, shape, folder, template: Flat { ram, devices: Vec::new() } };
@@ -106,7 +110,9 @@ impl Bare {
         let (_context, id) = (RUNTIME.enter(), Id::random("vm"));
         let vm = Vm { folder: self.folder.path().join(&id), id, shape: self.shape };
         fs::create_dir(&vm.folder).unwrap();
-        let launch = Launch { ram, disk: &self.disk(slot), modules: &self.kernel.modules.path, from };
+        let (disk, blank) = (&self.disk(slot), &self.folder.path().join("blank"));
+        let launch =
+            Launch { ram, disk, modules: &self.kernel.modules.path, volumes: Vec::new(), blank, from };
         let mut command = self.vmm.command(&vm, &launch).unwrap();
         command.stdout(File::create(vm.folder.join("console")).unwrap());
         let process = Process::spawn(command).unwrap();

@@ -3,6 +3,7 @@
 use crate::units;
 use clap::{Args, Parser, Subcommand};
 use coppice_policy::Rule;
+use coppice_proto::api::Mount;
 use std::{path::PathBuf, time::Duration};
 
 /// A self-hosted sandbox cloud for AI agents: microVMs that fork and rewind, behind a gate.
@@ -108,8 +109,14 @@ pub enum Command {
         /// Return before the snapshot is durable
         #[arg(long)]
         no_wait: bool,
+        /// Flush the guest's files and leave its RAM out. Sandboxes boot from such a snapshot
+        #[arg(long)]
+        disk_only: bool,
+        /// Remove the snapshot after this long [default: never]
+        #[arg(long, value_name = "TIME", value_parser = units::duration)]
+        ttl: Option<Duration>,
     },
-    /// List, show or remove snapshots
+    /// List, show, keep or remove snapshots
     #[command(subcommand)]
     Snapshots(SnapshotsCommand),
     /// Make new sandboxes from one's present state, and print their ids
@@ -122,17 +129,44 @@ pub enum Command {
         grant: Option<PathBuf>,
     },
     /// Put a sandbox back at a snapshot. What it did to the world stays done
-    Rewind { sandbox: String, snapshot: String },
+    Rewind {
+        sandbox: String,
+        snapshot: String,
+        #[command(flatten)]
+        boot: Boot,
+    },
     /// Store a sandbox and free its VM
     Pause { sandbox: String },
     /// Run a paused sandbox again
-    Resume { sandbox: String },
+    Resume {
+        sandbox: String,
+        #[command(flatten)]
+        boot: Boot,
+    },
     /// Draw a sandbox's tree of snapshots and forks
     Tree {
         sandbox: String,
         #[command(flatten)]
         format: Format,
     },
+    /// List the files added (A), changed (C) and removed (D) between two snapshots or sandboxes
+    Diff {
+        #[arg(value_name = "A")]
+        from: String,
+        #[arg(value_name = "B")]
+        to: String,
+        /// Compare only this file or directory
+        #[arg(long)]
+        path: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Keep disks that outlive sandboxes
+    #[command(subcommand)]
+    Volume(VolumeCommand),
+    /// Measure, collect or verify the stored data
+    #[command(subcommand)]
+    Store(StoreCommand),
     /// Keep credentials for the gate to add to requests
     #[command(subcommand)]
     Secret(SecretCommand),
@@ -141,7 +175,7 @@ pub enum Command {
     Audit(AuditCommand),
     /// The process that serves VMs' memory and disks. The node agent starts it
     #[command(hide = true)]
-    Pager { work: PathBuf, store: PathBuf },
+    Pager { work: PathBuf },
 }
 
 #[derive(Subcommand)]
@@ -160,11 +194,54 @@ pub enum SnapshotsCommand {
         #[command(flatten)]
         format: Format,
     },
+    /// Keep a snapshot, even that of a fork or pause, and change its name or TTL
+    Keep {
+        snapshot: String,
+        #[arg(long)]
+        name: Option<String>,
+        /// Remove it this long from now [default: never]
+        #[arg(long, value_name = "TIME", value_parser = units::duration)]
+        ttl: Option<Duration>,
+    },
     /// Remove snapshots. Their children stay
     Rm {
         #[arg(required = true, value_name = "SNAPSHOT")]
         snapshots: Vec<String>,
     },
+}
+
+#[derive(Subcommand)]
+pub enum VolumeCommand {
+    /// Create an empty volume and print its id
+    Create {
+        name: String,
+        /// Only what is written is stored [default: 8GiB]
+        #[arg(long, value_name = "SIZE", value_parser = units::size)]
+        size: Option<u64>,
+    },
+    /// List volumes
+    Ls(Format),
+    /// Show a volume
+    Inspect {
+        volume: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Remove volumes. Snapshots keep their own copies
+    Rm {
+        #[arg(required = true, value_name = "VOLUME")]
+        volumes: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum StoreCommand {
+    /// Show what is stored and what is cached
+    Stats(Format),
+    /// Free what nothing holds, and repack sparse layers
+    Gc(Format),
+    /// Read everything back and check it. Exits with 1 if anything is damaged
+    Verify(Format),
 }
 
 #[derive(Subcommand)]
@@ -207,6 +284,13 @@ pub struct Format {
 }
 
 #[derive(Args, Default)]
+pub struct Boot {
+    /// Boot from the snapshot's disk and drop its RAM and processes, as on another CPU, VMM or shape
+    #[arg(long)]
+    pub cold_boot: bool,
+}
+
+#[derive(Args, Default)]
 pub struct ServerOptions {
     /// [default: auto]
     #[arg(long, value_parser = ["auto", "firecracker", "qemu"])]
@@ -223,6 +307,11 @@ pub struct CreateOptions {
     /// Start from a snapshot instead
     #[arg(long, value_name = "SNAPSHOT", conflicts_with = "template")]
     pub from: Option<String>,
+    #[command(flatten)]
+    pub boot: Boot,
+    /// Mount a volume: for writing, or with :ro for reading
+    #[arg(short, long, value_name = "NAME:PATH[:ro]", value_parser = units::mount)]
+    pub volume: Vec<Mount>,
     #[arg(long)]
     pub name: Option<String>,
     /// [default: 1]

@@ -48,8 +48,8 @@ fn main() {
 }
 
 fn run(arguments: Arguments) -> anyhow::Result<i32> {
-    if let Command::Pager { work, store } = &arguments.command {
-        return Ok(coppice_store::pager::run(work, store).map(|()| 0)?);
+    if let Command::Pager { work } = &arguments.command {
+        return Ok(coppice_store::pager::run(work).map(|()| 0)?);
     }
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let result = runtime.block_on(commands::run(arguments));

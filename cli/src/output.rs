@@ -64,6 +64,7 @@ pub fn fields(value: &impl Serialize) -> String {
     columns(fields.into_iter().filter_map(|(name, value)| match value {
         Value::Null => None,
         Value::Object(map) if map.is_empty() => None,
+        Value::Array(list) if list.is_empty() => None,
         Value::String(text) => Some([name, text]),
         Value::Number(bytes) if name.ends_with("_bytes") => {
             Some([name.replace("_bytes", ""), crate::units::show_size(bytes.as_u64()?)])

@@ -1,5 +1,6 @@
-//! Sizes, durations and pairs as people type and read them.
+//! Sizes, durations, pairs and mounts as people type and read them.
 
+use coppice_proto::api::Mount;
 use std::time::Duration;
 
 const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
@@ -34,6 +35,18 @@ pub fn pair(text: &str) -> Result<(String, String), String> {
     text.split_once('=')
         .map(|(name, value)| (name.into(), value.into()))
         .ok_or_else(|| "write it as NAME=VALUE".into())
+}
+
+pub fn mount(text: &str) -> Result<Mount, String> {
+    let (volume, path, read_only) = match text.split(':').collect::<Vec<_>>()[..] {
+        [volume, path] | [volume, path, "rw"] => (volume, path, false),
+        [volume, path, "ro"] => (volume, path, true),
+        _ => return Err("write it as NAME:PATH or NAME:PATH:ro".into()),
+    };
+    if volume.contains('/') || volume == "." {
+        return Err("a host directory cannot be mounted; use `coppice volume create` and `coppice cp`".into());
+    }
+    Ok(Mount { volume: volume.into(), path: path.into(), read_only, copy: false })
 }
 
 #[cfg(test)]

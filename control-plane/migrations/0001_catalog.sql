@@ -25,6 +25,9 @@ CREATE TABLE sandboxes (
     memory_bytes  BIGINT NOT NULL,
     disk_bytes    BIGINT NOT NULL,
     env           TEXT NOT NULL,
+    -- The volume slots, and how many of the first hold copies rather than the volumes themselves.
+    volumes       TEXT NOT NULL,
+    copied_slots  BIGINT NOT NULL,
     labels        TEXT NOT NULL,
     grant_json    TEXT NOT NULL,
     ttl           BIGINT NOT NULL,
@@ -61,18 +64,47 @@ CREATE TABLE snapshots (
     memory_bytes BIGINT NOT NULL,
     disk_bytes   BIGINT NOT NULL,
     env          TEXT NOT NULL,
+    volumes      TEXT NOT NULL,
     -- The nearest ancestor that has not been removed.
     parent       TEXT,
     sandbox      TEXT NOT NULL,
     origin       TEXT NOT NULL,
-    -- 'requested', 'captured', 'durable' or 'removed'. A removed row stays, to lead its sandbox to the parent.
+    -- 'requested', 'captured', 'durable' or 'removed'. A removed row stays until its manifest is collected,
+    -- and meanwhile leads its sandbox to the parent.
     state        TEXT NOT NULL DEFAULT 'requested',
     stored_bytes BIGINT NOT NULL DEFAULT 0,
+    disk_only    BIGINT NOT NULL,
+    -- 0 if only a fork or pause made it, so that it goes when no sandbox is at it.
+    kept         BIGINT NOT NULL,
+    expires_at   BIGINT,
     UNIQUE (team, name)
 );
 CREATE INDEX snapshots_in_order ON snapshots (team, created_at, id);
 CREATE INDEX snapshots_by_family ON snapshots (family);
 CREATE INDEX snapshots_by_parent ON snapshots (parent);
+CREATE INDEX snapshots_by_state ON snapshots (state, kept);
+CREATE INDEX snapshots_by_expiry ON snapshots (expires_at);
+
+CREATE TABLE volumes (
+    id         TEXT PRIMARY KEY,
+    team       TEXT NOT NULL REFERENCES teams (id),
+    name       TEXT,
+    created_at BIGINT NOT NULL,
+    size_bytes BIGINT NOT NULL,
+    -- 'requested', 'ready' or 'removed'. A removed row stays until its manifest is collected.
+    state      TEXT NOT NULL DEFAULT 'requested',
+    UNIQUE (team, name)
+);
+CREATE INDEX volumes_in_order ON volumes (team, created_at, id);
+
+-- A row outlasts its sandbox's, until what that wrote has been saved.
+CREATE TABLE mounts (
+    volume  TEXT NOT NULL REFERENCES volumes (id),
+    sandbox TEXT NOT NULL,
+    writes  BIGINT NOT NULL,
+    PRIMARY KEY (volume, sandbox)
+);
+CREATE INDEX mounts_by_sandbox ON mounts (sandbox);
 
 CREATE TABLE secrets (
     team       TEXT NOT NULL REFERENCES teams (id),

@@ -16,6 +16,8 @@ use std::{
 
 const ROOT_DISK: &str = "/dev/vda";
 const MODULES_DISK: &str = "/dev/vdb";
+/// Inode tables are zeros already, and idle clones must not write them again. Discarded blocks are not stored.
+pub const EXT4_OPTIONS: &CStr = c"noinit_itable,discard";
 const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
 
 pub fn prepare() -> Result<()> {
@@ -60,9 +62,8 @@ fn mount_root() -> Result<()> {
     if unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_RESIZE_FS, &blocks) } != 0 {
         return Err(io::Error::last_os_error()).context("cannot grow the root filesystem");
     }
-    // The new inode tables are zeros already, and idle clones must not write them again. This comes
-    // after the resize, which would otherwise write them all at once.
-    Ok(mount::mount_remount("/root", MountFlags::empty(), c"noinit_itable")?)
+    // This comes after the resize, which would otherwise write all the new inode tables at once.
+    Ok(mount::mount_remount("/root", MountFlags::empty(), EXT4_OPTIONS)?)
 }
 
 fn enter_root() -> Result<()> {

@@ -1,6 +1,6 @@
 //! Takes calls from the node, one per stream, and hands each to its module.
 
-use crate::{Machine, files, process};
+use crate::{Machine, compare, files, process};
 use coppice_link::{Link, Stream};
 use coppice_proto::{
     Code, Fault, framing,
@@ -24,6 +24,14 @@ async fn answer(request: Request, mut stream: Stream, machine: &Rc<Machine>) -> 
     let result = match request.call {
         Some(Call::Identify(identity)) => machine.identity.borrow_mut().take_on(identity, processes),
         Some(Call::Sync(_)) => return files::sync(stream),
+        Some(Call::Quiesce(_)) => {
+            // SAFETY: a bare system call. From PID 1, -1 means every other process.
+            unsafe { libc::kill(-1, libc::SIGSTOP) };
+            return files::sync(stream);
+        }
+        Some(Call::Compare(request)) => {
+            return files::on_a_thread(stream, move |stream| compare::slots(&request.path, stream));
+        }
         Some(Call::Start(start)) => process::start(machine, start, &mut stream).await,
         Some(Call::Read(read)) => process::read(machine, read, &mut stream).await,
         Some(Call::Stdin(stdin)) => process::write_stdin(processes, stdin, &mut stream).await,

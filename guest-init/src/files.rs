@@ -41,7 +41,7 @@ pub fn sync(stream: Stream) -> io::Result<()> {
     })
 }
 
-fn on_a_thread(
+pub fn on_a_thread(
     mut stream: Stream,
     job: impl FnOnce(&mut Stream) -> Result<(), Fault> + Send + 'static,
 ) -> io::Result<()> {

@@ -1,6 +1,6 @@
 //! What makes a restored guest itself: the time, fresh entropy, its name and its environment.
 
-use crate::{calls::failed, process};
+use crate::{calls::failed, process, volumes};
 use coppice_proto::{Fault, guest};
 use rustix::time::{ClockId, Timespec};
 use std::{
@@ -34,6 +34,8 @@ pub struct Identity {
     user: String,
     env: BTreeMap<String, String>,
     authority: String,
+    /// How many of the volume slots have been mounted.
+    mounted: usize,
 }
 
 impl Identity {
@@ -55,6 +57,10 @@ impl Identity {
                 Ok(()) => self.authority = new.authority,
                 Err(error) => eprintln!("guest-init: cannot add the gate's authority to {BUNDLE}: {error}"),
             }
+        }
+        for (slot, mount) in new.volumes.iter().enumerate().skip(self.mounted) {
+            volumes::mount_for(&new.user, slot, mount)?;
+            self.mounted += 1;
         }
         (self.timeline, self.user, self.env) = (timeline, new.user, new.env);
         Ok(())
@@ -94,7 +100,10 @@ fn reseed(entropy: &[u8]) -> io::Result<()> {
 
 fn trust(authority: &str) -> io::Result<()> {
     fs::create_dir_all("/etc/ssl/certs")?;
-    File::options().create(true).append(true).open(BUNDLE)?.write_all(authority.as_bytes())?;
+    // A guest that was booted from a snapshot's disk has it already.
+    if !fs::read_to_string(BUNDLE).is_ok_and(|bundle| bundle.contains(authority)) {
+        File::options().create(true).append(true).open(BUNDLE)?.write_all(authority.as_bytes())?;
+    }
     fs::create_dir_all(LOCAL_CERTIFICATES)?;
     fs::write(format!("{LOCAL_CERTIFICATES}/coppice-gate.crt"), authority)
 }

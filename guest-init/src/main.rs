@@ -6,12 +6,14 @@
 mod boot;
 mod calls;
 mod channel;
+mod compare;
 mod files;
 mod identity;
 mod modules;
 mod net;
 mod process;
 mod users;
+mod volumes;
 
 use std::{cell::RefCell, process::ExitCode, rc::Rc};
 

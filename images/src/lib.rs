@@ -13,7 +13,9 @@ pub use kernel::Kernel;
 use apt::Apt;
 use std::{
     fs, io,
+    os::fd::AsRawFd,
     path::{Path, PathBuf},
+    process::Command,
 };
 
 /// The programs that the recipes run, each with its Debian package.
@@ -63,6 +65,19 @@ impl Disk {
             path,
         })
     }
+}
+
+/// An ext4 image with nothing in it, as an unnamed sparse file in `folder`.
+pub fn empty_filesystem(folder: &Path, bytes: u64) -> Result<fs::File> {
+    let file = tempfile::tempfile_in(folder)?;
+    file.set_len(bytes)?;
+    // The inode tables and the journal are zeros already. A small journal keeps stale data from being stored.
+    let mut command = Command::new("mke2fs");
+    command.args(["-qF", "-t", "ext4", "-b", "4096", "-i", "16384", "-m", "0", "-O", "^resize_inode"]);
+    command.args(["-E", "lazy_itable_init=1,lazy_journal_init=1,root_owner=0:0", "-J"]);
+    command.arg(format!("size={}", (bytes >> 27).clamp(4, 64)));
+    cache::run("mke2fs", command.arg(format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())))?;
+    Ok(file)
 }
 
 pub struct Template {

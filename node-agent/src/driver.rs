@@ -1,10 +1,13 @@
 //! One task for each sandbox. It owns the VM and runs accepted requests one at a time.
 
 use crate::{
-    Result, failed, guest, host,
+    Result,
+    attached::{Attached, Source},
+    claim::Claim,
+    failed, guest, host,
     lifecycle::{self, Action, Verdict},
     log::Log,
-    machine::{Attached, Claim, Machine},
+    machine::{FLUSH_WAIT, Keep, Machine},
     node::Runtime,
     record,
 };
@@ -12,7 +15,6 @@ use coppice_gate::Gate;
 use coppice_link::Link;
 use coppice_proto::{
     Code, Fault, Id,
-    guest::{Empty, Identity, request::Call},
     node::{Captured, Record, SnapshotKey, Spec, State, Status},
 };
 use std::{
@@ -29,11 +31,24 @@ const QUEUE: usize = 256;
 const SYNC_WAIT: Duration = Duration::from_secs(2);
 
 pub enum Request {
-    Start(SnapshotKey),
-    Snapshot(Id),
+    Start {
+        from: SnapshotKey,
+        cold_boot: bool,
+    },
+    Snapshot {
+        id: Id,
+        disk_only: bool,
+    },
     Pause(Id),
-    Resume,
-    Rewind(SnapshotKey),
+    Resume {
+        cold_boot: bool,
+    },
+    Rewind {
+        to: SnapshotKey,
+        cold_boot: bool,
+    },
+    /// Captures a running sandbox's disks for the node's own use, and leaves its head as it is.
+    Peek(Id),
     /// Does nothing, and so tells whether a call would be taken once all before it is done.
     Call,
 }
@@ -130,7 +145,13 @@ impl Driver {
 
     async fn run(mut self, mut queue: mpsc::Receiver<Job>, delete: CancellationToken, left: Option<Claim>) {
         delete.run_until_cancelled(self.serve(&mut queue, left)).await;
-        // The record goes first: without it, the next agent would release the rest.
+        if self.writes_back()
+            && let Some(machine) = &mut self.machine
+            && let Err(fault) = machine.save_volumes().await
+        {
+            tracing::error!("cannot save the volumes of sandbox {}: {fault}", self.spec.id);
+        }
+        // The record goes next: without it, the next agent would release the rest.
         let _ = fs::remove_file(self.folder.join("record"));
         if let Some(machine) = self.machine.take() {
             machine.release().await;
@@ -161,11 +182,11 @@ impl Driver {
 
     async fn handle(&mut self, request: Request) -> Result<Captured> {
         let action = match request {
-            Request::Start(_) => Action::Start,
-            Request::Snapshot(_) => Action::Snapshot,
+            Request::Start { .. } => Action::Start,
+            Request::Snapshot { .. } | Request::Peek(_) => Action::Snapshot,
             Request::Pause(_) => Action::Pause,
-            Request::Resume => Action::Resume,
-            Request::Rewind(_) => Action::Rewind,
+            Request::Resume { .. } => Action::Resume,
+            Request::Rewind { .. } => Action::Rewind,
             Request::Call => Action::Call,
         };
         let (state, parent) = (self.status.state(), self.status.head.clone());
@@ -188,27 +209,48 @@ impl Driver {
     async fn perform(&mut self, request: Request, next: State) -> Result<()> {
         let generation = self.status.generation;
         match request {
-            Request::Start(from) => self.restore(from, generation, next).await,
-            Request::Resume => {
-                self.restore(self.status.head.clone().unwrap_or_default(), generation, next).await
+            Request::Start { from, cold_boot } => self.restore(from, cold_boot, generation, next).await,
+            // A boot ends the processes, so their handles must not work afterwards.
+            Request::Resume { cold_boot } => {
+                let head = self.status.head.clone().unwrap_or_default();
+                self.restore(head, cold_boot, generation + u64::from(cold_boot), next).await
             }
-            Request::Rewind(to) => self.restore(to, generation + 1, next).await,
-            Request::Snapshot(id) | Request::Pause(id) => self.snapshot(id, next).await,
+            Request::Rewind { to, cold_boot } => self.restore(to, cold_boot, generation + 1, next).await,
+            Request::Snapshot { id, disk_only } => self.snapshot(self.key(&id), disk_only).await,
+            Request::Pause(id) => self.pause(self.key(&id)).await,
+            Request::Peek(id) => {
+                let key = self.key(&id);
+                self.running()?.capture_disks(&key, Keep::Briefly).await
+            }
             Request::Call => Ok(()),
         }
     }
 
     /// Replaces the VM, if there is one, with one from `snapshot`. The old one is only frozen until
     /// the new one is ready and on record, so that a failure loses nothing.
-    async fn restore(&mut self, snapshot: SnapshotKey, generation: u64, next: State) -> Result<()> {
+    async fn restore(
+        &mut self,
+        snapshot: SnapshotKey,
+        cold_boot: bool,
+        generation: u64,
+        next: State,
+    ) -> Result<()> {
         if self.machine.is_none() && !host::has_room_for(0) {
             return Err(Code::Overloaded.because("the node is out of memory; pause or remove a sandbox"));
         }
-        let attached = Attached::to(&self.runtime, &snapshot, self.spec.shape.unwrap_or_default()).await?;
+        let attached =
+            Attached::to(&self.runtime, Source::for_sandbox(&self.spec, snapshot.clone(), cold_boot)).await?;
+        attached.check_fit()?;
+        let how = match (attached.boots(), attached.synced()) {
+            (false, _) => "running from",
+            (true, true) => "booted from the disk of",
+            (true, false) => "booted, as after a power cut, from the disk of",
+        };
         self.machine.iter_mut().for_each(Machine::freeze);
         let replaced = async {
-            let machine =
-                attached.start(&self.log, Some(self.gate.clone()), &self.identity(generation)).await?;
+            let machine = attached
+                .start(&self.log, Some(self.gate.clone()), &self.runtime.identity(&self.spec, generation))
+                .await?;
             let status = Status {
                 state: next.into(),
                 generation,
@@ -221,7 +263,7 @@ impl Driver {
         match replaced.await {
             Ok((status, machine)) => {
                 self.machine = Some(machine);
-                self.log.event(format!("running from snapshot {}, generation {generation}", snapshot.id));
+                self.log.event(format!("{how} snapshot {}, generation {generation}", snapshot.id));
                 self.publish(status);
                 Ok(())
             }
@@ -232,25 +274,43 @@ impl Driver {
         }
     }
 
-    /// The guest goes on afterwards, unless this is a pause and the snapshot has become durable.
-    async fn snapshot(&mut self, id: Id, next: State) -> Result<()> {
-        let snapshot = SnapshotKey { scope: self.spec.team.clone(), id: id.to_string() };
-        let status = Status { state: next.into(), head: Some(snapshot.clone()), ..self.status.clone() };
-        let machine =
-            self.machine.as_mut().ok_or_else(|| Code::Internal.because("a running sandbox has no VM"))?;
-        if next == State::Running {
-            let (captured, vm) = (machine.capture(&snapshot, false).await, machine.id().clone());
-            let resumed = self.resume_guest().await;
-            captured.and(resumed)?;
-            self.log.event(format!("took snapshot {id}"));
-            let status = self.save(status, Some(vm)).await?;
-            self.publish(status);
-            return Ok(());
-        }
+    fn key(&self, id: &Id) -> SnapshotKey {
+        SnapshotKey { scope: self.spec.team.clone(), id: id.to_string() }
+    }
 
-        let sync = async { guest::command(&machine.link()?, Call::Sync(Empty {})).await.ok() };
-        let synced = tokio::time::timeout(SYNC_WAIT, sync).await == Ok(Some(()));
-        let (captured, pager) = (machine.capture(&snapshot, synced).await, machine.pager().clone());
+    fn running(&mut self) -> Result<&mut Machine> {
+        self.machine.as_mut().ok_or_else(|| Code::Internal.because("a running sandbox has no VM"))
+    }
+
+    /// Whether its captures become a volume's content, which has no RAM to hold unflushed writes.
+    fn writes_back(&self) -> bool {
+        self.spec.volumes.iter().any(|mount| mount.write_back)
+    }
+
+    async fn snapshot(&mut self, snapshot: SnapshotKey, disk_only: bool) -> Result<()> {
+        let (writes_back, machine) = (self.writes_back(), self.running()?);
+        let vm = machine.id().clone();
+        if disk_only {
+            machine.capture_disks(&snapshot, Keep::UntilRemoved).await?;
+        } else {
+            let synced = writes_back && machine.sync(FLUSH_WAIT).await;
+            let captured = machine.capture(&snapshot, synced, Keep::UntilRemoved).await;
+            captured.and(self.resume_guest().await)?;
+        }
+        self.log.event(format!("took snapshot {}", snapshot.id));
+        let status = self.save(Status { head: Some(snapshot), ..self.status.clone() }, Some(vm)).await?;
+        self.publish(status);
+        Ok(())
+    }
+
+    /// The guest goes on afterwards, unless the snapshot has become durable.
+    async fn pause(&mut self, snapshot: SnapshotKey) -> Result<()> {
+        let status =
+            Status { state: State::Paused.into(), head: Some(snapshot.clone()), ..self.status.clone() };
+        let (patience, machine) = (if self.writes_back() { FLUSH_WAIT } else { SYNC_WAIT }, self.running()?);
+        let synced = machine.sync(patience).await;
+        let (captured, pager) =
+            (machine.capture(&snapshot, synced, Keep::UntilRemoved).await, machine.pager().clone());
         let parked = async {
             captured?;
             pager.persist(&snapshot).await?;
@@ -261,7 +321,7 @@ impl Driver {
                 if let Some(machine) = self.machine.take() {
                     machine.release().await;
                 }
-                self.log.event(format!("paused as snapshot {id}"));
+                self.log.event(format!("paused as snapshot {}", snapshot.id));
                 self.publish(status);
                 Ok(())
             }
@@ -298,8 +358,10 @@ impl Driver {
 
     /// Nothing waits for this, so a guest that does not answer holds up no snapshot.
     fn catch_up(&mut self) {
-        let (identity, link) =
-            (self.identity(self.status.generation), self.machine.as_ref().and_then(Machine::link));
+        let (identity, link) = (
+            self.runtime.identity(&self.spec, self.status.generation),
+            self.machine.as_ref().and_then(Machine::link),
+        );
         self.catching_up = link.map(|link| {
             AbortOnDropHandle::new(tokio::spawn(async move { guest::identify(&link, &identity).await }))
         });
@@ -348,12 +410,6 @@ impl Driver {
         self.status = status;
         self.publisher.send_replace((self.status.clone(), self.machine.as_ref().and_then(Machine::link)));
         let _ = self.runtime.changes.send(self.status.clone());
-    }
-
-    fn identity(&self, generation: u64) -> Identity {
-        let (Spec { id: hostname, env, user, .. }, authority) =
-            (self.spec.clone(), self.runtime.gate.authority.certificate().into());
-        Identity { hostname, generation, env, user, authority, ..Identity::default() }
     }
 
     fn refusal(&self, code: Code) -> Fault {

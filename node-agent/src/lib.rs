@@ -1,10 +1,13 @@
 //! The node agent: it runs this machine's sandboxes for the control plane.
 //!
 //! Three things are kept apart. [`lifecycle`] decides, with no I/O, whether a request is accepted.
-//! A [`driver`] task owns each sandbox and runs accepted requests one at a time. A [`machine`] is one
+//! A [`driver`] task owns each sandbox and runs accepted requests one at a time. A [`claim`] is one
 //! VM's resources, which can be adopted after a restart and released twice without harm.
 
+mod attached;
 mod boot;
+mod claim;
+mod diff;
 mod driver;
 mod guest;
 pub mod host;

@@ -1,10 +1,12 @@
 //! The node as a whole: what its drivers share, and taking over from an earlier agent.
 
 use crate::{
-    Result, boot,
+    Result,
+    attached::MODULES_PREFIX,
+    boot,
+    claim::Claim,
     driver::{Driver, Handle},
     failed, host,
-    machine::{Claim, MODULES_PREFIX},
     pager::Supervisor,
     process::Process,
     record,
@@ -14,7 +16,9 @@ use coppice_gate::{Gate, Secret};
 use coppice_images::{Cache, Disk, Kernel};
 use coppice_proto::{
     Code, Id,
+    guest::{self, Identity},
     node::{Record, SecretRequest, Shape, SnapshotKey, Spec, State, Status, control_client::ControlClient},
+    pager::Settings,
 };
 use parking_lot::Mutex;
 use std::{
@@ -42,15 +46,15 @@ pub enum VmmChoice {
 pub struct Config {
     /// For the node's own files.
     pub folder: PathBuf,
-    pub store: PathBuf,
-    /// It is run as `PROGRAM pager WORK STORE`.
+    pub store: Settings,
+    /// It is run as `PROGRAM pager WORK`.
     pub pager_program: PathBuf,
     pub vmm: VmmChoice,
     /// Default: upstream's release, downloaded into the cache.
     pub firecracker: Option<PathBuf>,
     pub cache: Cache,
     pub kernel: Kernel,
-    /// A root disk and a shape to boot at start, which proves that the VMM works.
+    /// A root disk and a shape to boot at start, which proves that the VMM works. Helper VMs have them too.
     pub probe: (Disk, Shape),
     pub gate: Arc<coppice_gate::Node>,
     pub control: Channel,
@@ -69,11 +73,21 @@ pub struct Runtime {
     pub changes: broadcast::Sender<Status>,
     pub starts: Arc<Semaphore>,
     pub booting: tokio::sync::Mutex<()>,
+    pub helper: (SnapshotKey, Shape),
+    pub diffs: Semaphore,
     /// Releases in progress.
     pub background: TaskTracker,
 }
 
 impl Runtime {
+    pub fn identity(&self, spec: &Spec, generation: u64) -> Identity {
+        let (Spec { id: hostname, env, user, volumes, .. }, authority) =
+            (spec.clone(), self.gate.authority.certificate().into());
+        let volumes =
+            volumes.into_iter().map(|it| guest::Mount { path: it.path, read_only: it.read_only }).collect();
+        Identity { hostname, generation, env, user, authority, volumes, ..Identity::default() }
+    }
+
     pub fn gate_for(&self, spec: &Spec) -> Result<Arc<Gate>> {
         let grant =
             serde_json::from_str(&spec.grant).map_err(failed(Code::InvalidGrant, "the sandbox's grant"))?;
@@ -209,7 +223,7 @@ async fn choose_vmm(
         }
     };
     let probe = async |vmm: Arc<dyn Vmm>| {
-        let runtime = runtime(config, pager, vmm)?;
+        let runtime = runtime(config, pager, disk, vmm)?;
         boot::prepare(&runtime, disk, config.probe.1).await.map(|_| runtime)
     };
     if choice != VmmChoice::Qemu {
@@ -238,7 +252,12 @@ fn find_firecracker(config: &Config) -> Result<Firecracker> {
     Firecracker::at(&program).map_err(|error| cannot(&error))
 }
 
-fn runtime(config: &Config, pager: &Arc<Supervisor>, vmm: Arc<dyn Vmm>) -> Result<Arc<Runtime>> {
+fn runtime(
+    config: &Config,
+    pager: &Arc<Supervisor>,
+    disk: &SnapshotKey,
+    vmm: Arc<dyn Vmm>,
+) -> Result<Arc<Runtime>> {
     let vms = config.folder.join("vms");
     fs::create_dir_all(&vms).map_err(failed(Code::StoreFailed, vms.display()))?;
     Ok(Arc::new(Runtime {
@@ -253,6 +272,8 @@ fn runtime(config: &Config, pager: &Arc<Supervisor>, vmm: Arc<dyn Vmm>) -> Resul
         changes: broadcast::Sender::new(CHANGES),
         starts: Semaphore::new(2 * host::cpus() as usize).into(),
         booting: Default::default(),
+        helper: (disk.clone(), config.probe.1),
+        diffs: Semaphore::new(host::cpus() as usize),
         background: TaskTracker::new(),
     }))
 }

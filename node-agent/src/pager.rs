@@ -1,15 +1,18 @@
 //! The agent's side of the pager: it finds the running one, or starts one.
 
-use crate::{Result, failed, process::Process};
+use crate::{Result, attached::MODULES_PREFIX, failed, process::Process};
 use coppice_images::Disk;
 use coppice_proto::{
     Code, MAX_MESSAGE, PUBLIC_SCOPE,
     node::SnapshotKey,
-    pager::{self, Empty, ImportRequest, pager_client::PagerClient},
+    pager::{self, Empty, ImportRequest, Settings, pager_client::PagerClient},
     socket,
 };
+use prost::Message;
+use rustix::fs::MemfdFlags;
 use std::{
     fs::{self, File},
+    os::{fd::AsRawFd, unix::fs::FileExt},
     path::PathBuf,
     process::{Command, Stdio},
     time::Duration,
@@ -28,6 +31,10 @@ pub fn key(snapshot: &SnapshotKey) -> pager::SnapshotKey {
     pager::SnapshotKey { scope: snapshot.scope.clone(), id: snapshot.id.clone() }
 }
 
+pub fn imported_id(disk: &Disk) -> String {
+    format!("disk{}", disk.digest)
+}
+
 impl Pager {
     pub fn client(&self) -> PagerClient<Channel> {
         self.client.clone()
@@ -35,11 +42,16 @@ impl Pager {
 
     /// Puts a filesystem image in the public scope, named by its content.
     pub async fn import(&self, disk: &Disk) -> Result<SnapshotKey> {
-        let snapshot = SnapshotKey { scope: PUBLIC_SCOPE.into(), id: format!("disk{}", disk.digest) };
+        let snapshot = SnapshotKey { scope: PUBLIC_SCOPE.into(), id: imported_id(disk) };
         self.client()
             .import(ImportRequest { snapshot: Some(key(&snapshot)), path: disk.path.display().to_string() })
             .await?;
         Ok(snapshot)
+    }
+
+    pub async fn import_as(&self, snapshot: &SnapshotKey, image: &File) -> Result<()> {
+        let path = format!("/proc/{}/fd/{}", std::process::id(), image.as_raw_fd());
+        Ok(self.client().import(ImportRequest { snapshot: Some(key(snapshot)), path }).await.map(drop)?)
     }
 
     pub async fn persist(&self, snapshot: &SnapshotKey) -> Result<u64> {
@@ -49,19 +61,26 @@ impl Pager {
     pub async fn status(&self) -> Result<pager::PagerStatus> {
         Ok(self.client().status(Empty {}).await?.into_inner())
     }
+
+    async fn stop(mut self) {
+        // It may close the connection before it answers, and it exits only once that is closed.
+        let _ = self.client.stop(Empty {}).await;
+        drop(self.client);
+        self.process.exited().await;
+    }
 }
 
 pub struct Supervisor {
-    /// It is run as `PROGRAM pager WORK STORE`.
+    /// It is run as `PROGRAM pager WORK`.
     program: PathBuf,
     work: PathBuf,
-    store: PathBuf,
+    settings: Settings,
     current: Mutex<Option<Pager>>,
 }
 
 impl Supervisor {
-    pub fn new(program: PathBuf, work: PathBuf, store: PathBuf) -> Supervisor {
-        Supervisor { program, work, store, current: Mutex::default() }
+    pub fn new(program: PathBuf, work: PathBuf, settings: Settings) -> Supervisor {
+        Supervisor { program, work, settings, current: Mutex::default() }
     }
 
     /// A live pager.
@@ -71,7 +90,9 @@ impl Supervisor {
             return Ok(pager.clone());
         }
         let pager = match self.connect().await {
-            Some(pager) if coppice_store::pager::is_mounted(&self.work) => pager,
+            Some(pager) if coppice_store::pager::is_mounted(&self.work) => {
+                self.keep_or_replace(pager).await?
+            }
             Some(Pager { process: Process { pid, .. }, .. }) => {
                 return Err(Code::StoreFailed.because(format!(
                     "the last server's pager is in another mount namespace; start with `nsenter --mount --target {pid}`, or kill {pid} and lose the running sandboxes"
@@ -83,12 +104,24 @@ impl Supervisor {
     }
 
     pub async fn stop(&self) {
-        if let Some(Pager { process, mut client }) = self.current.lock().await.take() {
-            // It may close the connection before it answers, and it exits only once that is closed.
-            let _ = client.stop(Empty {}).await;
-            drop(client);
-            process.exited().await;
+        if let Some(pager) = self.current.lock().await.take() {
+            pager.stop().await;
         }
+    }
+
+    /// For a pager that an earlier agent left.
+    async fn keep_or_replace(&self, pager: Pager) -> Result<Pager> {
+        let status = pager.status().await?;
+        if status.settings_digest == coppice_store::pager::settings_digest(&self.settings) {
+            return Ok(pager);
+        }
+        if status.machines.iter().any(|name| !name.starts_with(MODULES_PREFIX)) {
+            return Err(Code::StoreFailed.because(
+                "sandboxes were left running with other [store] settings; start with those and stop with Ctrl-C, then change them",
+            ));
+        }
+        pager.stop().await;
+        self.start().await
     }
 
     async fn connect(&self) -> Option<Pager> {
@@ -103,8 +136,11 @@ impl Supervisor {
         let spawn = || {
             fs::create_dir_all(&self.work)?;
             let mut command = Command::new(&self.program);
-            command.arg("pager").args([&self.work, &self.store]).current_dir("/");
-            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?);
+            // They hold the master key, so they stay off the command line and the disk.
+            let settings = File::from(rustix::fs::memfd_create("settings", MemfdFlags::CLOEXEC)?);
+            settings.write_all_at(&self.settings.encode_to_vec(), 0)?;
+            command.arg("pager").arg(&self.work).current_dir("/");
+            command.stdin(settings).stdout(Stdio::null()).stderr(File::create(&log)?);
             Process::spawn(command)
         };
         let process = spawn().map_err(failed(Code::StoreFailed, "cannot start the pager"))?;
@@ -114,10 +150,9 @@ impl Supervisor {
             }
             if tokio::time::timeout(Duration::from_millis(5), process.exited()).await.is_ok() {
                 let complaint = fs::read_to_string(&log).unwrap_or_default();
-                return Err(Code::StoreFailed.because(format!(
-                    "the pager did not start (try `coppice doctor`): {}",
-                    complaint.trim()
-                )));
+                let complaint =
+                    complaint.lines().next_back().unwrap_or_default().trim_start_matches("coppice: ");
+                return Err(Code::StoreFailed.because(format!("the pager did not start: {complaint}")));
             }
         }
     }

@@ -3,13 +3,14 @@
 use crate::{
     Node, boot,
     driver::{Handle, Request as Ask},
-    failed, guest, host,
+    failed, guest, host, pager,
 };
 use coppice_link::Stream;
 use coppice_proto::{
-    Code, Fault,
+    Code, Fault, api,
     guest::{Reply, request::Call},
     node::{self, call_input::Kind, *},
+    pager as wire,
 };
 use futures_util::{StreamExt, stream::BoxStream};
 use std::time::Duration;
@@ -29,18 +30,30 @@ fn status_of(captured: Captured) -> Response<Status> {
     Response::new(captured.status.unwrap_or_default())
 }
 
+impl Node {
+    fn check_shape(&self, shape: Shape) -> Result<(), Fault> {
+        let most =
+            self.runtime.vmm.max_memory().min(host::memory("MemTotal").saturating_sub(host::MEMORY_RESERVE));
+        if shape.memory_bytes > most {
+            return Err(Code::InvalidArgument
+                .because(format!("this node runs sandboxes of at most {} MiB of memory", most >> 20)));
+        }
+        Ok(())
+    }
+
+    /// For work on the whole store, which is better refused than left waiting.
+    async fn reachable_store(&self) -> Result<pager::Pager, Fault> {
+        let pager = self.runtime.pager.get().await?;
+        pager.status().await?.outage.map_or(Ok(pager), |outage| Err(Code::Unavailable.because(outage)))
+    }
+}
+
 #[tonic::async_trait]
 impl node::node_server::Node for Node {
     async fn prepare(&self, request: Request<PrepareRequest>) -> Answer<SnapshotKey> {
         let request = request.into_inner();
         let shape = request.shape.unwrap_or_default();
-        let most =
-            self.runtime.vmm.max_memory().min(host::memory("MemTotal").saturating_sub(host::MEMORY_RESERVE));
-        if shape.memory_bytes > most {
-            return Err(Code::InvalidArgument
-                .because(format!("this node runs sandboxes of at most {} MiB of memory", most >> 20))
-                .into());
-        }
+        self.check_shape(shape)?;
         Ok(Response::new(boot::prepare(&self.runtime, &request.disk.unwrap_or_default(), shape).await?))
     }
 
@@ -48,7 +61,9 @@ impl node::node_server::Node for Node {
         let request = request.into_inner();
         let spec = request.spec.unwrap_or_default();
         let status = Status { id: spec.id.clone(), generation: 1, ..Status::default() };
-        Ok(status_of(self.add(spec, status, None)?.ask(Ask::Start(request.from.unwrap_or_default())).await?))
+        self.check_shape(spec.shape.unwrap_or_default())?;
+        let start = Ask::Start { from: request.from.unwrap_or_default(), cold_boot: request.cold_boot };
+        Ok(status_of(self.add(spec, status, None)?.ask(start).await?))
     }
 
     async fn assign(&self, request: Request<Record>) -> Answer<Status> {
@@ -60,7 +75,8 @@ impl node::node_server::Node for Node {
 
     async fn snapshot(&self, request: Request<SnapshotRequest>) -> Answer<Captured> {
         let request = request.get_ref();
-        Ok(Response::new(self.driver(&request.sandbox)?.ask(Ask::Snapshot(request.snapshot.parse()?)).await?))
+        let snapshot = Ask::Snapshot { id: request.snapshot.parse()?, disk_only: request.disk_only };
+        Ok(Response::new(self.driver(&request.sandbox)?.ask(snapshot).await?))
     }
 
     async fn pause(&self, request: Request<SnapshotRequest>) -> Answer<Captured> {
@@ -68,13 +84,16 @@ impl node::node_server::Node for Node {
         Ok(Response::new(self.driver(&request.sandbox)?.ask(Ask::Pause(request.snapshot.parse()?)).await?))
     }
 
-    async fn resume(&self, request: Request<SandboxId>) -> Answer<Status> {
-        Ok(status_of(self.driver(&request.get_ref().id)?.ask(Ask::Resume).await?))
+    async fn resume(&self, request: Request<ResumeRequest>) -> Answer<Status> {
+        let ResumeRequest { sandbox, cold_boot } = request.into_inner();
+        Ok(status_of(self.driver(&sandbox)?.ask(Ask::Resume { cold_boot }).await?))
     }
 
     async fn rewind(&self, request: Request<RewindRequest>) -> Answer<Status> {
-        let request = request.into_inner();
-        Ok(status_of(self.driver(&request.sandbox)?.ask(Ask::Rewind(request.to.unwrap_or_default())).await?))
+        let RewindRequest { sandbox, to, cold_boot } = request.into_inner();
+        Ok(status_of(
+            self.driver(&sandbox)?.ask(Ask::Rewind { to: to.unwrap_or_default(), cold_boot }).await?,
+        ))
     }
 
     async fn delete(&self, request: Request<SandboxId>) -> Answer<Empty> {
@@ -142,8 +161,46 @@ impl node::node_server::Node for Node {
     }
 
     async fn info(&self, _: Request<Empty>) -> Answer<NodeInfo> {
-        let fuse_requests = self.runtime.pager.get().await?.status().await?.fuse_requests;
-        Ok(Response::new(NodeInfo { platform: Some(self.vmm().clone()), fuse_requests }))
+        let wire::PagerStatus { fuse_requests, outage, .. } =
+            self.runtime.pager.get().await?.status().await?;
+        Ok(Response::new(NodeInfo {
+            platform: Some(self.vmm().clone()),
+            fuse_requests,
+            store_outage: outage,
+        }))
+    }
+
+    async fn diff(&self, request: Request<DiffRequest>) -> Answer<api::DiffResult> {
+        Ok(Response::new(self.compare(request.into_inner()).await?))
+    }
+
+    async fn format_volume(&self, request: Request<FormatRequest>) -> Answer<Empty> {
+        let (FormatRequest { volume, bytes }, folder) = (request.into_inner(), self.runtime.folder.clone());
+        let image =
+            tokio::task::spawn_blocking(move || coppice_images::empty_filesystem(&folder, bytes)).await;
+        let image = image.map_err(|panic| Code::Internal.because(panic))?;
+        let image = image.map_err(failed(Code::StoreFailed, "cannot format the volume"))?;
+        self.runtime.pager.get().await?.import_as(&volume.unwrap_or_default(), &image).await?;
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn collect_store(&self, request: Request<CollectRequest>) -> Answer<api::Collection> {
+        let CollectRequest { forget, templates } = request.into_inner();
+        let mut keep_public = vec![pager::imported_id(&self.runtime.kernel.modules)];
+        for disk in templates.iter().chain([&self.runtime.helper.0]) {
+            keep_public.extend([disk.id.clone(), boot::prefix(&self.runtime, disk)]);
+        }
+        let request = wire::CollectRequest { forget: forget.iter().map(pager::key).collect(), keep_public };
+        self.reachable_store().await?.client().collect(request).await
+    }
+
+    async fn store_stats(&self, request: Request<Team>) -> Answer<api::StoreStats> {
+        self.reachable_store().await?.client().stats(wire::Scope { scope: request.into_inner().id }).await
+    }
+
+    async fn verify_store(&self, request: Request<VerifyRequest>) -> Answer<api::Verification> {
+        let VerifyRequest { team, expected } = request.into_inner();
+        self.reachable_store().await?.client().verify(wire::VerifyRequest { scope: team, expected }).await
     }
 }
 

@@ -43,6 +43,7 @@ codes! {
     SnapshotNotFound = "snapshot_not_found", 404, false;
     TemplateNotFound = "template_not_found", 404, false;
     SecretNotFound = "secret_not_found", 404, false;
+    VolumeNotFound = "volume_not_found", 404, false;
     ProcessNotFound = "process_not_found", 404, false;
     FileNotFound = "file_not_found", 404, false;
     MethodNotAllowed = "method_not_allowed", 405, false;
@@ -54,6 +55,7 @@ codes! {
     SandboxFailed = "sandbox_failed", 409, false;
     GenerationChanged = "generation_changed", 409, false;
     SnapshotInUse = "snapshot_in_use", 409, false;
+    VolumeInUse = "volume_in_use", 409, false;
     SnapshotIncompatible = "snapshot_incompatible", 409, false;
     StdinClosed = "stdin_closed", 409, false;
     DiskFull = "disk_full", 409, false;

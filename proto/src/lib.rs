@@ -11,12 +11,15 @@ pub mod socket;
 pub use fault::{Code, Fault};
 pub use generated::guest::v1 as guest;
 #[cfg(feature = "host")]
-pub use generated::{node::v1 as node, pager::v1 as pager, v1 as api};
+pub use generated::{node::v1 as node, pager::v1 as pager, store::v1 as store, v1 as api};
 #[cfg(feature = "host")]
 pub use id::Id;
 
 /// The scope of what every team may read: stock templates and their booted snapshots.
 pub const PUBLIC_SCOPE: &str = "public";
+
+/// How many volumes a sandbox can have.
+pub const MAX_VOLUMES: usize = 4;
 
 /// The largest message of the public API, and so the limit for those that carry it further.
 pub const MAX_MESSAGE: usize = 16 << 20;
@@ -42,6 +45,12 @@ mod generated {
     pub mod pager {
         pub mod v1 {
             include!(concat!(env!("OUT_DIR"), "/coppice.pager.v1.rs"));
+        }
+    }
+    #[cfg(feature = "host")]
+    pub mod store {
+        pub mod v1 {
+            include!(concat!(env!("OUT_DIR"), "/coppice.store.v1.rs"));
         }
     }
     #[cfg(feature = "host")]

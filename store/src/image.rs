@@ -1,52 +1,30 @@
 //! An immutable RAM or disk image, which is readable before it has been stored.
 
-use crate::{Chunks, PAGE, Result, chunks::Writer, map::PageMap};
+use crate::{
+    Overlay, PAGE, Result, Store,
+    cache::Pending,
+    format::node::Chunk,
+    map::{self, Draft, Kind, PageMap},
+    overlay::part,
+    writer::Writer,
+};
+use bytes::Bytes;
+use coppice_proto::Id;
+use futures_util::future::try_join_all;
 use parking_lot::RwLock;
-use rangemap::RangeSet;
-use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, sync::Arc};
+use rangemap::RangeMap;
+use std::{ops::Range, sync::Arc};
 
-/// Some pages of an image, each at its own offset in a sparse file.
-pub struct Overlay {
-    file: File,
-    pages: RangeSet<u64>,
-}
-
-impl Overlay {
-    pub fn new(file: File, pages: impl IntoIterator<Item = Range<u64>>) -> Overlay {
-        Overlay { file, pages: pages.into_iter().filter(|run| !run.is_empty()).collect() }
-    }
-
-    pub(crate) fn runs(&self) -> impl Iterator<Item = Range<u64>> {
-        self.pages.iter().cloned()
-    }
-
-    pub(crate) fn read_own(&self, first: u64, buffer: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(buffer, first * PAGE as u64)
-    }
-
-    /// Reads its own pages, and the others from `below`.
-    pub(crate) fn read(&self, below: &Image, first: u64, buffer: &mut [u8]) -> Result<()> {
-        let wanted = first..first + (buffer.len() / PAGE) as u64;
-        let bytes = |run: &Range<u64>| (run.start - first) as usize * PAGE..(run.end - first) as usize * PAGE;
-        for run in
-            self.pages.overlapping(&wanted).map(|run| run.start.max(wanted.start)..run.end.min(wanted.end))
-        {
-            self.read_own(run.start, &mut buffer[bytes(&run)])?;
-        }
-        self.pages.gaps(&wanted).try_for_each(|gap| below.read(gap.start, &mut buffer[bytes(&gap)]))
-    }
-
-    pub(crate) fn write(&mut self, first: u64, pages: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(pages, first * PAGE as u64)?;
-        self.pages.insert(first..first + (pages.len() / PAGE) as u64);
-        Ok(())
-    }
+struct Capture {
+    overlay: Overlay,
+    below: Image,
+    _pending: Pending,
 }
 
 #[derive(Clone)]
 enum Form {
-    Stored { chunks: Arc<Chunks>, scope: Arc<str>, map: Arc<PageMap> },
-    Captured { overlay: Arc<Overlay>, below: Image },
+    Stored(Arc<PageMap>),
+    Captured(Arc<Capture>),
 }
 
 /// Once a captured image is stored, all its handles read from the store and its file is freed.
@@ -54,60 +32,100 @@ enum Form {
 pub struct Image(Arc<RwLock<Form>>);
 
 impl Image {
-    pub(crate) fn stored(chunks: &Arc<Chunks>, scope: &str, map: PageMap) -> Image {
-        Image(Arc::new(RwLock::new(Form::Stored {
-            chunks: chunks.clone(),
-            scope: scope.into(),
-            map: map.into(),
-        })))
+    pub(crate) fn stored(store: &Arc<Store>, scope: &Id, root: Bytes) -> Image {
+        Image(Arc::new(Form::Stored(PageMap::new(store, scope, root)).into()))
+    }
+
+    pub fn zeros(store: &Arc<Store>, scope: &Id) -> Image {
+        Image::stored(store, scope, Bytes::new())
     }
 
     pub fn under(&self, overlay: Overlay) -> Image {
-        Image(Arc::new(RwLock::new(Form::Captured { overlay: overlay.into(), below: self.clone() })))
+        if overlay.pages.is_empty() {
+            return self.clone();
+        }
+        let _pending = self.layers().1.store.cache.hold(overlay.bytes());
+        Image(Arc::new(Form::Captured(Capture { overlay, below: self.clone(), _pending }.into()).into()))
     }
 
-    /// Fills `buffer` with whole pages, from page `first` on.
-    pub(crate) fn read(&self, first: u64, buffer: &mut [u8]) -> Result<()> {
-        match self.form() {
-            Form::Stored { chunks, scope, map } => map.read(&chunks, &scope, first, buffer),
-            Form::Captured { overlay, below } => overlay.read(&below, first, buffer),
+    pub(crate) fn is(&self, other: &Image) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// The captures that are not yet stored, newest first, and the map below them.
+    fn layers(&self) -> (Vec<Arc<Capture>>, Arc<PageMap>) {
+        let (mut captures, mut form) = (Vec::new(), self.0.read().clone());
+        loop {
+            match form {
+                Form::Stored(map) => return (captures, map),
+                Form::Captured(capture) => {
+                    form = capture.below.0.read().clone();
+                    captures.push(capture);
+                }
+            }
         }
     }
 
-    pub fn read_at(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
-        read_bytes(offset, length, |first, buffer| self.read(first, buffer))
+    pub(crate) fn backlog(&self) -> usize {
+        self.layers().0.len()
     }
 
-    /// Writes the pages that the store lacks. What lies below must be stored already.
-    pub(crate) fn write_map(&self, writer: &mut Writer<'_>) -> Result<PageMap> {
-        match self.form() {
-            Form::Stored { map, .. } => Ok(PageMap::clone(&map)),
-            Form::Captured { overlay, below } => below.write_map(writer)?.with(&overlay, writer),
+    /// Reads the `wanted` pages into a buffer of zeros that starts at page `first`.
+    pub(crate) async fn read(
+        &self,
+        mut wanted: Vec<Range<u64>>,
+        first: u64,
+        buffer: &mut [u8],
+    ) -> Result<()> {
+        let (captures, map) = self.layers();
+        for capture in captures {
+            wanted = capture.overlay.read(&wanted, first, buffer)?;
         }
+        for run in wanted {
+            map.read(run.start, part(buffer, first, &run)).await?;
+        }
+        Ok(())
     }
 
-    pub(crate) fn replace(&self, same_content: Image) {
-        *self.0.write() = same_content.form();
+    pub(crate) async fn read_pages(&self, pages: Range<u64>) -> Result<Vec<u8>> {
+        let mut buffer = vec![0; (pages.end - pages.start) as usize * PAGE];
+        self.read(vec![pages.clone()], pages.start, &mut buffer).await.map(|()| buffer)
     }
 
-    fn form(&self) -> Form {
-        self.0.read().clone()
+    pub async fn read_at(&self, offset: u64, length: usize) -> Result<Bytes> {
+        Ok(cut_to(self.read_pages(pages_of(offset, length)).await?, offset, length))
+    }
+
+    /// The stored chunks that these pages are in, or lie over.
+    pub(crate) async fn chunks_of(&self, runs: impl Iterator<Item = Range<u64>>) -> Result<Vec<Chunk>> {
+        let map = self.layers().1;
+        let extents = try_join_all(runs.map(|run| map.extents(run))).await?;
+        Ok(extents.iter().flatten().map(|extent| extent.chunk).collect())
+    }
+
+    /// Writes the pages that the store lacks.
+    pub(crate) async fn write(&self, kind: Kind, writer: &mut Writer) -> Result<Draft> {
+        let (captures, base) = self.layers();
+        let runs = captures.iter().rev().flat_map(|capture| capture.overlay.pages.iter());
+        let changed: RangeMap<_, _> = runs.map(|(run, has_data)| (run.clone(), *has_data)).collect();
+        map::update(&base, self, &changed, kind, writer).await
+    }
+
+    /// `map` has the same content. An image that is stored already may be another scope's, and stays as it is.
+    pub(crate) fn stored_as(&self, map: Arc<PageMap>) {
+        let mut form = self.0.write();
+        if matches!(*form, Form::Captured(_)) {
+            *form = Form::Stored(map);
+        }
     }
 }
 
-/// Reads any range of bytes through a reader of whole pages.
-pub(crate) fn read_bytes(
-    offset: u64,
-    length: usize,
-    read: impl FnOnce(u64, &mut [u8]) -> Result<()>,
-) -> Result<Vec<u8>> {
-    if length == 0 {
-        return Ok(Vec::new());
-    }
-    let skip = offset as usize % PAGE;
-    let mut bytes = vec![0; (skip + length).next_multiple_of(PAGE)];
-    read(offset / PAGE as u64, &mut bytes)?;
-    bytes.truncate(skip + length);
-    bytes.drain(..skip);
-    Ok(bytes)
+/// The pages that these bytes are in.
+pub(crate) fn pages_of(offset: u64, length: usize) -> Range<u64> {
+    offset / PAGE as u64..(offset + length as u64).div_ceil(PAGE as u64).max(offset / PAGE as u64 + 1)
+}
+
+/// Those bytes, from a buffer of their pages.
+pub(crate) fn cut_to(pages: Vec<u8>, offset: u64, length: usize) -> Bytes {
+    Bytes::from(pages).slice(offset as usize % PAGE..).slice(..length)
 }

@@ -1,18 +1,28 @@
-//! A snapshot: two images and some opaque state. It is committed by writing its manifest last.
+//! A snapshot: some images and some opaque state. It is committed by writing its manifest last.
 
 use crate::{
-    Chunks, Error, Image, Overlay, PAGE, Result,
-    map::{PageMap, digest},
+    Image, Overlay, PAGE, Result, Store, data_pages,
+    format::name,
+    map::{Kind, PageMap},
+    writer::Writer,
 };
 use bytes::Bytes;
-use coppice_proto::Id;
+use coppice_proto::{
+    Id,
+    store::{Manifest, Pages, Startup},
+};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, try_join},
+};
 use parking_lot::Mutex;
-use std::{fs::File, sync::Arc};
-
-const MAGIC: &[u8; 8] = b"CPSNAP01";
-const MANIFEST: usize = MAGIC.len() + 3 * 32;
-/// How many captures of one machine may wait to be stored. Reads walk through them all.
-const MAX_BACKLOG: usize = 16;
+use std::{
+    fs::File,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
@@ -20,117 +30,185 @@ pub struct Key {
     pub id: Id,
 }
 
-impl Key {
-    fn manifest(&self) -> String {
-        format!("{}/snapshots/{}", self.scope, self.id)
+#[derive(Clone)]
+pub struct Contents {
+    pub ram: Image,
+    pub disk: Image,
+    pub volumes: Vec<Image>,
+    pub state: Bytes,
+    pub startup: Option<Startup>,
+    /// Ids in the public scope.
+    pub needs: Vec<String>,
+}
+
+impl Contents {
+    pub fn of_disk(store: &Arc<Store>, scope: &Id, disk: Image) -> Contents {
+        let (volumes, state, startup, needs) = Default::default();
+        Contents { ram: Image::zeros(store, scope), disk, volumes, state, startup, needs }
+    }
+
+    fn images(&self) -> impl Iterator<Item = (&Image, Kind)> {
+        let disks = [&self.disk].into_iter().chain(&self.volumes);
+        [(&self.ram, Kind::Ram)].into_iter().chain(disks.map(|disk| (disk, Kind::Disk)))
     }
 }
 
 pub struct Snapshot {
     pub key: Key,
-    pub ram: Image,
-    pub disk: Image,
-    pub state: Bytes,
-    chunks: Arc<Chunks>,
-    /// Dropped once this snapshot is durable, so that no chain outlives the backlog.
-    parent: Mutex<Option<Arc<Snapshot>>>,
+    pub contents: Contents,
+    store: Arc<Store>,
+    /// What is stored before it. Dropped once it is durable, so that no chain outlives the backlog.
+    after: Mutex<Vec<Arc<Snapshot>>>,
     /// What it added to the store, once it is durable. Locked for as long as it is being stored.
-    stored_bytes: Mutex<Option<u64>>,
+    stored_bytes: tokio::sync::Mutex<Option<u64>>,
+    /// Its pages are stored, since later snapshots inherit them, and its manifest is not.
+    forgotten: AtomicBool,
+    writing_manifest: tokio::sync::Mutex<()>,
 }
 
-impl Snapshot {
-    pub fn open(chunks: &Arc<Chunks>, key: Key) -> Result<Snapshot> {
-        let manifest =
-            chunks.objects.get(&key.manifest())?.ok_or_else(|| Error::NoSnapshot(key.id.to_string()))?;
-        let digests = manifest
-            .split_at_checked(MANIFEST)
-            .filter(|(body, checksum)| blake3::hash(body) == **checksum)
-            .and_then(|(body, _)| body.strip_prefix(MAGIC))
-            .ok_or_else(|| Error::Damaged(format!("manifest {} does not match its hash", key.manifest())))?;
-        let image = |root| {
-            Ok::<_, Error>(Image::stored(
-                chunks,
-                &key.scope,
-                PageMap::load(chunks, &key.scope, &digest(root))?,
-            ))
-        };
-        let (ram, disk, state) =
-            (image(digests)?, image(&digests[32..])?, chunks.get(&key.scope, &digest(&digests[64..]))?);
-        Ok(Snapshot {
-            key,
-            ram,
-            disk,
-            state,
-            chunks: chunks.clone(),
-            parent: None.into(),
-            stored_bytes: Some(0).into(),
-        })
+impl Store {
+    fn assemble(
+        self: &Arc<Self>,
+        key: Key,
+        contents: Contents,
+        after: Vec<Arc<Snapshot>>,
+        stored: Option<u64>,
+    ) -> Arc<Snapshot> {
+        let (forgotten, writing_manifest) = Default::default();
+        let (store, after, stored_bytes) = (self.clone(), after.into(), stored.into());
+        Arc::new(Snapshot { key, contents, store, after, stored_bytes, forgotten, writing_manifest })
+    }
+
+    pub(crate) fn held(&self, key: &Key) -> Option<Arc<Snapshot>> {
+        self.open.lock().get(key).and_then(Weak::upgrade)
+    }
+
+    /// The one that someone holds, or else the stored one.
+    pub async fn snapshot(self: &Arc<Self>, key: &Key) -> Result<Arc<Snapshot>> {
+        loop {
+            let deletions = self.deletions.load(SeqCst);
+            if let Some(snapshot) = self.held(key) {
+                return Ok(snapshot);
+            }
+            let Manifest { ram, disks, state, startup, needs } = self.read_manifest(key).await?;
+            let image = |root| Image::stored(self, &key.scope, root);
+            let mut disks = disks.into_iter();
+            let (ram, disk) = (image(ram), image(disks.next().unwrap_or_default()));
+            let contents = Contents { ram, disk, volumes: disks.map(image).collect(), state, startup, needs };
+            let snapshot = self.assemble(key.clone(), contents, Vec::new(), Some(0));
+            let mut open = self.open.lock();
+            if self.deletions.load(SeqCst) == deletions
+                && open.get(key).is_none_or(|it| it.strong_count() == 0)
+            {
+                open.retain(|_, snapshot| snapshot.strong_count() > 0);
+                open.insert(key.clone(), Arc::downgrade(&snapshot));
+                return Ok(snapshot);
+            }
+        }
+    }
+
+    /// Makes a snapshot that is readable at once, and not yet stored. It takes the place of any with its key.
+    pub fn capture(
+        self: &Arc<Self>,
+        key: Key,
+        contents: Contents,
+        mut after: Vec<Arc<Snapshot>>,
+    ) -> Arc<Snapshot> {
+        let mut open = self.open.lock();
+        open.retain(|_, snapshot| snapshot.strong_count() > 0);
+        after.extend(open.get(&key).and_then(Weak::upgrade));
+        let snapshot = self.assemble(key.clone(), contents, after, None);
+        open.insert(key, Arc::downgrade(&snapshot));
+        snapshot
     }
 
     /// A snapshot of a disk image alone, not yet stored.
-    pub fn of_disk(chunks: &Arc<Chunks>, key: Key, file: File) -> Result<Snapshot> {
-        let empty = || Image::stored(chunks, &key.scope, PageMap::default());
-        let pages = 0..file.metadata()?.len() / PAGE as u64;
-        let (ram, disk) = (empty(), empty().under(Overlay::new(file, [pages])));
-        Ok(Snapshot {
-            key,
-            ram,
-            disk,
-            state: Bytes::new(),
-            chunks: chunks.clone(),
-            parent: None.into(),
-            stored_bytes: None.into(),
-        })
+    pub fn import(self: &Arc<Self>, key: Key, file: File) -> Result<Arc<Snapshot>> {
+        let pages = data_pages(&file, file.metadata()?.len() / PAGE as u64)?;
+        let disk = Image::zeros(self, &key.scope).under(Overlay::new(file, pages));
+        Ok(self.capture(key.clone(), Contents::of_disk(self, &key.scope, disk), Vec::new()))
     }
 
-    /// The next snapshot of a machine that was at this one. It is readable at once, and not yet stored.
-    pub fn child(
-        self: &Arc<Self>,
-        key: Key,
-        ram: Overlay,
-        disk: &crate::Disk,
-        state: Bytes,
-    ) -> Result<Snapshot> {
-        let (ram, disk, chunks) = (self.ram.under(ram), disk.seal()?, self.chunks.clone());
-        Ok(Snapshot {
-            key,
-            ram,
-            disk,
-            state,
-            chunks,
-            parent: Some(self.clone()).into(),
-            stored_bytes: None.into(),
-        })
+    /// Deletes its manifest, or sees that it gets none. Those who hold it can go on reading it.
+    pub(crate) async fn forget(&self, key: &Key) -> Result<()> {
+        if let Some(snapshot) = self.held(key) {
+            snapshot.forget();
+            // A volume's earlier versions, which it waits for, have the same key.
+            if snapshot.after.lock().iter().any(|earlier| earlier.key == *key) {
+                snapshot.persist().await?;
+            }
+            drop(snapshot.writing_manifest.lock().await);
+        }
+        self.objects.delete(&name::manifest(key)).await?;
+        self.deletions.fetch_add(1, SeqCst);
+        Ok(())
+    }
+}
+
+impl Snapshot {
+    pub(crate) fn forget(&self) {
+        self.forgotten.store(true, SeqCst);
     }
 
-    /// Stores it now if too many captures have piled up, whether the store is slow or was failing.
-    pub fn limit_backlog(self: &Arc<Self>) -> Result<()> {
-        let backlog = std::iter::successors(Some(self.clone()), |snapshot| snapshot.parent.lock().clone());
-        if backlog.count() > MAX_BACKLOG { self.persist().map(drop) } else { Ok(()) }
+    pub(crate) fn is_forgotten(&self) -> bool {
+        self.forgotten.load(SeqCst)
+    }
+
+    /// Brings its start-up pages into the cache.
+    pub async fn fetch_ahead(&self) -> Result<()> {
+        let Some(startup) = self.contents.startup.as_ref().filter(|_| self.store.objects.is_remote()) else {
+            return Ok(());
+        };
+        let fetch = async |image: &Image, pages: &[Pages]| {
+            let runs: Vec<_> = pages.iter().map(|run| run.start..run.end).collect();
+            self.store.fetch_ahead(&self.key.scope, &image.chunks_of(runs.into_iter()).await?).await
+        };
+        try_join(fetch(&self.contents.ram, &startup.ram), fetch(&self.contents.disk, &startup.disk))
+            .await
+            .map(drop)
     }
 
     /// Makes it durable, after all that it inherits, and returns the bytes that it added to the store.
-    /// After a failure it stays readable, and can be tried again.
-    pub fn persist(&self) -> Result<u64> {
-        let mut stored_bytes = self.stored_bytes.lock();
-        if let Some(bytes) = *stored_bytes {
-            return Ok(bytes);
+    /// That goes on if the caller stops waiting. After a failure it stays readable, and can be tried again.
+    pub fn persist(self: &Arc<Self>) -> BoxFuture<'static, Result<u64>> {
+        let snapshot = self.clone();
+        let task = tokio::spawn(async move {
+            let mut stored_bytes = snapshot.stored_bytes.lock().await;
+            if let Some(bytes) = *stored_bytes {
+                return Ok(bytes);
+            }
+            let after = snapshot.after.lock().clone();
+            for earlier in after {
+                earlier.persist().await?;
+            }
+            snapshot.store.load_index(&snapshot.key.scope).await;
+            let _turn = snapshot.store.writers.acquire().await;
+            // Hashing and compressing must not hold up the threads that answer page faults.
+            let (runtime, own) = (tokio::runtime::Handle::current(), snapshot.clone());
+            let bytes = tokio::task::spawn_blocking(move || runtime.block_on(own.write())).await??;
+            snapshot.after.lock().clear();
+            Ok(*stored_bytes.insert(bytes))
+        });
+        async { task.await? }.boxed()
+    }
+
+    async fn write(&self) -> Result<u64> {
+        let mut writer = Writer::new(&self.store, &self.key.scope, self.store.encrypts(&self.key.scope));
+        let mut drafts = Vec::new();
+        for (image, kind) in self.contents.images() {
+            drafts.push(image.write(kind, &mut writer).await?);
         }
-        let parent = self.parent.lock().clone();
-        parent.map(|parent| parent.persist()).transpose()?;
+        writer.commit().await?;
+        let maps: Vec<Arc<PageMap>> = drafts.into_iter().map(|draft| draft.finish(&writer)).collect();
+        let mut roots = maps.iter().map(|map| map.root.bytes.clone());
+        let Contents { state, startup, needs, .. } = self.contents.clone();
+        let manifest =
+            Manifest { ram: roots.next().unwrap_or_default(), disks: roots.collect(), state, startup, needs };
 
-        let scope = &self.key.scope;
-        let mut writer = self.chunks.writer(scope)?;
-        let (ram, disk) = (self.ram.write_map(&mut writer)?, self.disk.write_map(&mut writer)?);
-        let digests = [ram.save(&mut writer)?, disk.save(&mut writer)?, writer.put(&self.state)?];
-        let bytes = writer.commit()?;
-        let mut manifest = [MAGIC, digests.as_flattened()].concat();
-        manifest.extend(blake3::hash(&manifest).as_bytes());
-        self.chunks.objects.put(&self.key.manifest(), &manifest)?;
-
-        self.ram.replace(Image::stored(&self.chunks, scope, ram));
-        self.disk.replace(Image::stored(&self.chunks, scope, disk));
-        *self.parent.lock() = None;
-        Ok(*stored_bytes.insert(bytes))
+        let _writing = self.writing_manifest.lock().await;
+        let size =
+            if self.is_forgotten() { 0 } else { self.store.write_manifest(&self.key, &manifest).await? };
+        self.contents.images().zip(maps).for_each(|((image, _), map)| image.stored_as(map));
+        Ok(writer.stored_bytes + size)
     }
 }

@@ -1,14 +1,16 @@
-//! A real `coppice up`, its clients, and an upstream for its guests to reach. Everything here panics
+//! A real `coppice up`, its clients, an S3 server, and an upstream for its guests to reach. Everything here panics
 //! on failure, with what it saw.
 
+mod bucket;
 mod http;
 mod sandbox;
 mod server;
 mod upstream;
 
+pub use bucket::{Bucket, Exchange, Fate};
 pub use http::Reply;
 pub use sandbox::{Events, Sandbox};
-pub use server::{Ran, Server, coppice, processes_in, run, signal};
+pub use server::{Ran, Server, coppice, kill_if_alive, processes_in, run, signal};
 pub use upstream::{TOKEN, Upstream, pattern};
 
 use std::{

@@ -1,6 +1,6 @@
 //! A `coppice up` process with its own data directory, reached by REST or by the CLI.
 
-use crate::{Reply, Sandbox, Upstream, eventually, http};
+use crate::{Bucket, Reply, Sandbox, Upstream, eventually, http};
 use bytes::Bytes;
 use hyper::{Request, Response, body::Incoming};
 use rustix::process::{Pid, Signal};
@@ -10,9 +10,11 @@ use std::{
     fs::{self, File},
     io::Write,
     net::TcpListener,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::LazyLock,
+    time::Duration,
 };
 use tempfile::TempDir;
 
@@ -63,6 +65,11 @@ pub fn signal(pid: u32, signal: Signal) {
     rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
 
+/// For a process that may be ending by itself.
+pub fn kill_if_alive(pid: u32) {
+    let _ = rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL);
+}
+
 /// The pid and command line of each process that was started for a data directory: its pager and its VMMs.
 pub fn processes_in(data: &Path) -> Vec<(u32, String)> {
     let data = data.to_str().unwrap();
@@ -103,6 +110,29 @@ impl Server {
         Server::prepare(Some(Server::shared().data.join("store")))
     }
 
+    /// A private server whose store is a new bucket. `settings` are more lines for `[store]`.
+    pub fn on_s3(settings: &str) -> (Server, Bucket) {
+        let (server, bucket) = (Server::prepare(None), Bucket::new());
+        bucket.copy_in(&Server::shared().data.join("store"), "public/");
+        server.configure_store(&format!("{}\n{settings}", bucket.settings()));
+        (server, bucket)
+    }
+
+    /// Replaces the lines of `[store]`, from the next start on.
+    pub fn configure_store(&self, settings: &str) {
+        let path = self.folder.path().join("config.toml");
+        let config = fs::read_to_string(&path).unwrap();
+        fs::write(path, format!("{}[store]\n{settings}\n", config.split("[store]").next().unwrap())).unwrap();
+    }
+
+    /// The id of the one team, which must have stored something in the data directory.
+    pub fn team(&self) -> String {
+        let names = fs::read_dir(self.data.join("store"))
+            .unwrap()
+            .map(|it| it.unwrap().file_name().into_string().unwrap());
+        names.into_iter().find(|name| name.starts_with("team")).unwrap()
+    }
+
     fn prepare(store: Option<PathBuf>) -> Server {
         let interfaces = fs::read_to_string("/proc/net/route").unwrap();
         assert!(
@@ -130,10 +160,19 @@ impl Server {
         Server { data, address, key: String::new(), process: None, folder }
     }
 
-    pub fn start(&mut self) {
-        let log = File::options().create(true).append(true).open(self.folder.path().join("log")).unwrap();
+    pub fn up(&self) -> Command {
         let mut up = self.command(&["up", "--listen", &self.address, "--config"]);
-        up.arg(self.folder.path().join("config.toml")).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
+        up.arg(self.folder.path().join("config.toml"));
+        up
+    }
+
+    pub fn start(&mut self) {
+        self.start_as(self.up());
+    }
+
+    pub fn start_as(&mut self, mut up: Command) {
+        let log = File::options().create(true).append(true).open(self.folder.path().join("log")).unwrap();
+        up.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         up.env("PATH", format!("{}:{}", self.folder.path().join("bin").display(), env::var("PATH").unwrap()));
         up.envs(
             Some(("COPPICE_NODE_FIRECRACKER", self.folder.path().join("bin/firecracker")))
@@ -157,6 +196,37 @@ impl Server {
     pub fn stop(&mut self, by: Signal) -> bool {
         signal(self.pid(), by);
         self.process.take().unwrap().wait().unwrap().success()
+    }
+
+    /// Kills the server, its pager and its VMs, and deletes the node's cache and work files.
+    pub fn lose_node(&mut self) {
+        self.stop(Signal::KILL);
+        processes_in(&self.data).iter().for_each(|(pid, _)| kill_if_alive(*pid));
+        crate::until("the node's processes to end", || processes_in(&self.data).is_empty());
+        let _ =
+            rustix::mount::unmount(self.data.join("node/pager/mount"), rustix::mount::UnmountFlags::DETACH);
+        fs::remove_dir_all(self.data.join("node")).unwrap();
+    }
+
+    /// The most disk that the cache's files were seen to take while `work` ran.
+    pub fn peak_cache_bytes(&self, work: impl FnOnce() + Send) -> u64 {
+        std::thread::scope(|scope| {
+            let (working, mut peak) = (scope.spawn(work), 0);
+            while !working.is_finished() {
+                // Names first, so that a file and the one that replaces it are not both counted.
+                let files: Vec<_> =
+                    fs::read_dir(self.data.join("node/pager/cache")).unwrap().flatten().collect();
+                peak = peak
+                    .max(files.iter().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum());
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            peak
+        })
+    }
+
+    /// Calls with no panic if the server dies meanwhile.
+    pub fn try_call(&self, route: &str, body: Value) -> Option<Reply> {
+        self.open(route, &[], body.to_string().into()).map(Reply::read)
     }
 
     pub fn pager(&self) -> u32 {
@@ -224,7 +294,10 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("the server's log:\n{}", self.log());
+            let pager = fs::read_to_string(self.data.join("node/pager/log")).unwrap_or_default();
+            eprintln!("the server's log:\n{}the pager's log:\n{pager}", self.log());
+            // It could wait for ever on a store that the test had stopped.
+            self.process.iter().for_each(|process| kill_if_alive(process.id()));
         }
         if self.process.is_some() {
             self.stop(Signal::INT);

@@ -6,6 +6,7 @@ mod gate;
 mod local;
 pub mod sandboxes;
 mod snapshots;
+mod store;
 mod terminal;
 
 use crate::{
@@ -15,7 +16,10 @@ use crate::{
     doctor, output,
 };
 use anyhow::{Context, Result};
-use coppice_proto::{Fault, api::SandboxRef};
+use coppice_proto::{
+    Fault,
+    api::{CreateSnapshotRequest, DiffRequest, ResumeRequest, RewindRequest, SandboxRef},
+};
 use std::io::IsTerminal;
 
 pub const NO_SERVER: &str =
@@ -69,17 +73,32 @@ pub async fn run(arguments: Arguments) -> Result<i32> {
             .await;
         }
         Command::Pause { sandbox } => drop(client().await?.pause(SandboxRef { sandbox }).await.answer()?),
-        Command::Resume { sandbox } => drop(client().await?.resume(SandboxRef { sandbox }).await.answer()?),
-        Command::Snapshot { sandbox, name, no_wait } => {
-            snapshots::take(client().await?, sandbox, name, no_wait).await?
+        Command::Resume { sandbox, boot } => drop(
+            client().await?.resume(ResumeRequest { sandbox, cold_boot: boot.cold_boot }).await.answer()?,
+        ),
+        Command::Snapshot { sandbox, name, no_wait, disk_only, ttl } => {
+            let request = CreateSnapshotRequest {
+                sandbox,
+                name,
+                no_wait,
+                disk_only,
+                ttl_seconds: ttl.map(|ttl| ttl.as_secs()),
+            };
+            output::line(&client().await?.create_snapshot(request).await.answer()?.id)?
         }
         Command::Snapshots(command) => return snapshots::manage(client().await?, command).await,
         Command::Fork { sandbox, count, grant } => {
             snapshots::fork(client().await?, sandbox, count, grant.as_deref()).await?
         }
-        Command::Rewind { sandbox, snapshot } => {
-            snapshots::rewind(client().await?, sandbox, snapshot).await?
+        Command::Rewind { sandbox, snapshot, boot } => {
+            snapshots::rewind(client().await?, RewindRequest { sandbox, snapshot, cold_boot: boot.cold_boot })
+                .await?
         }
+        Command::Diff { from, to, path, format } => {
+            snapshots::diff(client().await?, DiffRequest { from, to, path }, format).await?
+        }
+        Command::Volume(command) => return store::volume(client().await?, command).await,
+        Command::Store(command) => return store::manage(client().await?, command).await,
         Command::Tree { sandbox, format } => output::show(
             format,
             &client().await?.get_tree(SandboxRef { sandbox }).await.answer()?,

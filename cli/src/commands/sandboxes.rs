@@ -42,6 +42,8 @@ pub fn request(options: CreateOptions) -> Result<CreateSandboxRequest> {
         env: options.env.into_iter().collect(),
         labels: options.label.into_iter().collect(),
         grant: Some(wire_grant(&grant)?),
+        volumes: options.volume,
+        cold_boot: options.boot.cold_boot,
     })
 }
 

@@ -5,18 +5,17 @@ use super::{
     sandboxes::{read_grant, wire_grant},
 };
 use crate::{
-    args::SnapshotsCommand,
+    args::{Format, SnapshotsCommand},
     client::{Answer, Client},
     output::{self, or_dash},
     units::show_size,
 };
 use anyhow::Result;
 use coppice_proto::api::*;
-use std::{collections::HashMap, path::Path};
-
-pub async fn take(mut client: Client, sandbox: String, name: Option<String>, no_wait: bool) -> Result<()> {
-    output::line(&client.create_snapshot(CreateSnapshotRequest { sandbox, name, no_wait }).await.answer()?.id)
-}
+use std::{
+    collections::{HashMap, HashSet},
+    path::Path,
+};
 
 pub async fn fork(mut client: Client, sandbox: String, count: u32, grant: Option<&Path>) -> Result<()> {
     let grant = grant.map(|path| wire_grant(&read_grant(path)?)).transpose()?;
@@ -24,13 +23,35 @@ pub async fn fork(mut client: Client, sandbox: String, count: u32, grant: Option
     forked.sandboxes.iter().try_for_each(|sandbox| output::line(&sandbox.id))
 }
 
-pub async fn rewind(mut client: Client, sandbox: String, snapshot: String) -> Result<()> {
-    let effects = client.rewind(RewindRequest { sandbox, snapshot }).await.answer()?.effects_not_undone;
+pub async fn rewind(mut client: Client, request: RewindRequest) -> Result<()> {
+    let effects = client.rewind(request).await.answer()?.effects_not_undone;
     if !effects.is_empty() {
         output::hint(&format!(
             "rewound, but these effects on the world are not undone:\n{}",
             super::gate::table(&effects).trim_end()
         ));
+    }
+    Ok(())
+}
+
+pub async fn diff(mut client: Client, request: DiffRequest, format: Format) -> Result<()> {
+    let result = client.diff(request).await.answer()?;
+    let line = |change: &Change| {
+        let letter = match &*change.kind {
+            "added" => 'A',
+            "removed" => 'D',
+            _ => 'C',
+        };
+        // A guest chooses these names, and must not be able to forge a line.
+        let path = output::printable(&change.path.replace('\n', "\\n"));
+        format!("{letter} {path}{}\n", if change.file_type == "directory" && path != "/" { "/" } else { "" })
+    };
+    output::show(format, &result, |result| result.changes.iter().map(line).collect())?;
+    for id in &result.unflushed {
+        output::hint(&format!("this node cannot restore the RAM of {id}, so its last writes may be missing"));
+    }
+    if result.truncated {
+        output::hint("there are more changes than these; narrow it with --path");
     }
     Ok(())
 }
@@ -42,6 +63,11 @@ pub async fn manage(mut client: Client, command: SnapshotsCommand) -> Result<i32
             &client.get_snapshot(SnapshotRef { snapshot }).await.answer()?,
             output::fields,
         )?,
+        SnapshotsCommand::Keep { snapshot, name, ttl } => {
+            // In the API, 0 means never.
+            let ttl_seconds = Some(ttl.map_or(0, |ttl| ttl.as_secs().max(1)));
+            client.update_snapshot(UpdateSnapshotRequest { snapshot, name, ttl_seconds }).await.answer()?;
+        }
         SnapshotsCommand::Rm { snapshots } => {
             return remove_each(client, snapshots, async |client, snapshot| {
                 client.delete_snapshot(SnapshotRef { snapshot }).await.answer()
@@ -70,13 +96,14 @@ pub async fn manage(mut client: Client, command: SnapshotsCommand) -> Result<i32
                             or_dash(&it.name),
                             it.sandbox.clone(),
                             or_dash(&it.parent),
-                            it.origin.clone(),
+                            origin(it),
                             stored(it),
                             output::time(&it.created_at),
+                            output::time(&or_dash(&it.expires_at)),
                         ]
                     };
                     output::table(
-                        ["ID", "NAME", "SANDBOX", "PARENT", "ORIGIN", "STORED", "CREATED"],
+                        ["ID", "NAME", "SANDBOX", "PARENT", "ORIGIN", "STORED", "CREATED", "EXPIRES"],
                         list.snapshots.iter().map(row),
                     )
                 },
@@ -84,6 +111,10 @@ pub async fn manage(mut client: Client, command: SnapshotsCommand) -> Result<i32
         }
     }
     Ok(0)
+}
+
+fn origin(snapshot: &Snapshot) -> String {
+    if snapshot.disk_only { "disk-only".into() } else { snapshot.origin.clone() }
 }
 
 fn stored(snapshot: &Snapshot) -> String {
@@ -95,14 +126,17 @@ pub fn draw_tree(tree: &Tree) -> String {
     let named = |id: &str, name: &Option<String>| {
         name.as_ref().map_or_else(|| id.into(), |name| format!("{id} ({name})"))
     };
+    // A tree can start from a snapshot of another.
+    let ids: HashSet<_> = tree.snapshots.iter().map(|it| it.id.as_str()).collect();
+    let inside = |id: &Option<String>| ids.get(id.as_deref()?).copied();
     let mut children = HashMap::<Option<&str>, Vec<(String, Option<&str>)>>::new();
     for it in &tree.snapshots {
-        let label = format!("{}  {}, {}", named(&it.id, &it.name), it.origin, stored(it));
-        children.entry(it.parent.as_deref()).or_default().push((label, Some(&it.id)));
+        let label = format!("{}  {}, {}", named(&it.id, &it.name), origin(it), stored(it));
+        children.entry(inside(&it.parent)).or_default().push((label, Some(&it.id)));
     }
     for it in &tree.sandboxes {
         children
-            .entry(it.snapshot.as_deref())
+            .entry(inside(&it.snapshot))
             .or_default()
             .push((format!("{}  {}", named(&it.id, &it.name), it.state), None));
     }

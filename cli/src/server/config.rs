@@ -13,23 +13,29 @@ use std::{
 };
 use toml::{Table, Value};
 
-const KEYS: [&str; 7] = [
+const KEYS: [&str; 12] = [
     "server.listen",
     "node.vmm",
     "node.firecracker",
     "node.kernel",
+    "store.url",
+    "store.endpoint",
+    "store.cache_size",
+    "store.encrypt",
+    "store.gc_interval",
     "gate.reachable_private",
     "gate.extra_ca",
     "gate.hosts",
 ];
 /// In a file, these are relative to it.
-const PATHS: [&str; 3] = ["node.firecracker", "node.kernel", "gate.extra_ca"];
+const PATHS: [&str; 4] = ["node.firecracker", "node.kernel", "store.url", "gate.extra_ca"];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Config {
     pub server: Server,
     pub node: Node,
+    pub store: Store,
     pub gate: Gate,
 }
 
@@ -45,6 +51,16 @@ pub struct Node {
     pub vmm: VmmChoice,
     pub firecracker: Option<PathBuf>,
     pub kernel: Option<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Store {
+    pub url: Option<String>,
+    pub endpoint: Option<String>,
+    pub cache_size: Option<String>,
+    pub encrypt: bool,
+    pub gc_interval: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -103,7 +119,9 @@ fn read(path: &Path) -> Result<Vec<(String, Value)>> {
         if value.as_table().is_some_and(|hosts| hosts.values().any(Value::is_table)) {
             bail!("in `{key}`, put names that have dots in quotes");
         }
-        if let (true, Value::String(text)) = (PATHS.contains(&key.as_str()), value) {
+        if let (true, Value::String(text)) = (PATHS.contains(&key.as_str()), value)
+            && !text.contains("://")
+        {
             *text = path.with_file_name("").join(&*text).to_string_lossy().into();
         }
     }

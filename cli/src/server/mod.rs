@@ -1,6 +1,7 @@
 //! The whole service in one process: a control plane and a node, speaking gRPC as they would in a cluster.
 
 pub mod config;
+mod store;
 
 use crate::data_dir::{self, DataDir};
 use anyhow::{Context, Result, anyhow};
@@ -9,7 +10,7 @@ use coppice_control_plane::{DEFAULT_SHAPE, Service, Template};
 use coppice_gate::{Authority, Upstream, audit::Spool};
 use coppice_node_agent::Node;
 use coppice_policy::Network;
-use coppice_proto::{MAX_MESSAGE, node::node_server::NodeServer, socket};
+use coppice_proto::{node::node_server::NodeServer, socket};
 use futures_util::TryFutureExt;
 use rustix::process::{Resource, Rlimit};
 use std::{
@@ -20,6 +21,8 @@ use std::{
 use tokio::{net::TcpListener, task::JoinSet};
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7700";
+/// A collection or verification lists snapshots, and there can be millions.
+const MAX_NODE_REQUEST: usize = 512 << 20;
 const DEFAULT_TEAM: &str = "default";
 
 pub struct Server {
@@ -57,7 +60,8 @@ impl Server {
         let mut master_key = [0; 32];
         hex::decode_to_slice(data.read_or_create("master-key", random_hex::<32>)?.trim(), &mut master_key)
             .context("the master-key file is damaged")?;
-        let gate = gate(data, config.gate, address)?;
+        let store = store::Store::configure(config.store, data, &master_key)?;
+        let gate = gate(data, config.gate, [&[address][..], &store.addresses].concat())?;
         let (cache, kernel_package) = (data_dir::cache()?, config.node.kernel);
         let images = cache.clone();
         let (kernel, base) = tokio::task::spawn_blocking(move || {
@@ -68,7 +72,7 @@ impl Server {
         let (node_socket, control_socket) = (data.join("node.socket"), data.join("control.socket"));
         let (node, disk) = Node::start(coppice_node_agent::Config {
             folder: data.join("node"),
-            store: data.join("store"),
+            store: store.settings.clone(),
             pager_program: std::env::current_exe()?,
             vmm: config.node.vmm,
             firecracker: config.node.firecracker,
@@ -79,8 +83,9 @@ impl Server {
             control: socket::channel(control_socket.clone()),
         })
         .await?;
+        store.remember(data)?;
         let mut listeners = JoinSet::new();
-        let face = NodeServer::new(node.clone()).max_decoding_message_size(MAX_MESSAGE);
+        let face = NodeServer::new(node.clone()).max_decoding_message_size(MAX_NODE_REQUEST);
         listeners.spawn(socket::server().serve_with_incoming(face, socket::listen(&node_socket)?).err_into());
 
         let templates = vec![Template {
@@ -94,6 +99,7 @@ impl Server {
             master_key,
             templates,
             node: socket::channel(node_socket),
+            gc_interval: store.gc_interval,
         };
         let service = match Service::start(control).await {
             Ok(service) => service,
@@ -136,13 +142,13 @@ impl Server {
     }
 }
 
-fn gate(data: &DataDir, config: config::Gate, api: SocketAddr) -> Result<Arc<coppice_gate::Node>> {
+fn gate(data: &DataDir, config: config::Gate, own: Vec<SocketAddr>) -> Result<Arc<coppice_gate::Node>> {
     let extra_ca = config
         .extra_ca
         .map(|path| fs::read(&path).with_context(|| format!("gate.extra_ca: {}", path.display())))
         .transpose()?;
     Ok(Arc::new(coppice_gate::Node {
-        network: Network { reachable_private: config.reachable_private, own: vec![api] },
+        network: Network { reachable_private: config.reachable_private, own },
         authority: Authority::from_pem(
             &data.read_or_create("authority.pem", || Ok(Authority::generate()?))?,
         )?,

@@ -5,16 +5,22 @@ mod decisions;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod stored;
+mod volumes;
 
 pub use decisions::DecisionRow;
 pub use sandboxes::{Lineage, NewSandbox, SandboxRow};
 pub use secrets::SecretRow;
-pub use snapshots::SnapshotRow;
+pub use snapshots::{NewSnapshot, Origin, SnapshotRow};
+pub use volumes::{Slot, VolumeRow};
 
 use crate::{Result, now};
 use coppice_proto::{Code, Fault, Id};
 use sqlx::{AnyPool, any::AnyPoolOptions, query, query_scalar};
 use std::path::Path;
+
+/// How many rows one transaction of upkeep changes, so that calls are not kept waiting.
+const BATCH: usize = 500;
 
 /// A page of rows in order of creation.
 pub struct Page {

@@ -1,8 +1,8 @@
 //! Rows of sandboxes.
 
-use super::{Catalog, Page, database, naming};
+use super::{Catalog, Page, Slot, database, naming, volumes};
 use crate::{Result, now};
-use coppice_proto::node::{Shape, State, Status};
+use coppice_proto::node::{Mount, Shape, SnapshotKey, Spec, State, Status};
 use sqlx::{FromRow, query, query_as, query_scalar};
 
 /// What a snapshot takes from its sandbox and hands to the sandboxes made from it.
@@ -15,9 +15,32 @@ pub struct Lineage {
     pub memory_bytes: i64,
     pub disk_bytes: i64,
     pub env: String,
+    pub volumes: String,
 }
 
 impl Lineage {
+    pub fn slots(&self) -> Vec<Slot> {
+        serde_json::from_str(&self.volumes).unwrap_or_default()
+    }
+
+    /// Its part of what a node is told.
+    pub fn spec(&self, copied_slots: usize) -> Spec {
+        let mount = |(index, Slot { id, bytes, path, read_only, .. })| Mount {
+            volume: id,
+            bytes,
+            path,
+            read_only,
+            write_back: !read_only && index >= copied_slots,
+        };
+        Spec {
+            shape: Some(self.shape()),
+            env: serde_json::from_str(&self.env).unwrap_or_default(),
+            user: self.default_user.clone(),
+            volumes: self.slots().into_iter().enumerate().map(mount).collect(),
+            ..Spec::default()
+        }
+    }
+
     pub fn shape(&self) -> Shape {
         Shape {
             cpus: self.cpus as u32,
@@ -35,6 +58,7 @@ pub struct NewSandbox {
     pub name: Option<String>,
     #[sqlx(flatten)]
     pub lineage: Lineage,
+    pub copied_slots: i64,
     pub labels: String,
     pub grant_json: String,
     pub ttl: i64,
@@ -80,13 +104,13 @@ impl SandboxRow {
 }
 
 impl Catalog {
-    pub async fn insert_sandboxes(&self, sandboxes: &[NewSandbox]) -> Result<()> {
+    pub async fn insert_sandboxes(&self, sandboxes: &[NewSandbox], from: &SnapshotKey) -> Result<()> {
         let mut transaction = self.pool.begin().await.map_err(database)?;
         for (created_at, new) in (now()..).zip(sandboxes) {
             query(
                 "INSERT INTO sandboxes (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, \
-                 disk_bytes, env, labels, grant_json, ttl, ttl_left, on_expiry) \
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $14, $15)",
+                 disk_bytes, env, labels, grant_json, ttl, ttl_left, on_expiry, volumes, copied_slots, head_scope, head) \
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $14, $15, $16, $17, $18, $19)",
             )
             .bind(&new.id)
             .bind(&new.team)
@@ -103,9 +127,14 @@ impl Catalog {
             .bind(&new.grant_json)
             .bind(new.ttl)
             .bind(&new.on_expiry)
+            .bind(&new.lineage.volumes)
+            .bind(new.copied_slots)
+            .bind(&from.scope)
+            .bind(&from.id)
             .execute(&mut *transaction)
             .await
             .map_err(naming("sandbox", new.name.as_deref()))?;
+            volumes::mount_all(&mut transaction, new).await?;
         }
         transaction.commit().await.map_err(database)
     }

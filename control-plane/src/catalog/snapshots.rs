@@ -2,7 +2,7 @@
 
 use super::{Catalog, Lineage, Page, SandboxRow, database, naming};
 use crate::{Result, now};
-use sqlx::{FromRow, query, query_as};
+use sqlx::{AnyConnection, FromRow, query, query_as, query_scalar};
 
 #[derive(Clone, FromRow)]
 pub struct SnapshotRow {
@@ -17,6 +17,58 @@ pub struct SnapshotRow {
     pub origin: String,
     pub state: String,
     pub stored_bytes: i64,
+    pub disk_only: i64,
+    pub kept: i64,
+    pub expires_at: Option<i64>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Origin {
+    #[default]
+    Snapshot,
+    Fork,
+    Pause,
+}
+
+/// What is chosen when a snapshot is taken.
+#[derive(Clone, Copy, Default)]
+pub struct NewSnapshot<'a> {
+    pub origin: Origin,
+    pub name: Option<&'a str>,
+    pub disk_only: bool,
+    pub expires_at: Option<i64>,
+}
+
+/// The statements that find and that remove the snapshots which meet a condition. `$1` is the time.
+macro_rules! removal {
+    ($condition:literal) => {
+        [
+            concat!("SELECT id FROM snapshots WHERE ", $condition),
+            concat!(
+                "UPDATE snapshots SET state = 'removed', name = NULL, env = '{}', expires_at = NULL WHERE id = $2 AND ",
+                $condition
+            ),
+        ]
+    };
+}
+
+/// Its children pass to its parent.
+async fn remove(transaction: &mut AnyConnection, statement: &'static str, id: &str) -> Result<bool> {
+    if query(statement)
+        .bind(now())
+        .bind(id)
+        .execute(&mut *transaction)
+        .await
+        .map_err(database)?
+        .rows_affected()
+        == 0
+    {
+        return Ok(false);
+    }
+    let adopt = query(
+        "UPDATE snapshots SET parent = (SELECT p.parent FROM snapshots AS p WHERE p.id = $1) WHERE parent = $1",
+    );
+    adopt.bind(id).execute(transaction).await.map_err(database).map(|_| true)
 }
 
 macro_rules! select_visible {
@@ -27,21 +79,21 @@ macro_rules! select_visible {
 
 impl Catalog {
     /// Comes before the capture, so that a crash cannot leave a snapshot that the catalog has never heard of.
-    pub async fn request_snapshot(
-        &self,
-        id: &str,
-        of: &SandboxRow,
-        name: Option<&str>,
-        origin: &str,
-    ) -> Result<()> {
+    pub async fn request_snapshot(&self, id: &str, of: &SandboxRow, new: NewSnapshot<'_>) -> Result<()> {
+        let origin = match new.origin {
+            Origin::Snapshot => "snapshot",
+            Origin::Fork => "fork",
+            Origin::Pause => "pause",
+        };
         let lineage = &of.spec.lineage;
         query(
             "INSERT INTO snapshots (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, disk_bytes, \
-             env, parent, sandbox, origin) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)",
+             env, parent, sandbox, origin, volumes, disk_only, kept, expires_at) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18)",
         )
         .bind(id)
         .bind(&of.spec.team)
-        .bind(name)
+        .bind(new.name)
         .bind(now())
         .bind(&lineage.family)
         .bind(&lineage.template)
@@ -53,17 +105,21 @@ impl Catalog {
         .bind(&of.snapshot)
         .bind(&of.spec.id)
         .bind(origin)
+        .bind(&lineage.volumes)
+        .bind(i64::from(new.disk_only))
+        .bind(i64::from(new.origin == Origin::Snapshot))
+        .bind(new.expires_at)
         .execute(&self.pool)
         .await
-        .map_err(naming("snapshot", name))
+        .map_err(naming("snapshot", new.name))
         .map(drop)
     }
 
     /// `parent` is the node's word, and may be a template's snapshot or one that has been removed.
     pub async fn snapshot_captured(&self, id: &str, parent: &str) -> Result<()> {
         let update = query(
-            "UPDATE snapshots SET state = 'captured', parent = (SELECT CASE WHEN p.state = 'removed' THEN p.parent ELSE p.id END \
-             FROM snapshots AS p WHERE p.id = $2) WHERE id = $1 AND state = 'requested'",
+            "UPDATE snapshots SET state = 'captured', parent = COALESCE((SELECT CASE WHEN p.state = 'removed' THEN p.parent ELSE p.id END \
+             FROM snapshots AS p WHERE p.id = $2), parent) WHERE id = $1 AND state = 'requested'",
         );
         update.bind(id).bind(parent).execute(&self.pool).await.map_err(database).map(drop)
     }
@@ -75,27 +131,64 @@ impl Catalog {
         update.bind(id).bind(stored_bytes as i64).execute(&self.pool).await.map_err(database).map(drop)
     }
 
-    pub async fn name_snapshot(&self, id: &str, name: &str) -> Result<()> {
-        let update =
-            query("UPDATE snapshots SET name = $2 WHERE id = $1 AND state <> 'removed'").bind(id).bind(name);
-        update.execute(&self.pool).await.map_err(naming("snapshot", Some(name))).map(drop)
+    /// Also keeps it when no sandbox is at it. `expires_at` is left as it is if that is `None`.
+    pub async fn update_snapshot(
+        &self,
+        id: &str,
+        name: Option<&str>,
+        expires_at: Option<Option<i64>>,
+    ) -> Result<()> {
+        query(
+            "UPDATE snapshots SET kept = 1, name = COALESCE($2, name), expires_at = CASE WHEN $3 = 1 THEN $4 ELSE expires_at END \
+             WHERE id = $1 AND state <> 'removed'",
+        )
+        .bind(id)
+        .bind(name)
+        .bind(i64::from(expires_at.is_some()))
+        .bind(expires_at.flatten())
+        .execute(&self.pool)
+        .await
+        .map_err(naming("snapshot", name))
+        .map(drop)
     }
 
-    /// Its children pass to its parent. Returns false, and does nothing, if a paused sandbox needs it.
+    /// Returns false, and does nothing, if a paused sandbox needs it.
     pub async fn remove_snapshot(&self, id: &str) -> Result<bool> {
+        let [_, statement] = removal!(
+            "$1 > 0 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id AND sandboxes.state = 'paused')"
+        );
         let mut transaction = self.pool.begin().await.map_err(database)?;
-        let remove = query(
-            "UPDATE snapshots SET state = 'removed', name = NULL, env = '{}' \
-             WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = $1 AND sandboxes.state = 'paused')",
-        );
-        if remove.bind(id).execute(&mut *transaction).await.map_err(database)?.rows_affected() == 0 {
-            return Ok(false);
+        let removed = remove(&mut transaction, statement, id).await?;
+        transaction.commit().await.map_err(database).map(|()| removed)
+    }
+
+    pub async fn remove_expired_snapshots(&self) -> Result<()> {
+        self.remove_all(removal!(
+            "expires_at <= $1 AND state <> 'requested' \
+             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id AND sandboxes.state = 'paused')"
+        ))
+        .await
+    }
+
+    /// Those of forks and pauses that no sandbox is at.
+    pub async fn remove_unneeded_snapshots(&self) -> Result<()> {
+        self.remove_all(removal!(
+            "state = 'durable' AND kept = 0 AND created_at <= $1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id)"
+        ))
+        .await
+    }
+
+    async fn remove_all(&self, [find, statement]: [&'static str; 2]) -> Result<()> {
+        let ids: Vec<String> =
+            query_scalar(find).bind(now()).fetch_all(&self.pool).await.map_err(database)?;
+        for batch in ids.chunks(super::BATCH) {
+            let mut transaction = self.pool.begin().await.map_err(database)?;
+            for id in batch {
+                remove(&mut transaction, statement, id).await?;
+            }
+            transaction.commit().await.map_err(database)?;
         }
-        let adopt = query(
-            "UPDATE snapshots SET parent = (SELECT p.parent FROM snapshots AS p WHERE p.id = $1) WHERE parent = $1",
-        );
-        adopt.bind(id).execute(&mut *transaction).await.map_err(database)?;
-        transaction.commit().await.map_err(database).map(|()| true)
+        Ok(())
     }
 
     /// In whatever state.

@@ -38,10 +38,10 @@ pub fn is_name(text: &str) -> bool {
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
-/// Whether it has the form of a sandbox's or snapshot's id.
+/// Whether it has the form of a sandbox's, snapshot's or volume's id.
 pub fn is_id(text: &str) -> bool {
     text.len() == 18
-        && (text.starts_with("sb") || text.starts_with("sn"))
+        && ["sb", "sn", "vl"].iter().any(|prefix| text.starts_with(prefix))
         && text.parse::<coppice_proto::Id>().is_ok()
 }
 
@@ -56,18 +56,23 @@ pub fn name(name: Option<&str>) -> Result<()> {
     }
 }
 
-pub fn shape(shape: Shape, template_bytes: u64) -> Result<Shape> {
+pub fn shape(shape: Shape, least_disk: u64) -> Result<Shape> {
     within("cpus", shape.cpus, 1..=32)?;
-    for (what, bytes, range) in [
-        ("memory", shape.memory_bytes, 128..=1 << 20),
-        ("disk", shape.disk_bytes, template_bytes / MIB..=512 << 10),
-    ] {
-        within(&format!("{what} in MiB"), bytes / MIB, range)?;
-        if !bytes.is_multiple_of(MIB) {
-            return Err(invalid(format!("{what} must be a whole number of MiB")));
-        }
+    mebibytes("memory", shape.memory_bytes, 128..=1 << 20)?;
+    disk("disk", shape.disk_bytes, least_disk).map(|_| shape)
+}
+
+pub fn disk(what: &str, bytes: u64, least: u64) -> Result<u64> {
+    mebibytes(what, bytes, least / MIB..=512 << 10)
+}
+
+fn mebibytes(what: &str, bytes: u64, range: RangeInclusive<u64>) -> Result<u64> {
+    within(&format!("{what} in MiB"), bytes / MIB, range)?;
+    if bytes.is_multiple_of(MIB) {
+        Ok(bytes)
+    } else {
+        Err(invalid(format!("{what} must be a whole number of MiB")))
     }
-    Ok(shape)
 }
 
 /// In the catalog's unit.
@@ -126,6 +131,19 @@ pub fn argv(argv: &[String]) -> Result<()> {
 
 pub fn path(what: &str, path: &str) -> Result<()> {
     text(what, path, MAX_PATH_BYTES)
+}
+
+/// An absolute path, without needless slashes and dots.
+pub fn guest_path(what: &str, path: &str) -> Result<String> {
+    text(what, path, MAX_PATH_BYTES)?;
+    let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+    if !path.starts_with('/') || parts.contains(&"..") {
+        return Err(invalid(format!(
+            "{what} must start with a slash and have no `..`, unlike {}",
+            quoted(path)
+        )));
+    }
+    Ok(format!("/{}", parts.join("/")))
 }
 
 fn text(what: &str, text: &str, limit: usize) -> Result<()> {

@@ -3,6 +3,7 @@
 
 mod check;
 mod decisions;
+mod diff;
 mod files;
 mod guest;
 mod idempotency;
@@ -11,7 +12,9 @@ mod processes;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod store;
 mod upkeep;
+mod volumes;
 
 pub use guest::ByteStream;
 pub use sandboxes::DEFAULT_SHAPE;
@@ -21,7 +24,7 @@ use coppice_proto::{
     Code, MAX_MESSAGE,
     node::{self, SnapshotKey, node_client::NodeClient},
 };
-use std::{fmt::Write, path::PathBuf, sync::Arc};
+use std::{fmt::Write, path::PathBuf, sync::Arc, time::Duration};
 use tokio_util::task::TaskTracker;
 use tonic::transport::Channel;
 
@@ -38,6 +41,8 @@ pub struct Config {
     pub master_key: [u8; 32],
     pub templates: Vec<Template>,
     pub node: Channel,
+    /// The time between collections of the store.
+    pub gc_interval: Option<Duration>,
 }
 
 pub struct Service {
@@ -48,6 +53,7 @@ pub struct Service {
     /// Changes in progress. It is closed when the service is stopping.
     changes: TaskTracker,
     copying_spool: tokio::sync::Mutex<()>,
+    store_upkeep: tokio::sync::Mutex<()>,
 }
 
 /// Someone who has shown a key.
@@ -72,8 +78,9 @@ impl Service {
             vault: secrets::Vault::new(&config.master_key)?,
             changes: TaskTracker::new(),
             copying_spool: Default::default(),
+            store_upkeep: Default::default(),
         });
-        service.begin_upkeep().await?;
+        service.begin_upkeep(config.gc_interval).await?;
         Ok(service)
     }
 
@@ -104,8 +111,8 @@ impl Service {
     /// Whether a create could succeed.
     pub(crate) async fn ready(&self) -> Result<()> {
         self.check_open()?;
-        self.node().info(node::Empty {}).await?;
-        Ok(())
+        let outage = self.node().info(node::Empty {}).await?.into_inner().store_outage;
+        outage.map_or(Ok(()), |outage| Err(Code::Unavailable.because(outage)))
     }
 
     fn check_open(&self) -> Result<()> {

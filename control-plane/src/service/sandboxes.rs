@@ -3,13 +3,13 @@
 use super::{Caller, Service, check, paging};
 use crate::{
     Result, SECOND,
-    catalog::{Lineage, NewSandbox, SandboxRow},
+    catalog::{Lineage, NewSandbox, SandboxRow, Slot},
     rfc3339,
 };
 use coppice_policy::Grant;
 use coppice_proto::{
     Code, Fault, Id, api,
-    node::{self, CreateRequest, PrepareRequest, SandboxId, Shape, SnapshotKey, Spec},
+    node::{self, CreateRequest, PrepareRequest, ResumeRequest, SandboxId, Shape, SnapshotKey, Spec},
 };
 use futures_util::future::{join_all, try_join_all};
 use serde::{Serialize, de::DeserializeOwned};
@@ -30,14 +30,23 @@ pub(super) fn from_json<T: DeserializeOwned + Default>(json: &str) -> T {
 
 impl From<SandboxRow> for api::Sandbox {
     fn from(row: SandboxRow) -> Self {
-        let (NewSandbox { id, name, lineage, labels, grant_json, ttl, on_expiry, .. }, committed) =
-            (row.spec, row.committed == 1);
+        let (
+            NewSandbox { id, name, lineage, copied_slots, labels, grant_json, ttl, on_expiry, .. },
+            committed,
+        ) = (row.spec, row.committed == 1);
         let Shape { cpus, memory_bytes, disk_bytes } = lineage.shape();
         let fault = row
             .error_code
             .zip(row.error_message)
             .map(|(code, message)| coppice_proto::guest::Fault { code, message });
+        let mount = |(index, Slot { name, path, read_only, .. })| api::Mount {
+            volume: name,
+            path,
+            read_only,
+            copy: index < copied_slots,
+        };
         api::Sandbox {
+            volumes: (0..).zip(lineage.slots()).map(mount).collect(),
             id,
             name,
             state: if committed { row.state } else { "starting".into() },
@@ -61,15 +70,8 @@ impl From<SandboxRow> for api::Sandbox {
 
 impl From<&NewSandbox> for Spec {
     fn from(sandbox: &NewSandbox) -> Spec {
-        let NewSandbox { id, team, lineage, grant_json: grant, .. } = sandbox.clone();
-        Spec {
-            id,
-            team,
-            shape: Some(lineage.shape()),
-            env: from_json(&lineage.env),
-            user: lineage.default_user,
-            grant,
-        }
+        let NewSandbox { id, team, lineage, copied_slots, grant_json: grant, .. } = sandbox.clone();
+        Spec { id, team, grant, ..lineage.spec(copied_slots as usize) }
     }
 }
 
@@ -90,9 +92,14 @@ impl Caller {
         let grant_json = to_json(&self.issue_grant(request.grant.clone().unwrap_or_default()).await?);
         let id = Id::random("sb").to_string();
         let (mut lineage, from) = match &request.snapshot {
-            Some(snapshot) => self.source_snapshot(snapshot, &request).await?,
+            Some(snapshot) => self.source_snapshot(&id, snapshot, &request).await?,
+            None if request.cold_boot => {
+                return Err(check::invalid("cold_boot needs a snapshot to boot from"));
+            }
             None => self.source_template(&id, &request).await?,
         };
+        let copied_slots = lineage.slots().len() as i64;
+        lineage.volumes = to_json(&self.add_slots(lineage.slots(), &request.volumes).await?);
         let mut env: BTreeMap<_, _> = from_json(&lineage.env);
         env.extend(request.env);
         check::env(&env)?;
@@ -104,27 +111,40 @@ impl Caller {
             team: self.team.clone(),
             name: request.name,
             lineage,
+            copied_slots,
             labels,
             grant_json,
             ttl,
             on_expiry,
         };
-        self.service.start_all(&[new], from).await?;
+        self.service.start_all(&[new], from, request.cold_boot).await?;
         self.get_sandbox(api::SandboxRef { sandbox: id }).await
     }
 
     async fn source_snapshot(
         &self,
+        id: &str,
         snapshot: &str,
         request: &api::CreateSandboxRequest,
     ) -> Result<(Lineage, SnapshotKey)> {
         let row = self.snapshot(snapshot).await?;
-        if request.template.is_some() || shape_of(request, row.lineage.shape()) != row.lineage.shape() {
+        let (had, mut lineage) = (row.lineage.shape(), row.lineage);
+        let shape = check::shape(shape_of(request, had), had.disk_bytes)?;
+        if request.template.is_some() {
+            return Err(check::invalid("a snapshot fixes the template; leave it out"));
+        }
+        if shape != had && !request.cold_boot && row.disk_only == 0 {
             return Err(check::invalid(
-                "a snapshot fixes the template, CPUs, memory and disk; leave them out",
+                "a snapshot fixes the CPUs, memory and disk; leave them out, or ask for a cold boot (--cold-boot), which drops its processes",
             ));
         }
-        Ok((row.lineage, SnapshotKey { scope: row.team, id: row.id }))
+        // A sandbox can be rewound to any snapshot of its family, so all of those have the same devices.
+        if shape != had || !request.volumes.is_empty() {
+            lineage.family = id.into();
+            (lineage.cpus, lineage.memory_bytes, lineage.disk_bytes) =
+                (shape.cpus.into(), shape.memory_bytes as i64, shape.disk_bytes as i64);
+        }
+        Ok((lineage, SnapshotKey { scope: row.team, id: row.id }))
     }
 
     async fn source_template(
@@ -156,6 +176,7 @@ impl Caller {
             memory_bytes: shape.memory_bytes as i64,
             disk_bytes: shape.disk_bytes as i64,
             env: "{}".into(),
+            volumes: "[]".into(),
         };
         Ok((lineage, booted.into_inner()))
     }
@@ -224,9 +245,9 @@ impl Caller {
         self.service.change(async move { service.delete(&id).await }).await.map(|()| api::Empty {})
     }
 
-    pub async fn resume(self, request: api::SandboxRef) -> Result<api::Sandbox> {
+    pub async fn resume(self, request: api::ResumeRequest) -> Result<api::Sandbox> {
         let (id, service) = (self.started_sandbox(&request.sandbox).await?.spec.id, self.service.clone());
-        let resume = SandboxId { id: id.clone() };
+        let resume = ResumeRequest { sandbox: id.clone(), cold_boot: request.cold_boot };
         self.service
             .change(async move { service.mirror(service.node().resume(resume).await?.get_ref()).await })
             .await?;
@@ -252,12 +273,17 @@ fn shape_of(request: &api::CreateSandboxRequest, default: Shape) -> Shape {
 
 impl Service {
     /// Starts every one of the sandboxes, or leaves none. After a crash, the uncommitted rows are deleted.
-    pub(super) async fn start_all(&self, sandboxes: &[NewSandbox], from: SnapshotKey) -> Result<()> {
-        self.catalog.insert_sandboxes(sandboxes).await?;
+    pub(super) async fn start_all(
+        &self,
+        sandboxes: &[NewSandbox],
+        from: SnapshotKey,
+        cold_boot: bool,
+    ) -> Result<()> {
+        self.catalog.insert_sandboxes(sandboxes, &from).await?;
         let create = async |new: &NewSandbox| {
             Result::Ok(
                 self.node()
-                    .create(CreateRequest { spec: Some(new.into()), from: Some(from.clone()) })
+                    .create(CreateRequest { spec: Some(new.into()), from: Some(from.clone()), cold_boot })
                     .await?
                     .into_inner(),
             )
@@ -283,8 +309,9 @@ impl Service {
         self.catalog.delete_sandbox(id).await?;
         if let Err(status) = self.node().delete(SandboxId { id: id.into() }).await {
             tracing::warn!("cannot tell the node to delete {id}: {}", status.message());
+            return Ok(());
         }
-        Ok(())
+        self.release_volumes(id).await
     }
 
     pub(super) async fn mirror(&self, status: &node::Status) -> Result<()> {

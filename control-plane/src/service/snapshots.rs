@@ -6,8 +6,8 @@ use super::{
 };
 use crate::{
     Result,
-    catalog::{NewSandbox, SandboxRow, SnapshotRow},
-    rfc3339,
+    catalog::{NewSandbox, NewSnapshot, Origin, SandboxRow, SnapshotRow},
+    now, rfc3339,
 };
 use coppice_policy::Grant;
 use coppice_proto::{
@@ -19,13 +19,6 @@ use std::{sync::Arc, time::Duration};
 const MAX_FORKS: u32 = 64;
 const MAX_EFFECTS: i64 = 1000;
 const STORE_RETRY: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Origin {
-    Snapshot,
-    Fork,
-    Pause,
-}
 
 impl From<SnapshotRow> for api::Snapshot {
     fn from(row: SnapshotRow) -> Self {
@@ -43,6 +36,8 @@ impl From<SnapshotRow> for api::Snapshot {
             memory_bytes,
             disk_bytes,
             created_at: rfc3339(row.created_at),
+            disk_only: row.disk_only == 1,
+            expires_at: row.expires_at.map(rfc3339),
         }
     }
 }
@@ -58,7 +53,14 @@ impl Caller {
     async fn take_snapshot(self, request: api::CreateSnapshotRequest) -> Result<api::Snapshot> {
         check::name(request.name.as_deref())?;
         let sandbox = self.started_sandbox(&request.sandbox).await?;
-        let key = self.service.capture(&sandbox, request.name.as_deref(), Origin::Snapshot).await?;
+        let expires_at = request.ttl_seconds.map(check::ttl).transpose()?.map(|ttl| now() + ttl);
+        let new = NewSnapshot {
+            origin: Origin::Snapshot,
+            name: request.name.as_deref(),
+            disk_only: request.disk_only,
+            expires_at,
+        };
+        let key = self.service.capture(&sandbox, new).await?;
         if request.no_wait {
             self.service.settle_later(key.clone());
         } else {
@@ -92,17 +94,21 @@ impl Caller {
             };
             grant = grant.narrow_to(self.issue_grant(asked).await?).map_err(too_wide)?;
         }
-        let key = self.service.capture(&parent, None, Origin::Fork).await?;
-        self.service.settle_later(key.clone());
+        let key =
+            self.service.capture(&parent, NewSnapshot { origin: Origin::Fork, ..Default::default() }).await?;
 
         let child = |_| NewSandbox {
             id: Id::random("sb").to_string(),
             name: None,
             grant_json: to_json(&grant),
+            copied_slots: parent.spec.lineage.slots().len() as i64,
             ..parent.spec.clone()
         };
         let children: Vec<_> = (0..count).map(child).collect();
-        self.service.start_all(&children, key.clone()).await?;
+        let started = self.service.start_all(&children, key.clone(), false).await;
+        // Only now, since a durable snapshot that no sandbox is at can be collected.
+        self.service.settle_later(key.clone());
+        started?;
         let mut sandboxes = Vec::new();
         for child in children {
             sandboxes.push(self.sandbox(&child.id).await?.into());
@@ -122,6 +128,7 @@ impl Caller {
         let rewind = RewindRequest {
             sandbox: sandbox.id.clone(),
             to: Some(SnapshotKey { scope: snapshot.team, id: snapshot.id }),
+            cold_boot: request.cold_boot,
         };
         let service = self.service.clone();
         self.service
@@ -159,6 +166,16 @@ impl Caller {
         Ok(self.snapshot(&request.snapshot).await?.into())
     }
 
+    pub async fn update_snapshot(self, request: api::UpdateSnapshotRequest) -> Result<api::Snapshot> {
+        check::name(request.name.as_deref())?;
+        let expiry =
+            |seconds| if seconds == 0 { Ok(None) } else { check::ttl(seconds).map(|ttl| Some(now() + ttl)) };
+        let (expires_at, id) =
+            (request.ttl_seconds.map(expiry).transpose()?, self.snapshot(&request.snapshot).await?.id);
+        self.service.catalog.update_snapshot(&id, request.name.as_deref(), expires_at).await?;
+        Ok(self.snapshot(&id).await?.into())
+    }
+
     pub async fn list_snapshots(self, request: api::ListSnapshotsRequest) -> Result<api::SnapshotList> {
         let page = paging::page(request.page_size, request.page_token.as_deref())?;
         let sandbox = self.id_of_any_sandbox(request.sandbox).await?;
@@ -179,18 +196,22 @@ impl Caller {
 
 impl Service {
     /// Returns the snapshot of the sandbox's present state. For a paused one, that exists already.
-    async fn capture(&self, sandbox: &SandboxRow, name: Option<&str>, origin: Origin) -> Result<SnapshotKey> {
+    async fn capture(&self, sandbox: &SandboxRow, new: NewSnapshot<'_>) -> Result<SnapshotKey> {
         let id = Id::random("sn").to_string();
-        let label = match origin {
-            Origin::Snapshot => "snapshot",
-            Origin::Fork => "fork",
-            Origin::Pause => "pause",
+        self.catalog.request_snapshot(&id, sandbox, new).await?;
+        let (mut node, request) = (
+            self.node(),
+            SnapshotRequest {
+                sandbox: sandbox.spec.id.clone(),
+                snapshot: id.clone(),
+                disk_only: new.disk_only,
+            },
+        );
+        let captured = if new.origin == Origin::Pause {
+            node.pause(request).await
+        } else {
+            node.snapshot(request).await
         };
-        self.catalog.request_snapshot(&id, sandbox, name, label).await?;
-        let (mut node, request) =
-            (self.node(), SnapshotRequest { sandbox: sandbox.spec.id.clone(), snapshot: id.clone() });
-        let captured =
-            if origin == Origin::Pause { node.pause(request).await } else { node.snapshot(request).await };
         let captured = match captured {
             Ok(captured) => captured.into_inner(),
             Err(status) => return self.catalog.remove_snapshot(&id).await.and(Err(status.into())),
@@ -203,18 +224,38 @@ impl Service {
             return Ok(head);
         }
         self.catalog.remove_snapshot(&id).await?;
-        if let Some(name) = name {
-            if let Some(other) = self.catalog.snapshot(&head.id).await?.name {
-                return Err(Code::NameTaken
-                    .because(format!("the paused sandbox's snapshot is called {other} already")));
-            }
-            self.catalog.name_snapshot(&head.id, name).await?;
+        if new.origin == Origin::Snapshot {
+            self.keep_pause(&head.id, new).await?;
         }
         Ok(head)
     }
 
+    /// Makes a paused sandbox's snapshot serve as the one that was asked for.
+    async fn keep_pause(&self, id: &str, new: NewSnapshot<'_>) -> Result<()> {
+        let row = self.catalog.snapshot(id).await?;
+        if new.disk_only {
+            return Err(Code::SandboxPaused
+                .because("a paused sandbox is a snapshot with RAM; resume it for a disk-only one"));
+        }
+        if let Some(other) = row.name.filter(|_| new.name.is_some()) {
+            return Err(
+                Code::NameTaken.because(format!("the paused sandbox's snapshot is called {other} already"))
+            );
+        }
+        // If it was asked for before, it lasts as long as either caller wants.
+        let expires_at = if row.kept == 1 {
+            row.expires_at.zip(new.expires_at).map(|(a, b)| a.max(b))
+        } else {
+            new.expires_at
+        };
+        self.catalog.update_snapshot(id, new.name, Some(expires_at)).await
+    }
+
     pub(super) async fn pause(&self, sandbox: &SandboxRow) -> Result<()> {
-        self.settle(&self.capture(sandbox, None, Origin::Pause).await?).await
+        self.settle(
+            &self.capture(sandbox, NewSnapshot { origin: Origin::Pause, ..Default::default() }).await?,
+        )
+        .await
     }
 
     /// Waits until the snapshot is durable. One that the node has lost is removed.

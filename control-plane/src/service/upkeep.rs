@@ -1,4 +1,5 @@
-//! What the service does unasked: it follows the node, expires sandboxes, and pauses them at the end.
+//! What the service does unasked: it follows the node, expires sandboxes and snapshots, collects the
+//! store, and pauses sandboxes at the end.
 
 use super::Service;
 use crate::{Result, SECOND, catalog::SandboxRow, now};
@@ -6,7 +7,7 @@ use coppice_proto::{
     Code, guest,
     node::{self, Record, SnapshotKey, State, Status, Statuses},
 };
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use std::{collections::HashSet, sync::Arc, time::Duration};
 use tokio::time::sleep;
@@ -20,16 +21,20 @@ const PAUSES_AT_ONCE: usize = 4;
 
 impl Service {
     /// Clears up after the last run, however it ended, and starts the loops.
-    pub(super) async fn begin_upkeep(self: &Arc<Self>) -> Result<()> {
+    pub(super) async fn begin_upkeep(self: &Arc<Self>, gc_interval: Option<Duration>) -> Result<()> {
         self.catalog.delete_uncommitted_sandboxes().await?;
         self.catalog.forget_unfinished_calls().await?;
         let reports = self.reconcile().await?;
+        self.catalog.tidy_volumes().await?;
         for snapshot in self.catalog.unsettled_snapshots().await? {
             self.settle_later(SnapshotKey { scope: snapshot.team, id: snapshot.id });
         }
         tokio::spawn(self.clone().follow(reports));
         tokio::spawn(self.clone().expire());
         tokio::spawn(self.clone().tidy());
+        if let Some(interval) = gc_interval {
+            tokio::spawn(self.clone().collect_every(interval));
+        }
         Ok(())
     }
 
@@ -99,7 +104,22 @@ impl Service {
                     in_hand.lock().remove(&id);
                 });
             }
+            if let Err(fault) = self.catalog.remove_expired_snapshots().await {
+                tracing::warn!("cannot expire snapshots: {fault}");
+            }
             sleep(EXPIRY_TICK).await;
+        }
+    }
+
+    async fn collect_every(self: Arc<Self>, interval: Duration) {
+        while sleep(interval).map(|()| self.check_open().is_ok()).await {
+            match self.collect().await {
+                Ok(done) => done
+                    .problems
+                    .iter()
+                    .for_each(|it| tracing::warn!("collection is held up: {}", it.message)),
+                Err(fault) => tracing::warn!("cannot collect the store: {fault}"),
+            }
         }
     }
 

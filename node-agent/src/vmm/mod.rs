@@ -28,7 +28,7 @@ use tokio::net::UnixStream;
 pub const PROGRAMS: [&str; 3] = ["qemu-system", "firecracker", "jailer"];
 const PAGE: u64 = coppice_store::PAGE as u64;
 /// A restore cannot add devices, so these drives exist before any volume does.
-const VOLUME_SLOTS: usize = 4;
+const VOLUME_SLOTS: usize = coppice_proto::MAX_VOLUMES;
 /// Huge pages would turn a one-byte write into 2 MiB of snapshot.
 const KERNEL_ARGUMENTS: &str =
     "console=ttyS0 quiet panic=-1 transparent_hugepage=madvise init_on_alloc=0 cryptomgr.notests";
@@ -45,6 +45,10 @@ pub struct Launch<'a> {
     pub ram: &'a Path,
     pub disk: &'a Path,
     pub modules: &'a Path,
+    /// By slot. Each has [`coppice_store::SLOT_BYTES`].
+    pub volumes: Vec<&'a Path>,
+    /// For the other slots: a file of that size, which takes no writes.
+    pub blank: &'a Path,
     pub from: Origin<'a>,
 }
 
@@ -99,6 +103,11 @@ pub trait Control: Send + Sync {
 
     /// Does no harm to a running guest.
     async fn resume(&mut self) -> io::Result<()>;
+}
+
+/// The name of a slot's file in a VM's folder.
+fn volume(slot: usize) -> String {
+    format!("volume{slot}")
 }
 
 /// Waits for a VMM that may be starting to listen. The caller gives up if the VMM exits.

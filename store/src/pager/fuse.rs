@@ -1,68 +1,41 @@
 //! The pager's filesystem: one flat directory of files, each named by its inode number.
 
-use crate::{Disk, Error, Image};
+use super::files::{Content, Files, PagedFile};
+use crate::Error;
 use fuser::{
     Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, LockOwner, OpenFlags,
     ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, WriteFlags,
 };
-use parking_lot::{Mutex, RwLock};
+use futures_util::FutureExt;
+use rustix::fs::FallocateFlags;
 use std::{
-    collections::HashMap,
     ffi::OsStr,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    io::ErrorKind,
+    sync::Arc,
     time::{Duration, UNIX_EPOCH},
 };
+use tokio::runtime::Handle;
 
 /// Inode numbers are never reused and sizes never change, so the kernel may cache both for good.
 const FOREVER: Duration = Duration::from_secs(1 << 30);
 
-pub enum Content {
-    Ram(Image),
-    Disk(Arc<Disk>),
+pub struct Fuse {
+    pub files: Arc<Files>,
+    pub runtime: Handle,
 }
-
-/// It is in the directory for as long as someone holds it.
-pub struct PagedFile {
-    pub inode: u64,
-    pub size: u64,
-    pub read_error: Mutex<Option<String>>,
-    content: Content,
-    files: Arc<Files>,
-}
-
-impl Drop for PagedFile {
-    fn drop(&mut self) {
-        self.files.by_inode.write().remove(&self.inode);
-    }
-}
-
-#[derive(Default)]
-pub struct Files {
-    by_inode: RwLock<HashMap<u64, Weak<PagedFile>>>,
-    created: AtomicU64,
-    pub requests: AtomicU64,
-}
-
-impl Files {
-    pub fn create(self: &Arc<Self>, content: Content, size: u64) -> Arc<PagedFile> {
-        let inode = INodeNo::ROOT.0 + 1 + self.created.fetch_add(1, Relaxed);
-        let file =
-            Arc::new(PagedFile { inode, size, read_error: Mutex::default(), content, files: self.clone() });
-        self.by_inode.write().insert(inode, Arc::downgrade(&file));
-        file
-    }
-}
-
-pub struct Fuse(pub Arc<Files>);
 
 impl Fuse {
-    /// Every request starts here, and is counted.
     fn file(&self, inode: INodeNo) -> Option<Arc<PagedFile>> {
-        self.0.requests.fetch_add(1, Relaxed);
-        self.0.by_inode.read().get(&inode.0)?.upgrade()
+        self.files.requested(inode.0)
+    }
+
+    /// Answers on this thread if nothing has to be waited for. Otherwise the thread moves on, so that
+    /// a slow or absent store holds up only the requests that need it.
+    fn answer(&self, job: impl Future<Output = ()> + Send + 'static) {
+        let (_context, mut job) = (self.runtime.enter(), Box::pin(job));
+        if (&mut job).now_or_never().is_none() {
+            self.runtime.spawn(job);
+        }
     }
 }
 
@@ -91,9 +64,9 @@ fn attributes(ino: INodeNo, size: u64) -> FileAttr {
 }
 
 fn errno(error: &Error) -> Errno {
-    tracing::error!("{error}");
     match error {
-        Error::Work(error) if error.kind() == std::io::ErrorKind::StorageFull => Errno::ENOSPC,
+        Error::Work(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => Errno::EROFS,
+        Error::Work(error) if error.kind() == ErrorKind::StorageFull => Errno::ENOSPC,
         _ => Errno::EIO,
     }
 }
@@ -119,7 +92,7 @@ impl Filesystem for Fuse {
             // Without this, each new clone would evict the pages that its siblings share.
             Content::Ram(_) => FopenFlags::FOPEN_KEEP_CACHE,
             // The guest has a page cache of its own, and a seal must see every write.
-            Content::Disk(_) => FopenFlags::FOPEN_DIRECT_IO,
+            Content::Disk(..) | Content::Blank => FopenFlags::FOPEN_DIRECT_IO,
         };
         reply.opened(FileHandle(0), caching | FopenFlags::FOPEN_NOFLUSH);
     }
@@ -136,18 +109,12 @@ impl Filesystem for Fuse {
         reply: ReplyData,
     ) {
         let Some(file) = self.file(inode) else { return reply.error(Errno::EIO) };
-        let length = file.size.saturating_sub(offset).min(size.into()) as usize;
-        let read = match &file.content {
-            Content::Ram(image) => image.read_at(offset, length),
-            Content::Disk(disk) => disk.read_at(offset, length),
-        };
-        match read {
-            Ok(bytes) => reply.data(&bytes),
-            Err(error) => {
-                *file.read_error.lock() = Some(error.to_string());
-                reply.error(errno(&error));
+        self.answer(async move {
+            match file.read(offset, size).await {
+                Ok(bytes) => reply.data(&bytes),
+                Err(error) => reply.error(errno(&error)),
             }
-        }
+        });
     }
 
     fn write(
@@ -163,15 +130,21 @@ impl Filesystem for Fuse {
         reply: ReplyWrite,
     ) {
         let Some(file) = self.file(inode) else { return reply.error(Errno::EIO) };
-        match &file.content {
-            Content::Ram(_) => reply.error(Errno::EROFS),
-            Content::Disk(_) if data.len() as u64 > file.size.saturating_sub(offset) => {
-                reply.error(Errno::ENOSPC)
-            }
-            Content::Disk(disk) => match disk.write_at(offset, data) {
-                Ok(()) => reply.written(data.len() as u32),
-                Err(error) => reply.error(errno(&error)),
-            },
+        let length = data.len() as u32;
+        let write = async move |data: &[u8]| match async {
+            file.writable(offset, length.into())?.write_at(offset, data).await
+        }
+        .await
+        {
+            Ok(()) => reply.written(length),
+            Err(error) => reply.error(errno(&error)),
+        };
+        // Only part of a page can need the store, and only then are the bytes copied.
+        if (offset | u64::from(length)).is_multiple_of(crate::PAGE as u64) {
+            self.runtime.block_on(write(data));
+        } else {
+            let data = data.to_vec();
+            self.answer(async move { write(&data).await });
         }
     }
 
@@ -182,22 +155,29 @@ impl Filesystem for Fuse {
         reply.error(Errno::ENOSYS);
     }
 
-    /// QEMU's balloon punches holes in the RAM file even when it is mapped privately. Succeeding
-    /// while doing nothing frees its memory and spares its siblings.
     fn fallocate(
         &self,
         _: &Request,
         inode: INodeNo,
         _: FileHandle,
-        _: u64,
-        _: u64,
-        _: i32,
+        offset: u64,
+        length: u64,
+        mode: i32,
         reply: ReplyEmpty,
     ) {
-        match self.file(inode).as_deref() {
-            Some(PagedFile { content: Content::Ram(_), .. }) => reply.ok(),
-            // ENOSYS would stop the kernel from asking about RAM files too.
-            _ => reply.error(Errno::EOPNOTSUPP),
+        let Some(file) = self.file(inode) else { return reply.error(Errno::EIO) };
+        let zeroes = FallocateFlags::from_bits_retain(mode as u32)
+            .intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE);
+        // QEMU's balloon punches holes in the RAM file even when it is mapped privately. Succeeding
+        // while doing nothing frees its memory and spares its siblings.
+        if !zeroes || matches!(file.content, Content::Ram(_)) {
+            return reply.ok();
         }
+        self.answer(async move {
+            match async { file.writable(offset, length)?.discard(offset, length).await }.await {
+                Ok(()) => reply.ok(),
+                Err(error) => reply.error(errno(&error)),
+            }
+        });
     }
 }

@@ -1,9 +1,11 @@
-//! What the pager holds: the attached machines and the snapshots that are open.
+//! What the pager holds: the attached machines, and the snapshots that it keeps open.
 
-use super::fuse::{Content, Files, PagedFile};
-use crate::{Chunks, Disk, Error, Key, Overlay, Result, Snapshot};
-use bytes::Bytes;
-use coppice_proto::{Id, pager::Attachment};
+use super::{
+    files::{Content, Files, PagedFile},
+    machine::{Capture, Machine, Volume},
+};
+use crate::{Contents, Disk, Error, Image, Key, Result, SLOT_BYTES, Snapshot, Store};
+use coppice_proto::{Id, PUBLIC_SCOPE, api::Collection, pager::Attachment};
 use lru::LruCache;
 use parking_lot::Mutex;
 use std::{
@@ -13,119 +15,225 @@ use std::{
     num::NonZeroUsize,
     path::PathBuf,
     sync::{Arc, Weak},
+    time::Duration,
 };
+use tokio::sync::watch;
+use tokio_util::task::TaskTracker;
 
 /// Snapshots kept open with no machine on them, so that their pages stay in the kernel's cache.
 const RECENT: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+/// How many captures of one machine may wait to be stored. Reads walk through them all.
+const MAX_BACKLOG: usize = 16;
+const STORE_RETRY: Duration = Duration::from_secs(5);
 
-/// An open snapshot. Clones share pages only through one inode, so it has one RAM file.
-pub struct Open {
-    pub snapshot: Arc<Snapshot>,
-    ram: Mutex<Option<Arc<PagedFile>>>,
+pub struct Attach {
+    pub snapshot: Key,
+    pub ram_bytes: u64,
+    pub disk_bytes: u64,
+    pub blank_ram: bool,
+    pub volumes: Vec<Slot>,
+    pub record: bool,
 }
 
-struct Machine {
-    _source: Arc<Open>,
-    /// What the next capture is a difference from.
-    head: Arc<Snapshot>,
-    disk: Arc<Disk>,
-    files: [Arc<PagedFile>; 2],
+pub struct Slot {
+    pub source: Key,
+    pub bytes: u64,
+    pub write_back: bool,
 }
 
 pub struct Machines {
+    pub store: Arc<Store>,
     pub files: Arc<Files>,
-    chunks: Arc<Chunks>,
+    pub storing: TaskTracker,
     work: PathBuf,
     mount: PathBuf,
+    blank: Arc<PagedFile>,
     attached: Mutex<HashMap<Id, Machine>>,
-    open: Mutex<HashMap<Key, Weak<Open>>>,
-    recent: Mutex<LruCache<Key, Arc<Open>>>,
+    /// Clones share pages only through one inode, so a snapshot has one RAM file.
+    ram_files: Mutex<HashMap<Key, Weak<PagedFile>>>,
+    recent: Mutex<LruCache<Key, (Arc<Snapshot>, Option<Arc<PagedFile>>)>>,
 }
 
 impl Machines {
-    pub fn new(chunks: Chunks, work: PathBuf, mount: PathBuf) -> Machines {
-        let (files, attached, open) = Default::default();
-        Machines {
-            files,
-            chunks: chunks.into(),
-            work,
-            mount,
-            attached,
-            open,
-            recent: LruCache::new(RECENT).into(),
-        }
+    pub fn new(store: Arc<Store>, work: PathBuf, mount: PathBuf) -> Machines {
+        let (files, storing, attached, ram_files): (Arc<Files>, _, _, _) = Default::default();
+        let (blank, recent) = (files.blank(), LruCache::new(RECENT).into());
+        Machines { store, files, storing, work, mount, blank, attached, ram_files, recent }
     }
 
     pub fn ids(&self) -> Vec<String> {
         self.attached.lock().keys().map(Id::to_string).collect()
     }
 
-    pub fn open(&self, key: Key) -> Result<Arc<Open>> {
-        let held = self.open.lock().get(&key).and_then(Weak::upgrade);
-        let open = match held {
-            Some(open) => open,
-            None => self.register(Snapshot::open(&self.chunks, key.clone())?.into()),
-        };
-        self.recent.lock().put(key, open.clone());
-        Ok(open)
+    fn with<T>(&self, id: &Id, action: impl FnOnce(&mut Machine) -> Result<T>) -> Result<T> {
+        action(
+            self.attached
+                .lock()
+                .get_mut(id)
+                .ok_or_else(|| io::Error::other(format!("machine {id} is not attached")))?,
+        )
     }
 
-    /// If two callers open a snapshot at once, the first wins.
-    fn register(&self, snapshot: Arc<Snapshot>) -> Arc<Open> {
-        let mut all = self.open.lock();
-        all.retain(|_, open| open.strong_count() > 0);
-        let slot = all.entry(snapshot.key.clone()).or_default();
-        let open = slot.upgrade().unwrap_or_else(|| Arc::new(Open { snapshot, ram: Mutex::default() }));
-        *slot = Arc::downgrade(&open);
-        open
-    }
-
-    pub fn import(&self, key: Key, image: File) -> Result<()> {
-        match Snapshot::open(&self.chunks, key.clone()) {
-            Err(Error::NoSnapshot(_) | Error::Damaged(_)) => {
-                Snapshot::of_disk(&self.chunks, key, image)?.persist().map(drop)
-            }
-            opened => opened.map(drop),
+    pub async fn open(&self, key: &Key) -> Result<Arc<Snapshot>> {
+        let snapshot = self.store.snapshot(key).await?;
+        let mut recent = self.recent.lock();
+        if recent.get(key).is_none_or(|(kept, _)| !Arc::ptr_eq(kept, &snapshot)) {
+            recent.put(key.clone(), (snapshot.clone(), None));
         }
+        Ok(snapshot)
+    }
+
+    pub async fn import(&self, key: Key, image: File) -> Result<()> {
+        let snapshot = match self.store.snapshot(&key).await {
+            Err(Error::NoSnapshot(_) | Error::Damaged { .. }) => self.store.import(key, image)?,
+            opened => opened?,
+        };
+        snapshot.persist().await.map(drop)
     }
 
     /// A machine that is attached already keeps its files.
-    pub fn attach(&self, id: Id, key: Key, ram_bytes: u64, disk_bytes: u64) -> Result<Attachment> {
-        let source = self.open(key)?;
-        let head = source.snapshot.clone();
-        let ram = {
-            // A snapshot with RAM is always attached at one size. One without is booted at any.
-            let mut ram = source.ram.lock();
-            ram.take_if(|file| file.size != ram_bytes);
-            ram.get_or_insert_with(|| self.files.create(Content::Ram(head.ram.clone()), ram_bytes)).clone()
+    pub async fn attach(&self, id: Id, request: Attach) -> Result<Attachment> {
+        let head = self.open(&request.snapshot).await?;
+        let (mut volumes, mut volume_files) = (Vec::new(), Vec::new());
+        for (index, slot) in request.volumes.into_iter().enumerate() {
+            let image = match head.contents.volumes.get(index) {
+                Some(image) => image.clone(),
+                None => self.store.snapshot(&slot.source).await?.contents.disk.clone(),
+            };
+            let disk = Arc::new(Disk::new(image, &self.work)?);
+            volume_files
+                .push(self.files.create(Content::Disk(disk.clone(), slot.bytes.min(SLOT_BYTES)), SLOT_BYTES));
+            volumes.push(Volume { disk, write_back: slot.write_back.then_some(slot.source) });
+        }
+        let (ram, startup) = match request.blank_ram {
+            true => (Image::zeros(&self.store, &head.key.scope), None),
+            false => (head.contents.ram.clone(), head.contents.startup.clone()),
         };
-        let disk = Arc::new(Disk::new(head.disk.clone(), &self.work)?);
-        let files = [ram, self.files.create(Content::Disk(disk.clone()), disk_bytes)];
+        // The kernel would answer a recording's reads from what its siblings have cached.
+        let ram_file = if request.blank_ram || request.record || request.ram_bytes == 0 {
+            self.files.create(Content::Ram(ram.clone()), request.ram_bytes)
+        } else {
+            self.shared_ram(&head, request.ram_bytes)
+        };
+        let disk = Arc::new(Disk::new(head.contents.disk.clone(), &self.work)?);
+        let disk_file =
+            self.files.create(Content::Disk(disk.clone(), request.disk_bytes), request.disk_bytes);
+        for file in [&ram_file, &disk_file] {
+            *file.recording.lock() = request.record.then(Default::default);
+        }
+
+        let (state, files) =
+            (head.contents.state.clone(), [vec![ram_file, disk_file], volume_files].concat());
         let mut attached = self.attached.lock();
-        let machine = attached.entry(id).or_insert(Machine { _source: source, head, disk, files });
-        let [ram_path, disk_path] = machine
-            .files
-            .each_ref()
-            .map(|file| self.mount.join(file.inode.to_string()).display().to_string());
-        Ok(Attachment { ram_path, disk_path, state: machine.head.state.clone() })
+        let files = &attached.entry(id).or_insert(Machine { head, ram, startup, disk, volumes, files }).files;
+        let path = |file: &Arc<PagedFile>| self.mount.join(file.inode.to_string()).display().to_string();
+        Ok(Attachment {
+            ram_path: path(&files[0]),
+            disk_path: path(&files[1]),
+            volume_paths: files[2..].iter().map(path).collect(),
+            blank_path: path(&self.blank),
+            state,
+        })
     }
 
-    /// The snapshot can be opened for as long as the result is held, which must be until it is durable.
-    pub fn capture(&self, id: &Id, key: Key, ram: Overlay, state: Bytes) -> Result<Arc<Open>> {
-        let head = self.attached.lock().get(id).map(|machine| machine.head.clone());
-        head.map(|head| head.limit_backlog()).transpose()?;
-        let mut attached = self.attached.lock();
-        let machine =
-            attached.get_mut(id).ok_or_else(|| io::Error::other(format!("machine {id} is not attached")))?;
-        machine.head = machine.head.child(key.clone(), ram, &machine.disk, state)?.into();
-        let open = self.register(machine.head.clone());
-        self.recent.lock().put(key, open.clone());
-        Ok(open)
+    /// The first to use a snapshot also has its start-up pages fetched, while the VMM starts.
+    fn shared_ram(&self, snapshot: &Arc<Snapshot>, bytes: u64) -> Arc<PagedFile> {
+        let mut files = self.ram_files.lock();
+        let is_its = |file: &Arc<PagedFile>| {
+            file.size == bytes
+                && matches!(&file.content, Content::Ram(image) if image.is(&snapshot.contents.ram))
+        };
+        let file = files.get(&snapshot.key).and_then(Weak::upgrade).filter(is_its).unwrap_or_else(|| {
+            let (file, snapshot) =
+                (self.files.create(Content::Ram(snapshot.contents.ram.clone()), bytes), snapshot.clone());
+            files.retain(|_, file| file.strong_count() > 0);
+            files.insert(snapshot.key.clone(), Arc::downgrade(&file));
+            // A failure here would come again, with a reader to tell.
+            tokio::spawn(async move { snapshot.fetch_ahead().await });
+            file
+        });
+        self.recent.lock().put(snapshot.key.clone(), (snapshot.clone(), Some(file.clone())));
+        file
+    }
+
+    /// Waits for earlier captures to be stored if too many have piled up, or they fill their share of the cache.
+    pub async fn admit(&self, id: &Id) -> Result<()> {
+        let (head, backlog, bytes) = self.with(id, |machine| {
+            let backlog = machine.disks().map(|disk| disk.backlog()).chain([machine.ram.backlog()]).max();
+            Ok((machine.head.clone(), backlog, machine.disks().map(|disk| disk.written_bytes()).sum()))
+        })?;
+        if backlog >= Some(MAX_BACKLOG) {
+            head.persist().await?;
+        }
+        self.store.cache.admit(bytes).await;
+        Ok(())
+    }
+
+    /// With no `capture`, it takes only the volumes that are written back.
+    pub fn capture(&self, id: &Id, capture: Option<Capture>) -> Result<()> {
+        let made = self.with(id, |machine| match capture {
+            Some(capture) => machine.capture(&self.store, capture),
+            None => Ok(machine.capture_volumes(&self.store, true)?.1),
+        })?;
+        for snapshot in made {
+            self.recent.lock().put(snapshot.key.clone(), (snapshot.clone(), None));
+            let storing = self.storing.clone();
+            self.storing.spawn(async move {
+                while let Err(error) = snapshot.persist().await {
+                    tracing::error!("cannot store snapshot {}: {error}", snapshot.key.id);
+                    if storing.is_closed()
+                        || snapshot.is_forgotten()
+                        || matches!(error, Error::Damaged { .. })
+                    {
+                        break;
+                    }
+                    tokio::time::sleep(STORE_RETRY).await;
+                }
+            });
+        }
+        Ok(())
+    }
+
+    pub async fn save_recording(&self, id: &Id, key: Key) -> Result<()> {
+        let (head, startup) = self.with(id, |machine| Ok((machine.head.clone(), machine.recorded())))?;
+        let contents = Contents { startup: Some(startup), ..head.contents.clone() };
+        self.store.capture(key, contents, vec![head]).persist().await.map(drop)
+    }
+
+    /// Returns why a read of its files failed, once one has. `None` if it is detached first.
+    pub async fn await_read_error(&self, id: &Id) -> Option<String> {
+        let watch = |machine: &mut Machine| {
+            Ok(machine.files[1..].iter().map(|file| file.read_error.subscribe()).collect())
+        };
+        let errors: Vec<watch::Receiver<_>> = self.with(id, watch).ok()?;
+        let failures = errors
+            .into_iter()
+            .map(|mut error| Box::pin(async move { error.wait_for(Option::is_some).await.ok()?.clone() }));
+        futures_util::future::select_all(failures).await.0
     }
 
     /// Returns why a read of its files failed, if one did.
     pub fn detach(&self, id: &Id) -> Option<String> {
         let machine = self.attached.lock().remove(id)?;
-        machine.files.iter().find_map(|file| file.read_error.lock().take())
+        // Its siblings may have failed for the same cause, and one that starts later must not be blamed on it.
+        self.ram_files
+            .lock()
+            .retain(|_, file| file.upgrade().is_some_and(|file| file.read_error.borrow().is_none()));
+        machine.files.iter().find_map(|file| file.read_error.borrow().clone())
+    }
+
+    pub async fn collect(&self, forget: Vec<Key>, keep_public: &[String]) -> Result<Collection> {
+        let is_kept = |key: &Key| {
+            *key.scope != *PUBLIC_SCOPE || keep_public.iter().any(|start| key.id.starts_with(start))
+        };
+        let let_go = || {
+            let mut recent = self.recent.lock();
+            let unwanted =
+                recent.iter().filter(|(key, (snapshot, _))| snapshot.is_forgotten() || !is_kept(key));
+            for key in unwanted.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+                recent.pop(&key);
+            }
+        };
+        self.store.collect(forget, is_kept, let_go).await
     }
 }

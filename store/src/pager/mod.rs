@@ -1,28 +1,37 @@
 //! The pager process: it presents snapshots as files over FUSE and stores captures.
 //!
 //! It is apart from the node agent so that the agent can restart under live VMs, and so that a capture
-//! handed over here is finished whatever happens to the agent. It keeps no state on disk but the store:
+//! handed over here is finished whatever happens to the agent. It keeps no state on disk but the store and a cache:
 //! if it dies, its VMs and whatever was not yet durable go with it.
 
+mod files;
 mod fuse;
+mod machine;
 mod machines;
 mod service;
 
-use crate::Chunks;
-use coppice_proto::{pager::pager_server::PagerServer, socket};
+use crate::{Options, Store, objects};
+use bytes::Bytes;
+use coppice_proto::{
+    pager::{Settings, pager_server::PagerServer},
+    socket,
+};
 use fuser::{MountOption, SessionACL};
+use prost::Message;
 use std::{
     fs::{self, File},
-    io,
+    io::{self, Read},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::Arc,
 };
+use tokio_util::sync::CancellationToken;
 
 /// A capture lists its pages, and a large guest's list is long.
 const MAX_REQUEST: usize = 512 << 20;
 const FUSE_THREADS: usize = 8;
+const WORKERS: usize = 4;
 
 pub fn socket_path(work: &Path) -> PathBuf {
     work.join("socket")
@@ -34,8 +43,29 @@ pub fn is_mounted(work: &Path) -> bool {
     device(&work.join("mount")) != device(work)
 }
 
-/// Serves until it is told to stop. `work` holds its socket, its mount and its unnamed files.
-pub fn run(work: &Path, store: &Path) -> io::Result<()> {
+/// Tells whether a running pager has these settings.
+pub fn settings_digest(settings: &Settings) -> Bytes {
+    let settings = Settings { last_url: None, ..settings.clone() };
+    blake3::hash(&settings.encode_to_vec()).as_bytes().to_vec().into()
+}
+
+async fn open_store(settings: &Settings, work: &Path) -> crate::Result<Arc<Store>> {
+    let options = Options {
+        cache_folder: work.join("cache"),
+        cache_bytes: settings.cache_bytes,
+        encrypt: settings.encrypt,
+        master_key: settings.master_key[..].try_into().map_err(io::Error::other)?,
+    };
+    let store = Store::open(objects::open(&settings.url, settings.endpoint.as_deref()).await?, options)?;
+    store.claim(&settings.url, settings.last_url.as_deref()).await.map(|()| store)
+}
+
+/// Reads its settings from stdin, and serves until it is told to stop. `work` holds its socket, its
+/// mount, its cache and its unnamed files.
+pub fn run(work: &Path) -> io::Result<()> {
+    let mut settings = Vec::new();
+    io::stdin().read_to_end(&mut settings)?;
+    let settings = Settings::decode(&*settings)?;
     fs::create_dir_all(work)?;
     let lock = File::create(work.join("lock"))?;
     lock.try_lock()?;
@@ -46,25 +76,31 @@ pub fn run(work: &Path, store: &Path) -> io::Result<()> {
     let mount = work.join("mount");
     unmount(&mount);
     fs::create_dir_all(&mount)?;
-    let machines =
-        Arc::new(machines::Machines::new(Chunks::in_directory(store.into()), work.into(), mount.clone()));
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(WORKERS).enable_all().build()?;
+    let store = runtime.block_on(open_store(&settings, work)).map_err(io::Error::other)?;
+    let machines = Arc::new(machines::Machines::new(store, work.into(), mount.clone()));
     let mut config = fuser::Config::default();
     config.mount_options = vec![MountOption::FSName("coppice".into()), MountOption::NoAtime];
     config.n_threads = Some(FUSE_THREADS);
     // Jailed VMMs run as other users. The data directory's mode keeps everyone else out.
     config.acl = if rustix::process::geteuid().is_root() { SessionACL::All } else { SessionACL::Owner };
-    let _session = fuser::spawn_mount(fuse::Fuse(machines.files.clone()), &mount, &config)?;
+    let fuse = fuse::Fuse { files: machines.files.clone(), runtime: runtime.handle().clone() };
+    let _session = fuser::spawn_mount(fuse, &mount, &config).map_err(|error| {
+        io::Error::other(format!("cannot mount with FUSE (try `coppice doctor`): {error}"))
+    })?;
 
-    let service = service::Service::new(machines);
-    let served = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let stopped = service.stopped();
+    let stop = CancellationToken::new();
+    let service =
+        service::Service { machines, settings_digest: settings_digest(&settings), stop: stop.clone() };
+    let served = runtime.block_on(async {
         let server = PagerServer::new(service).max_decoding_message_size(MAX_REQUEST);
         let incoming = socket::listen(&socket_path(work))?;
         socket::server()
-            .serve_with_incoming_shutdown(server, incoming, stopped)
+            .serve_with_incoming_shutdown(server, incoming, stop.cancelled())
             .await
             .map_err(io::Error::other)
     });
+    runtime.shutdown_background();
     unmount(&mount);
     served
 }

@@ -9,6 +9,7 @@ use coppice_tests::{RUNTIME, Server};
 use futures_util::stream;
 use serde_json::{Value, json};
 use sqlx::{Connection, SqliteConnection, sqlite::SqliteConnectOptions};
+use std::fs;
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
@@ -56,12 +57,13 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
         sqlx::query(add).bind(sha256(b"theirs")).execute(&mut catalog).await.unwrap();
     });
 
+    server.cli(&["volume", "create", "ours", "--size", "64m"]).ok();
     let routes = routes(server);
     assert!(routes.len() >= 30, "{routes:?}");
     for route in routes {
         let id = if route.contains("/snapshots/") {
             &snapshot
-        } else if route.contains("/secrets/") {
+        } else if route.contains("/secrets/") || route.contains("/volumes/") {
             "ours"
         } else {
             &sandbox.id
@@ -81,8 +83,19 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
             "signal" => json!({ "signal": 9 }),
             "resize" => json!({ "columns": 1, "rows": 1 }),
             "sandboxes" if route.starts_with("POST") => json!({ "snapshot": snapshot }),
-            // This would make the other team a secret of its own.
-            _ if route == "PUT /secrets/{id}" => continue,
+            "diff" => json!({ "from": snapshot, "to": sandbox.id }),
+            // These would make the other team something of its own, and collection shows nobody's data.
+            _ if ["PUT /secrets/{id}", "POST /volumes", "POST /store/gc"].contains(&&*route) => continue,
+            "store" | "verify" => {
+                let reply = server.send(&filled, &[("authorization", "Bearer theirs")], "").ok();
+                let public = fs::read_dir(server.data.join("store/public/snapshots")).unwrap().count();
+                assert!(
+                    reply["manifests"].as_u64().unwrap()
+                        <= if route == "GET /store" { 0 } else { public as u64 },
+                    "{reply}"
+                );
+                continue;
+            }
             _ => json!({}),
         };
         let reply = server.send(&filled, &[("authorization", "Bearer theirs")], body.to_string());

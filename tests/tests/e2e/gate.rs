@@ -1,10 +1,10 @@
 //! What leaves a sandbox, and what does not.
 
 use crate::{numbers, sandbox, sha256, small};
-use coppice_store::{Chunks, Key, Snapshot};
-use coppice_tests::{Sandbox, Server, TOKEN, Upstream, pattern, rounds, run, until};
+use coppice_store::{Key, Options, Store, objects::Directory};
+use coppice_tests::{RUNTIME, Sandbox, Server, TOKEN, Upstream, pattern, rounds, run, until};
 use serde_json::{Value, json};
-use std::{fs, process::Command, thread::scope};
+use std::{fs, process::Command, sync::Arc, thread::scope};
 
 const CURL_RESET: i32 = 56;
 
@@ -34,15 +34,17 @@ fn decisions(sandbox: &Sandbox<'_>) -> Vec<String> {
 
 /// Whether each text is in the RAM, and in the disk, of a `small` sandbox.
 fn search_ram_and_disk(sandbox: &Sandbox<'_>, texts: [&str; 2]) -> [[bool; 2]; 2] {
-    let (id, store) = (sandbox.snapshot(), sandbox.server.data.join("store"));
-    let mut scopes = fs::read_dir(&store).unwrap().map(|entry| entry.unwrap());
-    let scope = scopes.find(|scope| scope.path().join("snapshots").join(&id).exists()).unwrap().file_name();
-    let key = Key { scope: scope.to_str().unwrap().parse().unwrap(), id: id.parse().unwrap() };
-    let snapshot = Snapshot::open(&Chunks::in_directory(store).into(), key).unwrap();
+    let (id, cache) = (sandbox.snapshot(), tempfile::tempdir().unwrap());
+    let key = Key { scope: sandbox.server.team().parse().unwrap(), id: id.parse().unwrap() };
+    let options =
+        Options { cache_folder: cache.path().into(), cache_bytes: 0, encrypt: false, master_key: [0; 32] };
+    let store =
+        Store::open(Arc::new(Directory::open(sandbox.server.data.join("store")).unwrap()), options).unwrap();
+    let snapshot = &RUNTIME.block_on(store.snapshot(&key)).unwrap().contents;
     [(&snapshot.ram, "memory_bytes"), (&snapshot.disk, "disk_bytes")].map(|(image, size)| {
         let mut found = [false; 2];
         for offset in (0..small()[size].as_u64().unwrap()).step_by(4 << 20) {
-            let bytes = image.read_at(offset, (4 << 20) + 4096).unwrap();
+            let bytes = RUNTIME.block_on(image.read_at(offset, (4 << 20) + 4096)).unwrap();
             found = [0, 1]
                 .map(|index| found[index] || memchr::memmem::find(&bytes, texts[index].as_bytes()).is_some());
         }

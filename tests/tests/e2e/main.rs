@@ -1,14 +1,19 @@
-//! The end-to-end suite: real VMs under a real `coppice up`. All of it runs on QEMU, and `lifecycle`,
-//! `restart`, `leaks` and `gate` also on jailed Firecracker.
+//! The end-to-end suite: real VMs under a real `coppice up`. All of it runs on QEMU, and the Makefile
+//! says which cases also run on jailed Firecracker.
 
 mod api;
 mod cli;
+mod diff;
 mod exec;
 mod files;
 mod gate;
+mod kills;
 mod leaks;
 mod lifecycle;
 mod restart;
+mod s3;
+mod store;
+mod volumes;
 
 use coppice_tests::{Sandbox, Server};
 use serde_json::{Value, json};
@@ -20,6 +25,41 @@ fn sandbox() -> Sandbox<'static> {
 /// The smallest shape, for tests that fill its memory or disk.
 fn small() -> Value {
     json!({ "memory_bytes": 192 << 20, "disk_bytes": 768 << 20 })
+}
+
+/// Overwrites the start of a file with bytes that neither compress nor stay in RAM, and returns their hash.
+fn write_noise(sandbox: &Sandbox<'_>, path: &str, mebibytes: usize) -> String {
+    let options = format!("bs=1M count={mebibytes} status=none");
+    sandbox.sh(&format!(
+        "dd if=/dev/urandom of={path} oflag=direct conv=notrunc {options}; dd if={path} iflag=direct {options} | md5sum"
+    ))
+}
+
+/// A process that counts in its own memory, each time that it is signalled.
+struct Counter(String);
+
+fn start_counter(sandbox: &Sandbox<'_>) -> Counter {
+    sandbox.start("user", "n=41; trap 'echo $((++n)) > /dev/shm/count' USR1; echo $$ > /dev/shm/pid; while :; do sleep 1000 & wait || :; done");
+    Counter(sandbox.sh("until [ -s /dev/shm/pid ]; do sleep 0.1; done; cat /dev/shm/pid"))
+}
+
+impl Counter {
+    fn assert_goes_on(&self, sandbox: &Sandbox<'_>) {
+        let script = format!(
+            "kill -USR1 {}; until [ -s /dev/shm/count ]; do sleep 0.1; done; cat /dev/shm/count",
+            self.0
+        );
+        assert_eq!(sandbox.sh(&script), "42");
+    }
+}
+
+fn ids_of_snapshots(server: &Server) -> Vec<String> {
+    server.get("/snapshots")["snapshots"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| it["id"].as_str().unwrap().into())
+        .collect()
 }
 
 fn sha256(bytes: &[u8]) -> String {

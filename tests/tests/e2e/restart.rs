@@ -189,11 +189,7 @@ fn a_sandbox_with_a_damaged_snapshot_says_so_and_can_be_deleted() {
     let mut server = started();
     let sandbox = server.create(json!({})).keep();
     assert!(server.stop(Signal::TERM));
-    let team = fs::read_dir(server.data.join("store"))
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .find(|path| !path.ends_with("public"))
-        .unwrap();
+    let team = server.data.join("store").join(server.team());
     let layer = fs::read_dir(team.join("layers")).unwrap().next().unwrap().unwrap().path();
     let mut bytes = fs::read(&layer).unwrap();
     // Its first half is pages, so the snapshot opens and the VM fails as it runs.

@@ -14,6 +14,7 @@ pub fn router(service: Arc<Service>) -> Router {
     let mut routes = Routes::default();
     sandboxes(&mut routes);
     snapshots(&mut routes);
+    store(&mut routes);
     processes(&mut routes);
     files(&mut routes);
     gate(&mut routes);
@@ -58,8 +59,8 @@ fn sandboxes(routes: &mut Routes) {
     routes.at(Method::POST, "/sandboxes/{id}/pause", "Pause", |call, NoInput| {
         call.caller.pause(SandboxRef { sandbox: call.id })
     });
-    routes.at(Method::POST, "/sandboxes/{id}/resume", "Resume", |call, NoInput| {
-        call.caller.resume(SandboxRef { sandbox: call.id })
+    routes.at(Method::POST, "/sandboxes/{id}/resume", "Resume", |call, Json(request)| {
+        call.caller.resume(ResumeRequest { sandbox: call.id, ..request })
     });
 }
 
@@ -85,6 +86,28 @@ fn snapshots(routes: &mut Routes) {
     routes.at(Method::DELETE, "/snapshots/{id}", "DeleteSnapshot", |call, NoInput| {
         call.caller.delete_snapshot(SnapshotRef { snapshot: call.id })
     });
+    routes.at(Method::PATCH, "/snapshots/{id}", "UpdateSnapshot", |call, Json(request)| {
+        call.caller.update_snapshot(UpdateSnapshotRequest { snapshot: call.id, ..request })
+    });
+    routes.at(Method::POST, "/diff", "Diff", |call, Json(request)| call.caller.diff(request));
+}
+
+fn store(routes: &mut Routes) {
+    routes.at(Method::POST, "/volumes", "CreateVolume", |call, Json(request)| {
+        call.caller.create_volume(request)
+    });
+    routes
+        .at(Method::GET, "/volumes", "ListVolumes", |call, Query(request)| call.caller.list_volumes(request));
+    routes.at(Method::GET, "/volumes/{id}", "GetVolume", |call, NoInput| {
+        call.caller.get_volume(VolumeRef { volume: call.id })
+    });
+    routes.at(Method::DELETE, "/volumes/{id}", "DeleteVolume", |call, NoInput| {
+        call.caller.delete_volume(VolumeRef { volume: call.id })
+    });
+    routes.at(Method::GET, "/store", "GetStoreStats", |call, NoInput| call.caller.get_store_stats(Empty {}));
+    routes.at(Method::POST, "/store/gc", "CollectStore", |call, NoInput| call.caller.collect_store(Empty {}));
+    routes
+        .at(Method::POST, "/store/verify", "VerifyStore", |call, NoInput| call.caller.verify_store(Empty {}));
 }
 
 fn processes(routes: &mut Routes) {

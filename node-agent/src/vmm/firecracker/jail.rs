@@ -3,7 +3,7 @@
 //! Files have the same names in every jail, so a snapshot loads with no overrides. They are mounted in
 //! a namespace that only the VMM has, so the host's mount table never changes and nothing can leak.
 
-use crate::vmm::{Launch, Origin, VOLUME_SLOTS, Vm};
+use crate::vmm::{Launch, Origin, VOLUME_SLOTS, Vm, volume};
 use coppice_proto::Id;
 use firecracker_rs_sdk::jailer::JailerOption;
 use parking_lot::Mutex;
@@ -39,10 +39,6 @@ const MEMORY_OVERHEAD: u64 = 96 << 20;
 const FIRST_UID: u32 = 0x7100_0000;
 const TMPFS_MAGIC: i64 = 0x0102_1994;
 const EXT4_MAGIC: i64 = 0xef53;
-
-pub fn volume(slot: usize) -> String {
-    format!("volume{slot}")
-}
 
 pub fn jailer_beside(firecracker: &Path) -> PathBuf {
     firecracker.with_file_name(
@@ -90,12 +86,13 @@ impl<'a> Jail<'a> {
             own(folder)?;
         }
         symlink(&self.root, root(self.vm))?;
-        for name in (0..VOLUME_SLOTS).map(volume) {
-            File::create(self.root.join(&name))?;
-            own(&name)?;
-        }
-        // Only the disk is writable. A VMM that could write its RAM file would change its siblings' pages.
-        let mut shared = vec![(launch.disk, "disk"), (launch.modules, "modules")];
+        let names: Vec<_> = (0..VOLUME_SLOTS).map(volume).collect();
+        let volumes = launch.volumes.iter().copied().chain(std::iter::repeat(launch.blank));
+        let mut shared = vec![(launch.disk, "disk")];
+        shared.extend(volumes.zip(names.iter().map(String::as_str)));
+        // Only those are writable. A VMM that could write its RAM file would change its siblings' pages.
+        let writable = shared.len();
+        shared.push((launch.modules, "modules"));
         match launch.from {
             Origin::Boot { kernel, initramfs } => {
                 shared.extend([(kernel, "kernel"), (initramfs, "initramfs")])
@@ -110,7 +107,7 @@ impl<'a> Jail<'a> {
         let mut binds = Vec::new();
         for (source, name) in shared {
             File::create(self.root.join(name))?;
-            binds.push((c_path(source)?, c_path(&self.root.join(name))?, name != "disk"));
+            binds.push((c_path(source)?, c_path(&self.root.join(name))?, binds.len() >= writable));
         }
         let memory = c_path(&self.root.join(MEMORY_FOLDER))?;
         // The cgroup is what limits it.
@@ -153,7 +150,7 @@ impl<'a> Jail<'a> {
         .cgroup_version(Some(2))
         .parent_cgroup(Some(PARENT_CGROUP.into()))
         .cgroup(limits.map(|(file, value)| (file.into(), value)).into())
-        .resource_limit(vec![("fsize".into(), shape.disk_bytes.max(shape.memory_bytes) as usize)])
+        .resource_limit(vec![("fsize".into(), shape.memory_bytes.max(coppice_store::SLOT_BYTES) as usize)])
         .build_cmd()
         .map_err(io::Error::other)?;
         command.args(["--", "--level", "Error"]);

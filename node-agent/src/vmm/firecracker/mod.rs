@@ -12,12 +12,9 @@ use firecracker_rs_sdk::models::{
     VM_STATE_PAUSED, VM_STATE_RESUMED, Vsock,
 };
 use jail::{Jail, MemoryLimit};
-use rustix::{fs::SeekFrom, io::Errno};
 use serde_json::json;
 use std::{
-    fs::File,
     io::{self, Read},
-    ops::Range,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -150,7 +147,8 @@ impl Running {
         };
         self.api.put("/boot-source", &source).await?;
         // The guest names disks in the order that they are added.
-        for name in ["disk".into(), "modules".into()].into_iter().chain((0..VOLUME_SLOTS).map(jail::volume)) {
+        for name in ["disk".into(), "modules".into()].into_iter().chain((0..VOLUME_SLOTS).map(super::volume))
+        {
             let drive = json!({ "drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": name == "modules" });
             self.api.put(&format!("/drives/{name}"), &drive).await?;
         }
@@ -199,24 +197,11 @@ impl Control for Running {
         let mut devices = Vec::new();
         state.take(MAX_DEVICE_STATE).read_to_end(&mut devices)?;
         let all = 0..self.vm.shape.memory_bytes / PAGE;
-        let written = if full { vec![all] } else { data_pages(&ram, all.end)? };
+        let written = if full { vec![all] } else { coppice_store::data_pages(&ram, all.end)? };
         Ok(Capture { devices: devices.into(), ram, written, room: room.map(|room| Box::new(room) as _) })
     }
 
     async fn resume(&mut self) -> io::Result<()> {
         self.api.patch("/vm", &VM_STATE_RESUMED).await
     }
-}
-
-fn data_pages(file: &File, pages: u64) -> io::Result<Vec<Range<u64>>> {
-    let (mut runs, mut end) = (Vec::new(), 0);
-    while end < pages {
-        let start = match rustix::fs::seek(file, SeekFrom::Data(end * PAGE)) {
-            Err(Errno::NXIO) => break,
-            start => start?,
-        };
-        end = rustix::fs::seek(file, SeekFrom::Hole(start))?.div_ceil(PAGE).min(pages);
-        runs.push(start / PAGE..end);
-    }
-    Ok(runs)
 }

@@ -29,7 +29,7 @@ const MACHINE: &str = "\
     -nodefaults -no-user-config -display none -no-reboot \
     -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny \
     -qmp unix:qmp,server=on,wait=off -chardev file,id=console,path=/dev/stdout -serial chardev:console \
-    -blockdev node-name=disk0,driver=file,filename=disk,locking=off,cache.no-flush=on \
+    -blockdev node-name=disk0,driver=file,filename=disk,locking=off,cache.no-flush=on,discard=unmap \
     -blockdev node-name=disk1,driver=file,filename=modules,locking=off,read-only=on";
 const OTHER_DEVICES: &str = "\
     -device virtio-balloon-device -device virtio-rng-device -device virtio-serial-device,max_ports=2 \
@@ -92,8 +92,14 @@ impl Vmm for Qemu {
             .arg(format!("memory-backend-file,id=ram,size={},mem-path=ram,share=off", vm.shape.memory_bytes));
         command.args(MACHINE.split(' '));
         for disk in 0..2 + VOLUME_SLOTS {
-            if disk >= 2 {
-                command.args(["-blockdev", &format!("node-name=disk{disk},driver=null-co,size=0")]);
+            if let Some(slot) = disk.checked_sub(2) {
+                let (name, size) = (super::volume(slot), coppice_store::SLOT_BYTES);
+                let backing = match launch.volumes.get(slot) {
+                    Some(path) => symlink(path, vm.folder.join(&name))
+                        .map(|()| format!("file,filename={name},locking=off,cache.no-flush=on"))?,
+                    None => format!("null-co,size={size},read-zeroes=on"),
+                };
+                command.args(["-blockdev", &format!("node-name=disk{disk},driver={backing},discard=unmap")]);
             }
             // The guest names disks in the order that they are added.
             command.args(["-device", &format!("virtio-blk-device,drive=disk{disk}")]);

@@ -1,0 +1,46 @@
+//! The store as a whole: its statistics, its collection and its verification.
+
+use super::{Caller, Service};
+use crate::Result;
+use coppice_proto::{
+    api,
+    node::{CollectRequest, SnapshotKey, Team, VerifyRequest},
+};
+
+impl Caller {
+    pub async fn get_store_stats(self, _: api::Empty) -> Result<api::StoreStats> {
+        Ok(self.service.node().store_stats(Team { id: self.team }).await?.into_inner())
+    }
+
+    pub async fn collect_store(self, _: api::Empty) -> Result<api::Collection> {
+        self.service.collect().await
+    }
+
+    pub async fn verify_store(self, _: api::Empty) -> Result<api::Verification> {
+        let _alone = self.service.store_upkeep.lock().await;
+        let expected = self.service.catalog.durable_ids(&self.team).await?;
+        Ok(self
+            .service
+            .node()
+            .verify_store(VerifyRequest { team: self.team.clone(), expected })
+            .await?
+            .into_inner())
+    }
+}
+
+impl Service {
+    /// The store is told what to let go, not what to keep, so a catalog that is behind can lose nothing.
+    pub(super) async fn collect(&self) -> Result<api::Collection> {
+        let _alone = self.store_upkeep.lock().await;
+        self.check_open()?;
+        self.catalog.remove_expired_snapshots().await?;
+        self.catalog.remove_unneeded_snapshots().await?;
+        let removed = self.catalog.removed_ids().await?;
+        let request = CollectRequest {
+            forget: removed.iter().cloned().map(|(scope, id)| SnapshotKey { scope, id }).collect(),
+            templates: self.templates.iter().map(|template| template.disk.clone()).collect(),
+        };
+        let collection = self.node().collect_store(request).await?.into_inner();
+        self.catalog.drop_removed(&removed).await.map(|()| collection)
+    }
+}

@@ -1,0 +1,91 @@
+//! The files that the pager presents, and what reading and writing each does.
+
+use crate::{Disk, Error, Image, Result, SLOT_BYTES, image::pages_of};
+use bytes::Bytes;
+use parking_lot::{Mutex, RwLock};
+use rangemap::RangeSet;
+use std::{
+    collections::HashMap,
+    io,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+use tokio::sync::watch;
+
+pub const ROOT: u64 = 1;
+
+pub enum Content {
+    Ram(Image),
+    /// Writes past this many bytes fail.
+    Disk(Arc<Disk>, u64),
+    /// For a slot with no volume.
+    Blank,
+}
+
+/// It is in the directory for as long as someone holds it.
+pub struct PagedFile {
+    pub inode: u64,
+    pub size: u64,
+    pub content: Content,
+    /// Why the last read that failed did.
+    pub read_error: watch::Sender<Option<String>>,
+    /// The pages that have been read, while that is wanted.
+    pub recording: Mutex<Option<RangeSet<u64>>>,
+    files: Arc<Files>,
+}
+
+impl Drop for PagedFile {
+    fn drop(&mut self) {
+        self.files.by_inode.write().remove(&self.inode);
+    }
+}
+
+impl PagedFile {
+    pub async fn read(&self, offset: u64, length: u32) -> Result<Bytes> {
+        let length = self.size.saturating_sub(offset).min(length.into()) as usize;
+        self.recording.lock().iter_mut().for_each(|pages| pages.insert(pages_of(offset, length)));
+        let read = match &self.content {
+            Content::Ram(image) => image.read_at(offset, length).await,
+            Content::Disk(disk, _) => disk.read_at(offset, length).await,
+            Content::Blank => Ok(vec![0; length].into()),
+        };
+        read.inspect_err(|error| drop(self.read_error.send_replace(Some(error.to_string()))))
+    }
+
+    /// The disk, if these bytes of it may be changed.
+    pub fn writable(&self, offset: u64, length: u64) -> Result<&Disk> {
+        match &self.content {
+            Content::Disk(disk, limit) if length <= limit.saturating_sub(offset) => Ok(disk),
+            _ => Err(Error::from(io::Error::from(io::ErrorKind::ReadOnlyFilesystem))),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Files {
+    by_inode: RwLock<HashMap<u64, Weak<PagedFile>>>,
+    created: AtomicU64,
+    pub requests: AtomicU64,
+}
+
+impl Files {
+    pub fn create(self: &Arc<Self>, content: Content, size: u64) -> Arc<PagedFile> {
+        let inode = ROOT + 1 + self.created.fetch_add(1, Relaxed);
+        let (read_error, recording) = Default::default();
+        let file = Arc::new(PagedFile { inode, size, content, read_error, recording, files: self.clone() });
+        self.by_inode.write().insert(inode, Arc::downgrade(&file));
+        file
+    }
+
+    pub fn blank(self: &Arc<Self>) -> Arc<PagedFile> {
+        self.create(Content::Blank, SLOT_BYTES)
+    }
+
+    /// Every request starts here, and is counted.
+    pub fn requested(&self, inode: u64) -> Option<Arc<PagedFile>> {
+        self.requests.fetch_add(1, Relaxed);
+        self.by_inode.read().get(&inode)?.upgrade()
+    }
+}

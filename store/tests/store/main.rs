@@ -1,0 +1,8 @@
+//! The store through its public interface, on a directory that passes for a remote one.
+
+mod cache;
+mod collection;
+mod damage;
+mod formats;
+mod maps;
+mod rig;
