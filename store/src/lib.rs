@@ -1,7 +1,7 @@
 //! Snapshots as content-addressed layers, and the pager that presents them as files.
 //!
 //! A disk and a RAM image are the same thing here: a flat map from pages to chunks. Nothing in this
-//! crate knows of sandboxes. `docs/storage.md` gives the formats.
+//! crate knows of sandboxes. `docs/formats.md` gives the formats.
 
 mod cache;
 mod disk;

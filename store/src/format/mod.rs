@@ -1,4 +1,4 @@
-//! The stored bytes, with no I/O. `docs/storage.md` describes each format.
+//! The stored bytes, with no I/O. `docs/formats.md` describes each format.
 
 pub mod cipher;
 pub mod envelope;
