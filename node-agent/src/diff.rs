@@ -6,7 +6,7 @@ use crate::{
     attached::{Attached, Source},
     boot,
     driver::Request as Ask,
-    guest,
+    guest, host,
     machine::{FLUSH_WAIT, Keep, Machine},
     pager,
 };
@@ -37,6 +37,7 @@ struct Side {
 impl Node {
     pub(crate) async fn compare(&self, request: DiffRequest) -> Result<DiffResult> {
         let _turn = self.runtime.diffs.acquire().await;
+        host::check_room()?;
         let (from, to) =
             (self.side(request.from.unwrap_or_default()), self.side(request.to.unwrap_or_default()));
         let sides: [Side; 2] = tokio::try_join!(from, to)?.into();

@@ -7,7 +7,7 @@ use crate::{
     failed, guest, host,
     lifecycle::{self, Action, Verdict},
     log::Log,
-    machine::{FLUSH_WAIT, Keep, Machine},
+    machine::{FLUSH_WAIT, Keep, Machine, not_flushed, pager_died},
     node::Runtime,
     record,
 };
@@ -15,12 +15,12 @@ use coppice_gate::Gate;
 use coppice_link::Link;
 use coppice_proto::{
     Code, Fault, Id,
-    node::{Captured, Record, SnapshotKey, Spec, State, Status},
+    node::{Captured, Deleted, Record, SnapshotKey, Spec, State, Status},
 };
 use std::{
     fs,
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, SystemTime},
 };
 use tokio::sync::{mpsc, oneshot, watch};
@@ -55,12 +55,19 @@ pub enum Request {
 
 type Job = (Request, oneshot::Sender<Result<Captured>>);
 
+#[derive(Default)]
+struct Deletion {
+    asked: CancellationToken,
+    /// Why the volumes may lack the sandbox's last writes.
+    unsaved: OnceLock<String>,
+}
+
 /// What others see of a driver.
 #[derive(Clone)]
 pub struct Handle {
     jobs: mpsc::Sender<Job>,
     published: watch::Receiver<(Status, Option<Link>)>,
-    delete: CancellationToken,
+    deletion: Arc<Deletion>,
     pub log: Log,
 }
 
@@ -99,10 +106,11 @@ impl Handle {
         }
     }
 
-    /// Abandons whatever the driver is doing, and returns once the VM is gone.
-    pub async fn delete(&self) {
-        self.delete.cancel();
+    /// Abandons whatever the driver is doing, and returns once the VM is gone and its volumes are saved.
+    pub async fn delete(&self) -> Deleted {
+        self.deletion.asked.cancel();
         self.jobs.closed().await;
+        Deleted { unsaved: self.deletion.unsaved.get().cloned() }
     }
 }
 
@@ -127,7 +135,7 @@ impl Driver {
         fs::create_dir_all(&folder).map_err(failed(Code::StoreFailed, folder.display()))?;
         let ((jobs, queue), (publisher, published)) =
             (mpsc::channel(QUEUE), watch::channel((status.clone(), None)));
-        let handle = Handle { jobs, published, delete: CancellationToken::new(), log: log.clone() };
+        let handle = Handle { jobs, published, deletion: Arc::default(), log: log.clone() };
         let driver = Driver {
             runtime: runtime.clone(),
             folder,
@@ -139,30 +147,49 @@ impl Driver {
             catching_up: None,
             publisher,
         };
-        tokio::spawn(driver.run(queue, handle.delete.clone(), left));
+        tokio::spawn(driver.run(queue, handle.deletion.clone(), left));
         Ok(handle)
     }
 
-    async fn run(mut self, mut queue: mpsc::Receiver<Job>, delete: CancellationToken, left: Option<Claim>) {
-        delete.run_until_cancelled(self.serve(&mut queue, left)).await;
-        if self.writes_back()
-            && let Some(machine) = &mut self.machine
-            && let Err(fault) = machine.save_volumes().await
-        {
-            tracing::error!("cannot save the volumes of sandbox {}: {fault}", self.spec.id);
+    async fn run(mut self, mut queue: mpsc::Receiver<Job>, deletion: Arc<Deletion>, left: Option<Claim>) {
+        // A VM that is dropped half adopted takes its unsaved writes with it.
+        let interrupt = if self.writes_back() { &CancellationToken::new() } else { &deletion.asked };
+        if let Some(claim) = left {
+            interrupt.run_until_cancelled(self.adopt(claim)).await;
+        }
+        deletion.asked.run_until_cancelled(self.serve(&mut queue)).await;
+        if let Err(fault) = self.end().await {
+            tracing::error!("the volumes of sandbox {} may lack its last writes: {fault}", self.spec.id);
+            let _ = deletion.unsaved.set(fault.message);
+        }
+    }
+
+    /// Removes all that the sandbox has. It fails only if its volumes were not saved whole.
+    async fn end(&mut self) -> Result<()> {
+        let (mut machine, mut saving) = (self.machine.take(), None);
+        if let Some(machine) = machine.as_mut().filter(|_| self.writes_back()) {
+            saving = Some((machine.save_volumes().await, machine.pager().clone()));
         }
         // The record goes next: without it, the next agent would release the rest.
         let _ = fs::remove_file(self.folder.join("record"));
-        if let Some(machine) = self.machine.take() {
+        if let Some(machine) = machine {
             machine.release().await;
         }
         let _ = fs::remove_dir_all(&self.folder);
+
+        let Some((synced, pager)) = saving else { return Ok(()) };
+        for mount in self.spec.volumes.iter().filter(|mount| mount.write_back) {
+            // Another pager would find the last version in the store, and call that durable.
+            pager
+                .process
+                .unless_it_exits(pager.persist(&self.key(&mount.volume)))
+                .await
+                .ok_or_else(pager_died)??;
+        }
+        if synced? { Ok(()) } else { Err(not_flushed()) }
     }
 
-    async fn serve(&mut self, queue: &mut mpsc::Receiver<Job>, left: Option<Claim>) {
-        if let Some(claim) = left {
-            self.adopt(claim).await;
-        }
+    async fn serve(&mut self, queue: &mut mpsc::Receiver<Job>) {
         loop {
             let ended = async {
                 match &mut self.machine {
@@ -235,8 +262,8 @@ impl Driver {
         generation: u64,
         next: State,
     ) -> Result<()> {
-        if self.machine.is_none() && !host::has_room_for(0) {
-            return Err(Code::Overloaded.because("the node is out of memory; pause or remove a sandbox"));
+        if self.machine.is_none() {
+            host::check_room()?;
         }
         let attached =
             Attached::to(&self.runtime, Source::for_sandbox(&self.spec, snapshot.clone(), cold_boot)).await?;
@@ -274,7 +301,7 @@ impl Driver {
         }
     }
 
-    fn key(&self, id: &Id) -> SnapshotKey {
+    fn key(&self, id: &str) -> SnapshotKey {
         SnapshotKey { scope: self.spec.team.clone(), id: id.to_string() }
     }
 

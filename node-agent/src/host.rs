@@ -27,6 +27,15 @@ pub fn has_room_for(bytes: u64) -> bool {
     memory("MemAvailable") > bytes + MEMORY_RESERVE
 }
 
+/// For one more VM.
+pub(crate) fn check_room() -> crate::Result<()> {
+    if has_room_for(0) {
+        Ok(())
+    } else {
+        Err(coppice_proto::Code::Overloaded.because("the node is out of memory; pause or remove a sandbox"))
+    }
+}
+
 static RESERVED: AtomicU64 = AtomicU64::new(0);
 
 /// Memory that a capture is about to fill, and that others must not count on meanwhile.

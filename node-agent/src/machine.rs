@@ -207,8 +207,7 @@ impl Machine {
     /// Has the guest flush its files, then makes a snapshot of its disks while it runs on.
     pub async fn capture_disks(&mut self, snapshot: &SnapshotKey, keep: Keep) -> Result<()> {
         if !self.sync(FLUSH_WAIT).await {
-            return Err(Code::GuestUnresponsive
-                .because(format!("the guest did not flush its files in {} s", FLUSH_WAIT.as_secs())));
+            return Err(not_flushed());
         }
         self.admit().await?;
         let request =
@@ -216,12 +215,13 @@ impl Machine {
         Ok(self.pager().client().capture(request).await.map(drop)?)
     }
 
-    /// Stops the guest for good, and hands what it wrote to its volumes to the pager.
-    pub async fn save_volumes(&mut self) -> Result<()> {
-        self.sync(FLUSH_WAIT).await;
+    /// Stops the guest for good, and hands what it wrote to its volumes to the pager. Returns whether
+    /// the guest had flushed all of that.
+    pub async fn save_volumes(&mut self) -> Result<bool> {
+        let synced = self.sync(FLUSH_WAIT).await;
         self.freeze();
         let request = CaptureRequest { machine: self.vm.id.to_string(), ..Default::default() };
-        Ok(self.pager().client().capture(request).await.map(drop)?)
+        Ok(self.pager().client().capture(request).await.map(|_| synced)?)
     }
 
     /// Returns whether the guest flushed its filesystems in time.
@@ -312,6 +312,11 @@ impl Machine {
     }
 }
 
-fn pager_died() -> Fault {
+pub fn not_flushed() -> Fault {
+    Code::GuestUnresponsive
+        .because(format!("the guest did not flush its files within {} s", FLUSH_WAIT.as_secs()))
+}
+
+pub fn pager_died() -> Fault {
     Code::PagerDied.because("the pager, which served the VM's memory and disk, died")
 }

@@ -40,12 +40,6 @@ impl Node {
         }
         Ok(())
     }
-
-    /// For work on the whole store, which is better refused than left waiting.
-    async fn reachable_store(&self) -> Result<pager::Pager, Fault> {
-        let pager = self.runtime.pager.get().await?;
-        pager.status().await?.outage.map_or(Ok(pager), |outage| Err(Code::Unavailable.because(outage)))
-    }
 }
 
 #[tonic::async_trait]
@@ -96,12 +90,13 @@ impl node::node_server::Node for Node {
         ))
     }
 
-    async fn delete(&self, request: Request<SandboxId>) -> Answer<Empty> {
-        if let Ok(driver) = self.driver(&request.get_ref().id) {
-            driver.delete().await;
-            self.drivers.lock().remove(&request.get_ref().id);
-        }
-        Ok(Response::new(Empty {}))
+    async fn delete(&self, request: Request<SandboxId>) -> Answer<Deleted> {
+        let Ok(driver) = self.driver(&request.get_ref().id) else {
+            return Ok(Response::new(Deleted::default()));
+        };
+        let deleted = driver.delete().await;
+        self.drivers.lock().remove(&request.get_ref().id);
+        Ok(Response::new(deleted))
     }
 
     async fn persist(&self, request: Request<SnapshotKey>) -> Answer<Persisted> {
@@ -191,16 +186,16 @@ impl node::node_server::Node for Node {
             keep_public.extend([disk.id.clone(), boot::prefix(&self.runtime, disk)]);
         }
         let request = wire::CollectRequest { forget: forget.iter().map(pager::key).collect(), keep_public };
-        self.reachable_store().await?.client().collect(request).await
+        self.runtime.pager.get().await?.client().collect(request).await
     }
 
     async fn store_stats(&self, request: Request<Team>) -> Answer<api::StoreStats> {
-        self.reachable_store().await?.client().stats(wire::Scope { scope: request.into_inner().id }).await
+        self.runtime.pager.get().await?.client().stats(wire::Scope { scope: request.into_inner().id }).await
     }
 
     async fn verify_store(&self, request: Request<VerifyRequest>) -> Answer<api::Verification> {
         let VerifyRequest { team, expected } = request.into_inner();
-        self.reachable_store().await?.client().verify(wire::VerifyRequest { scope: team, expected }).await
+        self.runtime.pager.get().await?.client().verify(wire::VerifyRequest { scope: team, expected }).await
     }
 }
 

@@ -68,6 +68,7 @@ codes! {
     Internal = "internal", 500, false;
     StoreFailed = "store_failed", 500, true;
     SnapshotDamaged = "snapshot_damaged", 500, false;
+    VolumeNotSaved = "volume_not_saved", 500, false;
     VmmFailed = "vmm_failed", 500, true;
     VmmDied = "vmm_died", 500, false;
     PagerDied = "pager_died", 500, false;

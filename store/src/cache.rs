@@ -14,6 +14,7 @@ use std::{
     collections::HashMap,
     fs::{self, File},
     io,
+    num::NonZeroUsize,
     ops::Range,
     os::unix::fs::{FileExt, MetadataExt},
     path::PathBuf,
@@ -24,6 +25,11 @@ use tokio::sync::Notify;
 pub const BLOCK: u64 = 256 << 10;
 /// No layer has more blocks.
 const MAX_BLOCKS: u64 = 64;
+/// The most blocks that a miss fetches beyond what it needs.
+const READ_AHEAD: u64 = 16;
+
+/// How many layers can be read in order at once and be noticed.
+const STREAMS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 type Block = (LayerName, u64);
 /// One request for a run of blocks, which all who want any of them share. `None` if the layer is missing.
@@ -46,6 +52,8 @@ struct State {
     /// The size of each on disk.
     blocks: LruCache<Block, u64>,
     fetching: HashMap<Block, (Fetch, u64)>,
+    /// For layers that have had a miss lately: the blocks that it fetched.
+    misses: LruCache<LayerName, Range<u64>>,
     usage: Usage,
 }
 
@@ -55,6 +63,8 @@ pub struct Cache {
     pub limit: u64,
     state: Mutex<State>,
     uploaded: Notify,
+    /// Captures are admitted in turn, or small ones could keep a large one out for ever.
+    admitting: tokio::sync::Mutex<()>,
 }
 
 /// Bytes that are captured and not yet in the store. They are not the cache's to evict, so blocks make way.
@@ -83,13 +93,24 @@ impl Cache {
         };
         let mut found: Vec<_> = fs::read_dir(&folder)?.flatten().filter_map(describe).collect();
         found.sort();
-        let mut state =
-            State { blocks: LruCache::unbounded(), fetching: HashMap::new(), usage: Usage::default() };
+        let mut state = State {
+            blocks: LruCache::unbounded(),
+            fetching: HashMap::new(),
+            misses: LruCache::new(STREAMS),
+            usage: Usage::default(),
+        };
         for (_, block, size) in found {
             state.blocks.put(block, size);
             state.usage.cached += size;
         }
-        let cache = Cache { objects, folder, limit, state: state.into(), uploaded: Notify::new() };
+        let cache = Cache {
+            objects,
+            folder,
+            limit,
+            state: state.into(),
+            uploaded: Notify::new(),
+            admitting: Default::default(),
+        };
         cache.make_room(&mut cache.state.lock(), 0);
         Ok(cache.into())
     }
@@ -151,7 +172,8 @@ impl Cache {
         Ok(true)
     }
 
-    /// Where each block of the range will come from. Each run of absent ones gets one request.
+    /// Where each block of the range will come from. Each run of absent ones gets one request, and one
+    /// that goes on where the layer's last ended is twice as long, so that a large file streams.
     fn sources(self: &Arc<Self>, object: &str, layer: &LayerName, range: &Range<u64>) -> Vec<(u64, Source)> {
         let (blocks, state) =
             (range.start / BLOCK..range.end.div_ceil(BLOCK).min(MAX_BLOCKS), &mut *self.state.lock());
@@ -160,7 +182,11 @@ impl Cache {
         };
         let source = |number| {
             if is_absent(state, number) {
-                let end = (number..blocks.end).find(|next| !is_absent(state, *next)).unwrap_or(blocks.end);
+                let last = state.misses.get(layer).filter(|last| last.end == number);
+                let ahead = last.map_or(0, |last| READ_AHEAD.min(2 * (last.end - last.start)));
+                let end = blocks.end.max(number + ahead).min(MAX_BLOCKS);
+                let end = (number..end).find(|next| !is_absent(state, *next)).unwrap_or(end);
+                state.misses.put(*layer, number..end);
                 let task = tokio::spawn(self.clone().fetch(object.into(), *layer, number..end));
                 let fetch = async { task.await? }.boxed().shared();
                 state.fetching.extend((number..end).map(|each| ((*layer, each), (fetch.clone(), number))));
@@ -226,9 +252,8 @@ impl Cache {
         }
     }
 
-    /// Blocks never give up more than half, so that one huge capture does not send every read to the store.
     fn make_room(&self, state: &mut State, size: u64) -> bool {
-        while state.usage.cached + size + state.usage.pending.min(self.limit / 2) > self.limit {
+        while state.usage.cached + size + state.usage.pending > self.limit {
             let Some(oldest) = state.blocks.peek_lru().map(|(block, _)| *block) else { return false };
             self.evict(state, &oldest);
         }
@@ -244,6 +269,7 @@ impl Cache {
 
     /// Waits until this many more bytes of captures fit in half the limit, or would be the only ones.
     pub async fn admit(&self, bytes: u64) {
+        let _turn = self.admitting.lock().await;
         loop {
             let (uploaded, pending) = (self.uploaded.notified(), self.usage().pending);
             if pending == 0 || pending + bytes <= self.limit / 2 {

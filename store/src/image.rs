@@ -11,14 +11,14 @@ use crate::{
 use bytes::Bytes;
 use coppice_proto::Id;
 use futures_util::future::try_join_all;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use rangemap::RangeMap;
 use std::{ops::Range, sync::Arc};
 
 struct Capture {
     overlay: Overlay,
     below: Image,
-    _pending: Pending,
+    pending: Mutex<Option<Pending>>,
 }
 
 #[derive(Clone)]
@@ -41,11 +41,17 @@ impl Image {
     }
 
     pub fn under(&self, overlay: Overlay) -> Image {
+        let bytes = overlay.bytes();
+        self.under_counted(overlay, bytes)
+    }
+
+    /// `bytes` count against the cache until the result is stored.
+    pub(crate) fn under_counted(&self, overlay: Overlay, bytes: u64) -> Image {
         if overlay.pages.is_empty() {
             return self.clone();
         }
-        let _pending = self.layers().1.store.cache.hold(overlay.bytes());
-        Image(Arc::new(Form::Captured(Capture { overlay, below: self.clone(), _pending }.into()).into()))
+        let pending = Some(self.layers().1.store.cache.hold(bytes)).into();
+        Image(Arc::new(Form::Captured(Capture { overlay, below: self.clone(), pending }.into()).into()))
     }
 
     pub(crate) fn is(&self, other: &Image) -> bool {
@@ -64,6 +70,11 @@ impl Image {
                 }
             }
         }
+    }
+
+    /// Its captures no longer count against the cache.
+    pub(crate) fn stop_counting(&self) {
+        self.layers().0.iter().for_each(|capture| drop(capture.pending.lock().take()));
     }
 
     pub(crate) fn backlog(&self) -> usize {

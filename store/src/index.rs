@@ -57,6 +57,12 @@ impl Index {
         }
     }
 
+    /// For a layer that is older than all that the index has, so that it is the first to be forgotten.
+    pub fn add_older(&mut self, layer: Layer, table: &Table) {
+        self.add(layer, table);
+        table.entries.iter().for_each(|entry| _ = self.chunks.demote(&entry.digest));
+    }
+
     pub fn remove(&mut self, layers: &HashSet<LayerName>) {
         let gone = self.chunks.iter().filter(|(_, place)| layers.contains(&place.layer.name));
         for digest in gone.map(|(digest, _)| *digest).collect::<Vec<_>>() {

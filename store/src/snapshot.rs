@@ -125,18 +125,17 @@ impl Store {
     /// A snapshot of a disk image alone, not yet stored.
     pub fn import(self: &Arc<Self>, key: Key, file: File) -> Result<Arc<Snapshot>> {
         let pages = data_pages(&file, file.metadata()?.len() / PAGE as u64)?;
-        let disk = Image::zeros(self, &key.scope).under(Overlay::new(file, pages));
+        // The file is not the pager's, and takes none of its room.
+        let disk = Image::zeros(self, &key.scope).under_counted(Overlay::new(file, pages), 0);
         Ok(self.capture(key.clone(), Contents::of_disk(self, &key.scope, disk), Vec::new()))
     }
 
     /// Deletes its manifest, or sees that it gets none. Those who hold it can go on reading it.
     pub(crate) async fn forget(&self, key: &Key) -> Result<()> {
-        if let Some(snapshot) = self.held(key) {
+        // A volume's earlier versions, which the latest waits for, have the same key.
+        let earlier = |later: &Arc<Snapshot>| later.after.lock().iter().find(|it| it.key == *key).cloned();
+        for snapshot in std::iter::successors(self.held(key), earlier).collect::<Vec<_>>() {
             snapshot.forget();
-            // A volume's earlier versions, which it waits for, have the same key.
-            if snapshot.after.lock().iter().any(|earlier| earlier.key == *key) {
-                snapshot.persist().await?;
-            }
             drop(snapshot.writing_manifest.lock().await);
         }
         self.objects.delete(&name::manifest(key)).await?;
@@ -148,6 +147,11 @@ impl Store {
 impl Snapshot {
     pub(crate) fn forget(&self) {
         self.forgotten.store(true, SeqCst);
+    }
+
+    /// For one that cannot be stored, and must not keep others waiting for room.
+    pub(crate) fn give_up(&self) {
+        self.contents.images().for_each(|(image, _)| image.stop_counting());
     }
 
     pub(crate) fn is_forgotten(&self) -> bool {
@@ -163,9 +167,8 @@ impl Snapshot {
             let runs: Vec<_> = pages.iter().map(|run| run.start..run.end).collect();
             self.store.fetch_ahead(&self.key.scope, &image.chunks_of(runs.into_iter()).await?).await
         };
-        try_join(fetch(&self.contents.ram, &startup.ram), fetch(&self.contents.disk, &startup.disk))
-            .await
-            .map(drop)
+        let ram = [&startup.ram[..], &startup.written].concat();
+        try_join(fetch(&self.contents.ram, &ram), fetch(&self.contents.disk, &startup.disk)).await.map(drop)
     }
 
     /// Makes it durable, after all that it inherits, and returns the bytes that it added to the store.

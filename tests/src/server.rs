@@ -208,7 +208,7 @@ impl Server {
         fs::remove_dir_all(self.data.join("node")).unwrap();
     }
 
-    /// The most disk that the cache's files were seen to take while `work` ran.
+    /// The most that the cache's files and the captures awaiting upload were seen to take while `work` ran.
     pub fn peak_cache_bytes(&self, work: impl FnOnce() + Send) -> u64 {
         std::thread::scope(|scope| {
             let (working, mut peak) = (scope.spawn(work), 0);
@@ -218,7 +218,14 @@ impl Server {
                     fs::read_dir(self.data.join("node/pager/cache")).unwrap().flatten().collect();
                 peak = peak
                     .max(files.iter().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum());
-                std::thread::sleep(Duration::from_millis(20));
+                let stats = self.get("/store");
+                peak = peak.max(
+                    ["cached_bytes", "pending_bytes"]
+                        .map(|field| stats[field].as_u64().unwrap())
+                        .iter()
+                        .sum(),
+                );
+                std::thread::sleep(Duration::from_millis(100));
             }
             peak
         })

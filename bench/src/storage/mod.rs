@@ -33,11 +33,13 @@ pub fn measure() {
     let mut site = Site { server, bucket, folder: folder.path() };
     site.start();
     println!("\nThe store on MinIO, {} guests, medians of {ROUNDS}\n", coppice_tests::vmm());
-    site.lazy_start();
-    site.snapshot_sizes();
-    site.depth();
-    site.small_cache();
-    site.deduplication();
+    // A second argument picks one part.
+    let wants = |part: &str| std::env::args().nth(2).is_none_or(|only| only == part);
+    wants("start").then(|| site.lazy_start());
+    wants("sizes").then(|| site.snapshot_sizes());
+    wants("depth").then(|| site.depth());
+    wants("cache").then(|| site.small_cache());
+    wants("deduplication").then(|| site.deduplication());
 }
 
 fn shape() -> Value {

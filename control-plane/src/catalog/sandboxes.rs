@@ -226,13 +226,10 @@ impl Catalog {
         .map(drop)
     }
 
-    pub async fn delete_sandbox(&self, id: &str) -> Result<()> {
-        query("DELETE FROM sandboxes WHERE id = $1")
-            .bind(id)
-            .execute(&self.pool)
-            .await
-            .map_err(database)
-            .map(drop)
+    /// Returns whether it was still being created.
+    pub async fn delete_sandbox(&self, id: &str) -> Result<bool> {
+        let delete = query_scalar("DELETE FROM sandboxes WHERE id = $1 RETURNING committed").bind(id);
+        delete.fetch_all(&self.pool).await.map_err(database).map(|rows: Vec<i64>| rows == [0])
     }
 
     pub async fn delete_uncommitted_sandboxes(&self) -> Result<()> {

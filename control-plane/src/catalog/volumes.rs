@@ -4,7 +4,7 @@ use super::{Catalog, NewSandbox, Page, database, naming};
 use crate::{Result, now};
 use coppice_proto::Code;
 use serde::{Deserialize, Serialize};
-use sqlx::{AnyConnection, FromRow, query, query_as};
+use sqlx::{AnyConnection, FromRow, query, query_as, query_scalar};
 
 #[derive(FromRow)]
 pub struct VolumeRow {
@@ -102,12 +102,12 @@ impl Catalog {
         mounts.bind(volume).fetch_all(&self.pool).await.map_err(database)
     }
 
-    /// The team and id of each.
-    pub async fn volumes_written_by(&self, sandbox: &str) -> Result<Vec<(String, String)>> {
-        let written = query_as(
-            "SELECT team, id FROM volumes JOIN mounts ON volume = id WHERE sandbox = $1 AND writes = 1",
+    /// The sandboxes that have been deleted and still hold a volume.
+    pub async fn deleted_mounters(&self) -> Result<Vec<String>> {
+        let ids = query_scalar(
+            "SELECT DISTINCT sandbox FROM mounts WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = sandbox)",
         );
-        written.bind(sandbox).fetch_all(&self.pool).await.map_err(database)
+        ids.fetch_all(&self.pool).await.map_err(database)
     }
 
     pub async fn unmount_all(&self, sandbox: &str) -> Result<()> {
@@ -120,21 +120,15 @@ impl Catalog {
         let mut transaction = self.pool.begin().await.map_err(database)?;
         let remove = query("UPDATE volumes SET state = 'removed', name = NULL WHERE id = $1").bind(id);
         remove.execute(&mut *transaction).await.map_err(database)?;
-        let user = sqlx::query_scalar("SELECT sandbox FROM mounts WHERE volume = $1 LIMIT 1").bind(id);
+        let user = query_scalar("SELECT sandbox FROM mounts WHERE volume = $1 LIMIT 1").bind(id);
         match user.fetch_optional(&mut *transaction).await.map_err(database)? {
             None => transaction.commit().await.map_err(database).map(|()| None),
             user => Ok(user),
         }
     }
 
-    /// Clears up what the last run left half done. The node must have deleted the sandboxes that are gone.
-    pub async fn tidy_volumes(&self) -> Result<()> {
-        for statement in [
-            "UPDATE volumes SET state = 'removed', name = NULL WHERE state = 'requested'",
-            "DELETE FROM mounts WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = sandbox)",
-        ] {
-            query(statement).execute(&self.pool).await.map_err(database)?;
-        }
-        Ok(())
+    pub async fn remove_unfinished_volumes(&self) -> Result<()> {
+        let remove = query("UPDATE volumes SET state = 'removed', name = NULL WHERE state = 'requested'");
+        remove.execute(&self.pool).await.map_err(database).map(drop)
     }
 }

@@ -13,10 +13,15 @@ use coppice_proto::{
 };
 use futures_util::future::{join_all, try_join_all};
 use serde::{Serialize, de::DeserializeOwned};
-use std::{collections::BTreeMap, time::SystemTime};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 pub const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory_bytes: 512 << 20, disk_bytes: 8 << 30 };
 const DEFAULT_TEMPLATE: &str = "base";
+const DELETE_WAIT: Duration = Duration::from_secs(2);
 const DEFAULT_TTL_SECONDS: u64 = 3600;
 
 pub(super) fn to_json(value: &impl Serialize) -> String {
@@ -299,22 +304,45 @@ impl Service {
         };
         let started = started.await;
         if started.is_err() {
-            join_all(sandboxes.iter().map(|new| self.delete(&new.id))).await;
+            let undo = async |new: &NewSandbox| {
+                self.delete(&new.id).await.and(self.catalog.unmount_all(&new.id).await)
+            };
+            join_all(sandboxes.iter().map(undo)).await;
         }
         started
     }
 
     /// The row goes first. If the node cannot be told now, it is when it next reports the sandbox.
     pub(super) async fn delete(&self, id: &str) -> Result<()> {
-        self.catalog.delete_sandbox(id).await?;
-        if let Err(status) = self.node().delete(SandboxId { id: id.into() }).await {
-            tracing::warn!("cannot tell the node to delete {id}: {}", status.message());
-            return Ok(());
+        let was_starting = self.catalog.delete_sandbox(id).await?;
+        let deleted = match self.node().delete(SandboxId { id: id.into() }).await {
+            Ok(deleted) => deleted.into_inner(),
+            Err(status) => {
+                tracing::warn!("cannot tell the node to delete {id}: {}", status.message());
+                return Ok(());
+            }
+        };
+        // Its create may not have reached the node yet, so that is left to give up its volumes.
+        if !was_starting {
+            self.catalog.unmount_all(id).await?;
         }
-        self.release_volumes(id).await
+        deleted.unsaved.map_or(Ok(()), |why| {
+            Err(Code::VolumeNotSaved
+                .because(format!("sandbox {id} is removed, but its volumes may lack its last writes: {why}")))
+        })
     }
 
-    pub(super) async fn mirror(&self, status: &node::Status) -> Result<()> {
-        if self.catalog.mirror_status(status).await? { Ok(()) } else { self.delete(&status.id).await }
+    /// Does not wait long, since saving a volume can take as long as an outage of the store.
+    pub(super) async fn delete_soon(self: &Arc<Self>, id: String) {
+        let service = self.clone();
+        let _ =
+            tokio::time::timeout(DELETE_WAIT, tokio::spawn(async move { service.delete(&id).await })).await;
+    }
+
+    pub(super) async fn mirror(self: &Arc<Self>, status: &node::Status) -> Result<()> {
+        if !self.catalog.mirror_status(status).await? {
+            self.delete_soon(status.id.clone()).await;
+        }
+        Ok(())
     }
 }

@@ -196,7 +196,7 @@ impl Caller {
 
 impl Service {
     /// Returns the snapshot of the sandbox's present state. For a paused one, that exists already.
-    async fn capture(&self, sandbox: &SandboxRow, new: NewSnapshot<'_>) -> Result<SnapshotKey> {
+    async fn capture(self: &Arc<Self>, sandbox: &SandboxRow, new: NewSnapshot<'_>) -> Result<SnapshotKey> {
         let id = Id::random("sn").to_string();
         self.catalog.request_snapshot(&id, sandbox, new).await?;
         let (mut node, request) = (
@@ -251,7 +251,7 @@ impl Service {
         self.catalog.update_snapshot(id, new.name, Some(expires_at)).await
     }
 
-    pub(super) async fn pause(&self, sandbox: &SandboxRow) -> Result<()> {
+    pub(super) async fn pause(self: &Arc<Self>, sandbox: &SandboxRow) -> Result<()> {
         self.settle(
             &self.capture(sandbox, NewSnapshot { origin: Origin::Pause, ..Default::default() }).await?,
         )

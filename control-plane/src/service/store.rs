@@ -3,7 +3,7 @@
 use super::{Caller, Service};
 use crate::Result;
 use coppice_proto::{
-    api,
+    PUBLIC_SCOPE, api,
     node::{CollectRequest, SnapshotKey, Team, VerifyRequest},
 };
 
@@ -13,7 +13,11 @@ impl Caller {
     }
 
     pub async fn collect_store(self, _: api::Empty) -> Result<api::Collection> {
-        self.service.collect().await
+        let mut collection = self.service.collect().await?;
+        collection.problems.retain(|it| {
+            it.object.split('/').next().is_some_and(|scope| [&self.team, PUBLIC_SCOPE].contains(&scope))
+        });
+        Ok(collection)
     }
 
     pub async fn verify_store(self, _: api::Empty) -> Result<api::Verification> {

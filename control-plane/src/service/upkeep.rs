@@ -25,7 +25,10 @@ impl Service {
         self.catalog.delete_uncommitted_sandboxes().await?;
         self.catalog.forget_unfinished_calls().await?;
         let reports = self.reconcile().await?;
-        self.catalog.tidy_volumes().await?;
+        self.catalog.remove_unfinished_volumes().await?;
+        for id in self.catalog.deleted_mounters().await? {
+            self.delete_soon(id).await;
+        }
         for snapshot in self.catalog.unsettled_snapshots().await? {
             self.settle_later(SnapshotKey { scope: snapshot.team, id: snapshot.id });
         }
@@ -39,7 +42,7 @@ impl Service {
     }
 
     /// Makes the catalog and the node agree on what exists, and returns the node's later reports.
-    async fn reconcile(&self) -> Result<Streaming<Statuses>> {
+    async fn reconcile(self: &Arc<Self>) -> Result<Streaming<Statuses>> {
         let rows = self.catalog.all_sandboxes().await?;
         let mut reports = self.node().watch(node::Empty {}).await?.into_inner();
         let mut statuses = reports.message().await?.unwrap_or_default().statuses;
@@ -137,7 +140,7 @@ impl Service {
     }
 
     /// Refuses new changes, waits for those in progress, and pauses every running sandbox.
-    pub async fn stop(&self) -> Result<()> {
+    pub async fn stop(self: &Arc<Self>) -> Result<()> {
         self.changes.close();
         self.changes.wait().await;
         let running = self.catalog.all_sandboxes().await?.into_iter().filter(|row| row.is(State::Running));

@@ -1,6 +1,6 @@
 //! Volumes: disks in the store that outlive the sandboxes that mount them.
 
-use super::{Caller, Service, check, paging};
+use super::{Caller, check, paging};
 use crate::{
     Result,
     catalog::{Slot, VolumeRow},
@@ -119,21 +119,5 @@ impl Caller {
             });
         }
         Ok(slots)
-    }
-}
-
-impl Service {
-    /// For a sandbox that the node has deleted. Returns once what it wrote is durable.
-    pub(super) async fn release_volumes(&self, sandbox: &str) -> Result<()> {
-        let mut saved = Ok(());
-        for (scope, id) in self.catalog.volumes_written_by(sandbox).await? {
-            let persisted = self.node().persist(SnapshotKey { scope, id: id.clone() }).await;
-            saved = saved.and(persisted.map(drop).map_err(|status| {
-                let why = status.message();
-                Code::StoreFailed
-                    .because(format!("sandbox {sandbox} is removed, but volume {id} is not saved: {why}"))
-            }));
-        }
-        self.catalog.unmount_all(sandbox).await.and(saved)
     }
 }

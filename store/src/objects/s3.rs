@@ -16,6 +16,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use std::{
     ops::Range,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 use tokio::{sync::Semaphore, time::timeout};
@@ -38,7 +39,8 @@ pub struct S3 {
     /// Empty, or ends in a slash.
     prefix: String,
     requests: Semaphore,
-    outage: Mutex<Option<String>>,
+    /// The requests that are waiting it out hold this.
+    outage: Mutex<Weak<String>>,
 }
 
 fn causes(error: &dyn std::error::Error) -> String {
@@ -103,6 +105,16 @@ impl S3 {
         )))
     }
 
+    fn join_outage(&self, cause: String) -> Arc<String> {
+        let mut current = self.outage.lock();
+        let outage = current.upgrade().unwrap_or_else(|| {
+            tracing::warn!("{cause}; waiting");
+            cause.into()
+        });
+        *current = Arc::downgrade(&outage);
+        outage
+    }
+
     async fn insist<T, F: Future<Output = Attempt<T>>>(
         &self,
         doing: &str,
@@ -110,15 +122,11 @@ impl S3 {
         attempt: impl Fn(String) -> F,
     ) -> Result<T> {
         let (started, mut pause, mut patience) = (Instant::now(), FIRST_PAUSE, FIRST_PATIENCE);
+        let mut outage = None;
         loop {
             let turn = self.requests.acquire().await;
             let problem = match timeout(patience, attempt(format!("{}{name}", self.prefix))).await {
-                Ok(Ok(value)) => {
-                    if self.outage.lock().take().is_some() {
-                        tracing::info!("S3 answers again");
-                    }
-                    return Ok(value);
-                }
+                Ok(Ok(value)) => return Ok(value),
                 Ok(Err(problem)) => problem,
                 Err(_) => {
                     patience = MAX_PATIENCE.min(patience * 2);
@@ -127,11 +135,12 @@ impl S3 {
             };
             drop(turn);
             if started.elapsed() > OUTAGE {
-                let outage =
-                    format!("cannot {doing} s3://{}/{}{name}: {problem:.600}", self.bucket, self.prefix);
-                if self.outage.lock().replace(outage.clone()).is_none() {
-                    tracing::warn!("{outage}; waiting");
-                }
+                outage.get_or_insert_with(|| {
+                    self.join_outage(format!(
+                        "cannot {doing} s3://{}/{}{name}: {problem:.600}",
+                        self.bucket, self.prefix
+                    ))
+                });
             }
             tokio::time::sleep(pause / 2 + pause * u32::from(crate::random::<1>()[0]) / 512).await;
             pause = MAX_PAUSE.min(pause * 2);
@@ -205,6 +214,6 @@ impl Objects for S3 {
     }
 
     fn outage(&self) -> Option<String> {
-        self.outage.lock().clone()
+        self.outage.lock().upgrade().as_deref().cloned()
     }
 }

@@ -4,7 +4,8 @@ use super::files::PagedFile;
 use crate::{Contents, Disk, Image, Key, Overlay, Result, Snapshot, Store};
 use bytes::Bytes;
 use coppice_proto::store::{Pages, Startup};
-use std::sync::Arc;
+use rangemap::RangeSet;
+use std::{ops::Range, sync::Arc};
 
 pub struct Volume {
     pub disk: Arc<Disk>,
@@ -30,6 +31,20 @@ pub struct Capture {
     pub state: Bytes,
     pub needs: Vec<String>,
     pub transient: bool,
+}
+
+/// The kernel reads this many pages to either side of a fault.
+const READ_AROUND: u64 = 16;
+const MAX_HINT_PAGES: u64 = 8192;
+
+/// What a guest has just written in short runs is mostly its kernel's and processes' working state.
+fn likely_to_be_used(written: &Overlay) -> Vec<Pages> {
+    let short = written.pages.iter().map(|(run, _)| run).filter(|run| run.end - run.start <= 4 * READ_AROUND);
+    let around: RangeSet<_> =
+        short.map(|run| run.start.saturating_sub(READ_AROUND)..run.end + READ_AROUND).collect();
+    let mut total = 0;
+    let fits = |run: &Range<u64>| (total += run.end - run.start, total <= MAX_HINT_PAGES).1;
+    around.into_iter().take_while(fits).map(|run| Pages { start: run.start, end: run.end }).collect()
 }
 
 impl Machine {
@@ -58,8 +73,12 @@ impl Machine {
         let (disk, (volumes, mut made)) = (self.disk.seal()?, self.capture_volumes(store, !transient)?);
         let mut contents = Contents { volumes, state, needs, ..Contents::of_disk(store, &key.scope, disk) };
         if let Some(written) = ram {
+            contents.startup = Some(Startup {
+                written: likely_to_be_used(&written),
+                ..self.startup.clone().unwrap_or_default()
+            });
             self.ram = self.ram.under(written);
-            (contents.ram, contents.startup) = (self.ram.clone(), self.startup.clone());
+            contents.ram = self.ram.clone();
         }
         self.head = store.capture(key, contents, [&self.head].into_iter().chain(&made).cloned().collect());
         if transient {
@@ -74,6 +93,6 @@ impl Machine {
             let runs = file.recording.lock().take().into_iter().flatten();
             runs.map(|run| Pages { start: run.start, end: run.end }).collect()
         };
-        Startup { ram: pages(&self.files[0]), disk: pages(&self.files[1]) }
+        Startup { ram: pages(&self.files[0]), disk: pages(&self.files[1]), written: Vec::new() }
     }
 }

@@ -165,6 +165,7 @@ impl Machines {
         if backlog >= Some(MAX_BACKLOG) {
             head.persist().await?;
         }
+        // How much RAM it has written is not known until the guest is stopped.
         self.store.cache.admit(bytes).await;
         Ok(())
     }
@@ -185,7 +186,7 @@ impl Machines {
                         || snapshot.is_forgotten()
                         || matches!(error, Error::Damaged { .. })
                     {
-                        break;
+                        return snapshot.give_up();
                     }
                     tokio::time::sleep(STORE_RETRY).await;
                 }

@@ -14,6 +14,7 @@ use coppice_proto::{
 use std::{
     fs::File,
     sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
 };
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
@@ -41,6 +42,20 @@ fn done(result: crate::Result<()>) -> Answer<Empty> {
 
 fn open(path: &str) -> Result<File, Fault> {
     File::open(path).map_err(|error| Code::StoreFailed.because(format!("{path}: {error}")))
+}
+
+impl Service {
+    /// Work on the whole store is better refused than left waiting.
+    async fn check_reachable(&self) -> Result<(), Fault> {
+        let objects = &self.machines.store.objects;
+        let mut probe = objects.get(name::OWNER, None);
+        loop {
+            match tokio::time::timeout(Duration::from_millis(100), &mut probe).await {
+                Ok(answer) => return Ok(answer.map(drop)?),
+                Err(_) => objects.outage().map_or(Ok(()), |outage| Err(Code::Unavailable.because(outage)))?,
+            }
+        }
+    }
 }
 
 #[tonic::async_trait]
@@ -123,6 +138,7 @@ impl Pager for Service {
     }
 
     async fn collect(&self, request: Request<CollectRequest>) -> Answer<Collection> {
+        self.check_reachable().await?;
         let (CollectRequest { forget, keep_public }, machines) =
             (request.into_inner(), self.machines.clone());
         let forget = forget.into_iter().map(Some).map(key).collect::<Result<_, _>>()?;
@@ -137,10 +153,12 @@ impl Pager for Service {
     }
 
     async fn stats(&self, request: Request<Scope>) -> Answer<StoreStats> {
+        self.check_reachable().await?;
         answer(self.machines.store.stats(&request.get_ref().scope.parse()?).await)
     }
 
     async fn verify(&self, request: Request<VerifyRequest>) -> Answer<Verification> {
+        self.check_reachable().await?;
         let (scope, expected) = (request.get_ref().scope.parse()?, &request.get_ref().expected);
         let expected = expected.iter().map(|id| id.parse()).collect::<Result<_, _>>()?;
         let verified = self.stop.run_until_cancelled(self.machines.store.verify(&scope, expected)).await;

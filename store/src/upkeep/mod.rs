@@ -147,7 +147,7 @@ impl Store {
                     if !quarantined.contains(&name) {
                         let layer =
                             Layer { name, public: **scope == *PUBLIC_SCOPE, encrypted: table.encrypted };
-                        self.index.lock().add(layer, &table);
+                        self.index.lock().add_older(layer, &table);
                     }
                 }
                 Err(error @ (Error::Damaged { .. } | Error::Format { .. })) => tracing::warn!("{error}"),

@@ -26,12 +26,24 @@ async fn a_read_fetches_only_what_it_touches_and_concurrent_misses_make_one_requ
 }
 
 #[tokio::test]
+async fn reading_in_order_makes_ever_larger_requests() {
+    let (rig, content) = (Rig::new(), noise(1, 16 * MIB));
+    rig.import(key("a", 0), &content).await;
+    let rig = rig.reopen();
+    let image = rig.image(&key("a", 0)).await.unwrap();
+    for (index, expected) in content.chunks(64 << 10).enumerate() {
+        assert!(image.read_at(index as u64 * (64 << 10), 64 << 10).await.unwrap() == expected);
+    }
+    assert!(rig.objects.count("get a/layers") <= 18, "{:?}", rig.objects.log);
+}
+
+#[tokio::test]
 async fn start_up_pages_come_in_a_few_large_reads() {
     let (rig, content) = (Rig::new(), noise(1, 20 * MIB));
     rig.import(key("a", 0), &content).await;
     let disk: Vec<_> = (0..100).map(|n| Pages { start: n * 50, end: n * 50 + 3 }).collect();
     let contents = Contents {
-        startup: Some(Startup { disk: disk.clone(), ram: Vec::new() }),
+        startup: Some(Startup { disk: disk.clone(), ..Startup::default() }),
         ..rig.store.snapshot(&key("a", 0)).await.unwrap().contents.clone()
     };
     rig.store.capture(key("a", 1), contents, Vec::new()).persist().await.unwrap();

@@ -97,6 +97,19 @@ async fn an_upload_in_flight_is_spared_and_a_removed_one_gets_no_manifest() {
     assert!(matches!(rig.reopen().image(&key("a", 1)).await, Err(Error::NoSnapshot(_))));
 }
 
+#[tokio::test]
+async fn a_volume_whose_versions_could_not_be_stored_is_collected_with_no_more_writes() {
+    let rig = Rig::new();
+    *rig.objects.changes_left.lock() = 0;
+    let versions = [1, 2].map(|seed| rig.unstored(key("a", "volume"), &noise(seed, MIB)));
+    assert!(versions[1].persist().await.is_err());
+    *rig.objects.changes_left.lock() = 1;
+    rig.collect(&[key("a", "volume")]).await;
+    *rig.objects.changes_left.lock() = usize::MAX;
+    versions[1].persist().await.unwrap();
+    assert_eq!(rig.objects.count("put a/snapshots"), 0);
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_volume_can_be_replaced_while_it_is_being_marked() {
     let (rig, content) = (Rig::new(), noise(1, MIB));

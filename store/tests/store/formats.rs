@@ -30,7 +30,11 @@ fn state() -> MachineState {
 }
 
 fn startup() -> Option<Startup> {
-    Some(Startup { ram: vec![Pages { start: 0, end: 2 }], disk: vec![Pages { start: 1, end: 3 }] })
+    Some(Startup {
+        ram: vec![Pages { start: 0, end: 2 }],
+        disk: vec![Pages { start: 1, end: 3 }],
+        ..Startup::default()
+    })
 }
 
 /// For a plain team and an encrypted one: a snapshot on a public base, whose first layer has been repacked.

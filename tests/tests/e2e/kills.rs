@@ -16,6 +16,8 @@ use std::{
 /// Each rewrites a part of what is there, so that older layers turn sparse.
 const WRITE: &str = "for file in data /dev/shm/data /volume/data; do
     dd if=/dev/urandom of=$file bs=256K seek=$((RANDOM % 4)) count=2 conv=notrunc status=none; done";
+/// The point lay past the end of the work. Such a round is checked too, and does not count.
+const AFTER: &str = "after the answer";
 const READ: &str = "cat data /dev/shm/data /volume/data | md5sum";
 
 #[test]
@@ -28,9 +30,9 @@ fn no_acknowledged_snapshot_is_lost_wherever_the_pager_or_the_server_is_killed()
     request["volumes"] = json!([{ "volume": "data", "path": "/volume" }]);
     let sandbox = server.create(request).keep();
     let (id, mut acknowledged, mut hit) =
-        (sandbox["id"].as_str().unwrap(), Vec::new(), BTreeMap::<_, usize>::new());
+        (sandbox["id"].as_str().unwrap(), Vec::new(), BTreeMap::<String, usize>::new());
 
-    for _ in 0..points {
+    while hit.iter().filter(|(place, _)| *place != AFTER).map(|(_, count)| count).sum::<usize>() < points {
         let handle = server.own(&sandbox);
         acknowledged.push((handle.sh(&format!("{WRITE}; {READ}")), handle.snapshot()));
         let content = handle.sh(&format!("{WRITE}; {READ}"));
@@ -59,8 +61,8 @@ fn no_acknowledged_snapshot_is_lost_wherever_the_pager_or_the_server_is_killed()
         };
         let (snapshots, collects) =
             [(true, false), (false, true), (false, true), (true, true)][dice.below(4)];
-        let moment = (dice.below(4) == 0).then(|| Duration::from_millis(dice.below(150) as u64));
-        let (mut changes, judge_kill) = (dice.below(if collects { 20 } else { 8 }), kill.clone());
+        let moment = (dice.below(4) == 0).then(|| Duration::from_millis(dice.below(80) as u64));
+        let (mut changes, judge_kill) = (dice.below(if collects { 16 } else { 8 }), kill.clone());
         bucket.judge(move |exchange| {
             if exchange.method == "GET" || moment.is_some() {
                 return Fate::Pass;
@@ -76,14 +78,15 @@ fn no_acknowledged_snapshot_is_lost_wherever_the_pager_or_the_server_is_killed()
             let taking = snapshots.then(|| {
                 scope.spawn(|| server.try_call(&format!("POST /sandboxes/{id}/snapshots"), json!({})))
             });
-            collects.then(|| scope.spawn(|| server.try_call("POST /store/gc", json!({}))));
+            let collecting = collects.then(|| scope.spawn(|| server.try_call("POST /store/gc", json!({}))));
             if let Some(moment) = moment {
                 thread::sleep(moment);
-                kill("a moment".into());
+                let is_busy = taking.iter().chain(&collecting).any(|call| !call.is_finished());
+                kill(if is_busy { "a moment" } else { AFTER }.into());
             }
             taking.and_then(|taking| taking.join().unwrap()).filter(|reply| reply.status == 200)
         });
-        kill("just after the answer".into());
+        kill(AFTER.into());
         *hit.entry(killed.get().unwrap().clone()).or_default() += 1;
         acknowledged.extend(answer.map(|reply| (content, reply.ok()["id"].as_str().unwrap().to_owned())));
         bucket.judge(|_| Fate::Pass);

@@ -2,7 +2,7 @@
 
 use crate::{small, start_counter, write_noise};
 use coppice_store::objects::{Objects, S3};
-use coppice_tests::{Bucket, Dice, Fate, RUNTIME, Server, run, until};
+use coppice_tests::{Bucket, Dice, Fate, RUNTIME, Server, kill_if_alive, run, until};
 use futures_util::{StreamExt, stream};
 use rustix::process::Signal;
 use serde_json::json;
@@ -82,18 +82,29 @@ fn an_encrypted_snapshot_survives_its_node_and_starts_lazily() {
 
 #[test]
 fn sandboxes_work_with_ten_times_more_data_than_cache() {
-    let (mut server, _bucket) = Server::on_s3("cache_size = '16MiB'");
+    let (mut server, _bucket) = Server::on_s3("cache_size = '24MiB'");
     server.start();
     let peak = server.peak_cache_bytes(|| {
         let sandbox = server.create(small());
-        let versions = [(); 4].map(|()| (write_noise(&sandbox, "data", 40), sandbox.snapshot()));
-        assert!(server.get("/store")["stored_bytes"].as_u64().unwrap() > 160 << 20);
-        for (hash, snapshot) in versions {
+        let take = || {
+            sandbox.call("POST /snapshots", json!({ "no_wait": true })).ok()["id"]
+                .as_str()
+                .unwrap()
+                .to_owned()
+        };
+        let versions = [(); 28].map(|()| (write_noise(&sandbox, "data", 4), take()));
+        sandbox.snapshot();
+        let stats = server.get("/store");
+        assert!(
+            stats["stored_bytes"].as_u64().unwrap() + stats["public_bytes"].as_u64().unwrap() > 240 << 20,
+            "{stats}"
+        );
+        for (hash, snapshot) in versions.into_iter().step_by(5) {
             sandbox.rewind(&snapshot);
             assert_eq!(sandbox.sh(READ), hash);
         }
     });
-    assert!((8 << 20..=16 << 20).contains(&peak), "{peak}");
+    assert!((12 << 20..=24 << 20).contains(&peak), "{peak}");
 }
 
 #[test]
@@ -140,6 +151,27 @@ fn an_outage_stalls_reads_and_snapshots_and_then_all_recovers() {
     writer.rewind(&snapshot);
     assert_eq!(writer.sh("dd if=data iflag=direct bs=1M count=1 status=none | md5sum"), new);
     server.cli(&["store", "verify"]).ok();
+}
+
+#[test]
+fn removing_a_writer_says_so_if_its_volume_was_not_saved() {
+    let (mut server, bucket) = Server::on_s3("");
+    server.start();
+    server.cli(&["volume", "create", "data", "--size", "64m"]).ok();
+    let run = |script| server.cli(&["run", "-v", "data:/data", "--", "sh", "-c", script]);
+    run("echo saved > /data/note").ok();
+    let pager = server.pager();
+    bucket
+        .judge(move |it| if it.method == "PUT" { (kill_if_alive(pager), Fate::Drop).1 } else { Fate::Pass });
+    run("echo unsaved > /data/note").fails(125, "volume_not_saved");
+    bucket.judge(|_| Fate::Pass);
+    assert_eq!(run("cat /data/note").ok(), "saved");
+
+    // An outage that only a refused call has seen ends with it.
+    bucket.judge(|_| Fate::Refuse);
+    server.cli(&["store", "stats"]).fails(1, "SlowDown");
+    bucket.judge(|_| Fate::Pass);
+    assert_eq!(server.send("GET //readyz", &[], "").status, 200);
 }
 
 #[test]
