@@ -199,7 +199,7 @@ pub enum SnapshotsCommand {
         snapshot: String,
         #[arg(long)]
         name: Option<String>,
-        /// Remove it this long from now [default: never]
+        /// Remove it this long from now [default: never, but --name alone leaves its TTL]
         #[arg(long, value_name = "TIME", value_parser = units::duration)]
         ttl: Option<Duration>,
     },

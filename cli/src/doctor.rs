@@ -7,6 +7,7 @@ use coppice_node_agent::{
     VmmChoice, host,
     vmm::{Qemu, Vmm},
 };
+use coppice_store::objects::S3;
 use std::fs::{self, File};
 
 #[derive(Default)]
@@ -36,8 +37,15 @@ pub async fn run(with_self_test: bool, options: &ServerOptions) -> Result<i32> {
     check_fuse(&mut report);
     if data_dir::cache()?.is_prepared(config.node.kernel.as_deref())? {
         report.say("ok", "the kernel and the base template are built");
+        report.need("mke2fs", "e2fsprogs");
     } else {
         check_builders(&mut report);
+    }
+    if let Some(location) = config.store.url.as_deref().and_then(|url| url.strip_prefix("s3://")) {
+        match S3::connect(location, config.store.endpoint.as_deref()).await {
+            Ok(_) => report.say("ok", &format!("s3://{location} can be listed")),
+            Err(error) => report.say("FAIL", &error.to_string()),
+        }
     }
     check_isolation(&mut report);
     if !report.packages.is_empty() {

@@ -33,6 +33,8 @@ pub async fn run(mut config: Config, mut passed: impl FnMut(&str)) -> Result<()>
     tokio::spawn(serve_upstream(upstream, authority.server_for(&HOST.parse()?)?.into(), token.clone()));
 
     config.server.listen = Some("127.0.0.1:0".into());
+    // The real store belongs to the real data directory.
+    config.store = Default::default();
     let hosts = [(HOST.parse()?, Ipv4Addr::LOCALHOST.into())].into();
     config.gate =
         Gate { reachable_private: vec![format!("127.0.0.1/32:{port}").parse()?], extra_ca: Some(ca), hosts };

@@ -13,7 +13,7 @@ use crate::{
 };
 use coppice_gate::Gate;
 use coppice_proto::{
-    Code, PUBLIC_SCOPE,
+    Code, Fault, PUBLIC_SCOPE,
     guest::Identity,
     node::{MachineState, Platform, Shape, SnapshotKey, Spec},
     pager::{AttachRequest, Attachment, Slot},
@@ -87,7 +87,13 @@ impl Attached {
             volumes,
             record,
         };
-        let files = pager.client().attach(request).await?.into_inner();
+        // The catalog has the snapshot, so to its user a missing manifest is damage.
+        let files = match pager.client().attach(request).await.map_err(Fault::from) {
+            Err(Fault { code: Code::SnapshotNotFound, message }) => {
+                return Err(Code::SnapshotDamaged.because(message));
+            }
+            attached => attached?.into_inner(),
+        };
         let mut state = MachineState::decode(files.state.clone())
             .map_err(failed(Code::SnapshotDamaged, "the snapshot's state"))?;
         if cold_boot || state.devices.is_empty() {

@@ -15,6 +15,7 @@ use std::{
     os::{fd::AsRawFd, unix::fs::FileExt},
     path::PathBuf,
     process::{Command, Stdio},
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
     time::Duration,
 };
 use tokio::sync::Mutex;
@@ -76,11 +77,12 @@ pub struct Supervisor {
     work: PathBuf,
     settings: Settings,
     current: Mutex<Option<Pager>>,
+    stopped: AtomicBool,
 }
 
 impl Supervisor {
     pub fn new(program: PathBuf, work: PathBuf, settings: Settings) -> Supervisor {
-        Supervisor { program, work, settings, current: Mutex::default() }
+        Supervisor { program, work, settings, current: Mutex::default(), stopped: false.into() }
     }
 
     /// A live pager.
@@ -88,6 +90,10 @@ impl Supervisor {
         let mut current = self.current.lock().await;
         if let Some(pager) = current.as_ref().filter(|pager| !pager.process.has_exited()) {
             return Ok(pager.clone());
+        }
+        // One that started now would be left behind.
+        if self.stopped.load(SeqCst) {
+            return Err(Code::Unavailable.because("the server is stopping"));
         }
         let pager = match self.connect().await {
             Some(pager) if coppice_store::pager::is_mounted(&self.work) => {
@@ -104,6 +110,7 @@ impl Supervisor {
     }
 
     pub async fn stop(&self) {
+        self.stopped.store(true, SeqCst);
         if let Some(pager) = self.current.lock().await.take() {
             pager.stop().await;
         }

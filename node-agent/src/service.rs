@@ -180,12 +180,13 @@ impl node::node_server::Node for Node {
     }
 
     async fn collect_store(&self, request: Request<CollectRequest>) -> Answer<api::Collection> {
-        let CollectRequest { forget, templates } = request.into_inner();
+        let CollectRequest { forget, templates, expected } = request.into_inner();
         let mut keep_public = vec![pager::imported_id(&self.runtime.kernel.modules)];
         for disk in templates.iter().chain([&self.runtime.helper.0]) {
             keep_public.extend([disk.id.clone(), boot::prefix(&self.runtime, disk)]);
         }
-        let request = wire::CollectRequest { forget: forget.iter().map(pager::key).collect(), keep_public };
+        let [forget, expected] = [forget, expected].map(|keys| keys.iter().map(pager::key).collect());
+        let request = wire::CollectRequest { forget, keep_public, expected };
         self.runtime.pager.get().await?.client().collect(request).await
     }
 

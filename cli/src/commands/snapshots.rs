@@ -65,7 +65,7 @@ pub async fn manage(mut client: Client, command: SnapshotsCommand) -> Result<i32
         )?,
         SnapshotsCommand::Keep { snapshot, name, ttl } => {
             // In the API, 0 means never.
-            let ttl_seconds = Some(ttl.map_or(0, |ttl| ttl.as_secs().max(1)));
+            let ttl_seconds = ttl.map(|ttl| ttl.as_secs().max(1)).or(name.is_none().then_some(0));
             client.update_snapshot(UpdateSnapshotRequest { snapshot, name, ttl_seconds }).await.answer()?;
         }
         SnapshotsCommand::Rm { snapshots } => {

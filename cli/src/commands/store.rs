@@ -46,6 +46,11 @@ pub async fn manage(mut client: Client, command: StoreCommand) -> Result<i32> {
                 format!("checked {manifests} manifests and {layers} layers, {read}: {found} damaged\n")
                     + &describe(&it.problems)
             })?;
+            if !done.problems.is_empty() {
+                output::hint(
+                    "restore each object from a backup, or remove what needs it and run `coppice store gc`",
+                );
+            }
             done.problems
         }
     };

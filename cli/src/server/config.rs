@@ -1,7 +1,7 @@
 //! The server's configuration: defaults, then a TOML file, then the environment, then flags.
 
 use crate::args::ServerOptions;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use coppice_node_agent::VmmChoice;
 use coppice_policy::{Host, Opening};
 use serde::Deserialize;
@@ -58,9 +58,10 @@ pub struct Node {
 pub struct Store {
     pub url: Option<String>,
     pub endpoint: Option<String>,
-    pub cache_size: Option<String>,
+    /// These two are taken as any value, so that a bare number gets a message that asks for its unit.
+    pub cache_size: Option<Value>,
+    pub gc_interval: Option<Value>,
     pub encrypt: bool,
-    pub gc_interval: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -122,6 +123,7 @@ fn read(path: &Path) -> Result<Vec<(String, Value)>> {
         if let (true, Value::String(text)) = (PATHS.contains(&key.as_str()), value)
             && !text.contains("://")
         {
+            ensure!(!text.starts_with('~'), "in `{key}`, write the home directory out instead of `~`");
             *text = path.with_file_name("").join(&*text).to_string_lossy().into();
         }
     }

@@ -4,7 +4,7 @@ pub mod config;
 mod store;
 
 use crate::data_dir::{self, DataDir};
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use config::Config;
 use coppice_control_plane::{DEFAULT_SHAPE, Service, Template};
 use coppice_gate::{Authority, Upstream, audit::Spool};
@@ -57,7 +57,12 @@ impl Server {
             .read_or_create("api-key", || Ok(format!("e2b_{}\n", random_hex::<20>()?)))?
             .trim()
             .to_owned();
-        let mut master_key = [0; 32];
+        let (mut master_key, path) = ([0; 32], data.join("master-key"));
+        ensure!(
+            path.exists() || !data.join(store::LAST_URL).exists(),
+            "{} is missing; restore it from a backup",
+            path.display()
+        );
         hex::decode_to_slice(data.read_or_create("master-key", random_hex::<32>)?.trim(), &mut master_key)
             .context("the master-key file is damaged")?;
         let store = store::Store::configure(config.store, data, &master_key)?;

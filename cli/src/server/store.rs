@@ -15,7 +15,7 @@ const DEFAULT_CACHE: u64 = 50 << 30;
 const MIN_CACHE: u64 = 16 << 20;
 const DEFAULT_GC_INTERVAL: Duration = Duration::from_secs(3600);
 /// Names where the data directory's store was when it last started.
-const LAST_URL: &str = "store-url";
+pub const LAST_URL: &str = "store-url";
 
 pub struct Store {
     pub settings: Settings,
@@ -43,14 +43,14 @@ impl Store {
                 path.to_str().context("the store's path is not UTF-8")?.into()
             }
         };
-        let cache_bytes = config.cache_size.as_deref().map_or(Ok(DEFAULT_CACHE), units::size);
+        let cache_bytes = text(&config.cache_size).map_or(Ok(DEFAULT_CACHE), units::size);
         let cache_bytes = cache_bytes.map_err(|why| anyhow!("store.cache_size: {why}"))?;
         ensure!(
             cache_bytes >= MIN_CACHE,
             "store.cache_size must be at least {}",
             units::show_size(MIN_CACHE)
         );
-        let gc_interval = match config.gc_interval.as_deref() {
+        let gc_interval = match text(&config.gc_interval) {
             None => Some(DEFAULT_GC_INTERVAL),
             Some("never") => None,
             Some(text) => {
@@ -81,6 +81,10 @@ impl Store {
         }
         data.read_or_create(LAST_URL, || Ok(self.settings.url.clone())).map(drop)
     }
+}
+
+fn text(value: &Option<toml::Value>) -> Option<&str> {
+    value.as_ref().map(|value| value.as_str().unwrap_or_default())
 }
 
 fn resolve(endpoint: &str) -> Result<Vec<SocketAddr>> {

@@ -2,15 +2,16 @@
 
 use super::{Catalog, database};
 use crate::Result;
-use sqlx::{query, query_as, query_scalar};
+use sqlx::{query, query_as};
 
 impl Catalog {
-    pub async fn durable_ids(&self, team: &str) -> Result<Vec<String>> {
-        let ids = query_scalar(
-            "SELECT id FROM snapshots WHERE team = $1 AND state = 'durable' \
-             UNION ALL SELECT id FROM volumes WHERE team = $1 AND state = 'ready'",
+    /// The team and id of each.
+    pub async fn durable_ids(&self) -> Result<Vec<(String, String)>> {
+        let ids = query_as(
+            "SELECT team, id FROM snapshots WHERE state = 'durable' \
+             UNION ALL SELECT team, id FROM volumes WHERE state = 'ready'",
         );
-        ids.bind(team).fetch_all(&self.pool).await.map_err(database)
+        ids.fetch_all(&self.pool).await.map_err(database)
     }
 
     /// The team and id of each that has been removed, and is no sandbox's head.

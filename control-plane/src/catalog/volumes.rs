@@ -33,11 +33,19 @@ pub(super) async fn mount_all(transaction: &mut AnyConnection, sandbox: &NewSand
             return Err(Code::VolumeNotFound.because(format!("volume {} has been removed", slot.name)));
         }
         let writes = i64::from(!slot.read_only);
-        let rival =
-            query_as("SELECT sandbox, writes FROM mounts WHERE volume = $1 AND writes + $2 > 0 LIMIT 1");
-        let rival: Option<(String, i64)> =
+        let rival = query_as(
+            "SELECT sandbox, writes, (SELECT COUNT(*) FROM sandboxes WHERE id = sandbox) FROM mounts \
+             WHERE volume = $1 AND writes + $2 > 0 LIMIT 1",
+        );
+        let rival: Option<(String, i64, i64)> =
             rival.bind(&slot.id).bind(writes).fetch_optional(&mut *transaction).await.map_err(database)?;
-        if let Some((other, writes)) = rival {
+        if let Some((other, _, 0)) = rival {
+            return Err(Code::VolumeInUse.because(format!(
+                "sandbox {other} is being removed, and still has volume {} until that is saved",
+                slot.name
+            )));
+        }
+        if let Some((other, writes, _)) = rival {
             let doing = if writes == 1 { "writing" } else { "reading" };
             return Err(Code::VolumeInUse.because(format!(
                 "sandbox {other} has volume {} for {doing}, until it is removed; a volume takes one writer or many readers",

@@ -22,7 +22,8 @@ impl Caller {
 
     pub async fn verify_store(self, _: api::Empty) -> Result<api::Verification> {
         let _alone = self.service.store_upkeep.lock().await;
-        let expected = self.service.catalog.durable_ids(&self.team).await?;
+        let expected = self.service.catalog.durable_ids().await?.into_iter();
+        let expected = expected.filter(|(team, _)| *team == self.team).map(|(_, id)| id).collect();
         Ok(self
             .service
             .node()
@@ -33,15 +34,17 @@ impl Caller {
 }
 
 impl Service {
-    /// The store is told what to let go, not what to keep, so a catalog that is behind can lose nothing.
+    /// The store lets go only what it is told to, so a catalog that is behind can lose nothing.
     pub(super) async fn collect(&self) -> Result<api::Collection> {
         let _alone = self.store_upkeep.lock().await;
         self.check_open()?;
         self.catalog.remove_expired_snapshots().await?;
         self.catalog.remove_unneeded_snapshots().await?;
         let removed = self.catalog.removed_ids().await?;
+        let keys = |ids: Vec<_>| ids.into_iter().map(|(scope, id)| SnapshotKey { scope, id }).collect();
         let request = CollectRequest {
-            forget: removed.iter().cloned().map(|(scope, id)| SnapshotKey { scope, id }).collect(),
+            forget: keys(removed.clone()),
+            expected: keys(self.catalog.durable_ids().await?),
             templates: self.templates.iter().map(|template| template.disk.clone()).collect(),
         };
         let collection = self.node().collect_store(request).await?.into_inner();

@@ -35,6 +35,7 @@ impl Service {
         tokio::spawn(self.clone().follow(reports));
         tokio::spawn(self.clone().expire());
         tokio::spawn(self.clone().tidy());
+        tokio::spawn(self.clone().report_outages());
         if let Some(interval) = gc_interval {
             tokio::spawn(self.clone().collect_every(interval));
         }
@@ -123,6 +124,22 @@ impl Service {
                     .for_each(|it| tracing::warn!("collection is held up: {}", it.message)),
                 Err(fault) => tracing::warn!("cannot collect the store: {fault}"),
             }
+        }
+    }
+
+    /// Also while the server stops, since an outage holds that up.
+    async fn report_outages(self: Arc<Self>) {
+        let mut known = None;
+        loop {
+            sleep(TIDY_TICK).await;
+            let Ok(info) = self.node().info(node::Empty {}).await else { continue };
+            let outage = info.into_inner().store_outage;
+            match (&known, &outage) {
+                (None, Some(cause)) => tracing::warn!("waiting for the store: {cause}"),
+                (Some(_), None) => tracing::info!("nothing waits for the store any more"),
+                _ => {}
+            }
+            known = outage;
         }
     }
 

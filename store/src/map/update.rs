@@ -13,8 +13,10 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 const PAGES_AT_ONCE: u64 = 1024;
 
-/// For each segment, runs of its pages, and the chunk and page that each starts at unless it is zeros.
-type Edits = BTreeMap<u64, Vec<(Range<usize>, Option<(Chunk, usize)>)>>;
+/// A run of a segment's pages, and the chunk and page that it starts at unless it is zeros.
+type Edit = (Range<usize>, Option<(Chunk, usize)>);
+/// By segment.
+type Edits = BTreeMap<u64, Vec<Edit>>;
 
 /// A map's root, until its writer has committed.
 pub struct Draft(BTreeMap<u64, Chunk>);
@@ -113,7 +115,7 @@ fn note(edits: &mut Edits, pages: Range<u64>, chunk: Option<Chunk>) {
     }
 }
 
-fn edited(old: &Node, edits: &[(Range<usize>, Option<(Chunk, usize)>)]) -> Vec<Extent> {
+fn edited(old: &Node, edits: &[Edit]) -> Vec<Extent> {
     let mut pages = vec![None; SEGMENT_PAGES as usize];
     let old = old.extents(0).map(|it| (it.start..it.start + it.count, Some((it.chunk, it.skip))));
     for (run, source) in old.chain(edits.iter().cloned()) {

@@ -45,7 +45,7 @@ pub struct S3 {
 
 fn causes(error: &dyn std::error::Error) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
-    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ").replace('\n', " ")
 }
 
 fn explain<E: ProvideErrorMetadata + std::error::Error + 'static>(error: SdkError<E>) -> String {
@@ -101,7 +101,7 @@ impl S3 {
         }
         let at = endpoint.map(|endpoint| format!(" at {endpoint}")).unwrap_or_default();
         Err(Error::Objects(format!(
-            "cannot list s3://{location}{at}: {problem:.600}; check that the bucket exists, and AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION"
+            "cannot list s3://{location}{at}: {problem:.600}; check store.url and store.endpoint, then AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION"
         )))
     }
 

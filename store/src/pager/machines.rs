@@ -26,6 +26,9 @@ const RECENT: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 const MAX_BACKLOG: usize = 16;
 const STORE_RETRY: Duration = Duration::from_secs(5);
 
+/// A snapshot, and its RAM file once it has one.
+type Kept = (Arc<Snapshot>, Option<Arc<PagedFile>>);
+
 pub struct Attach {
     pub snapshot: Key,
     pub ram_bytes: u64,
@@ -51,7 +54,7 @@ pub struct Machines {
     attached: Mutex<HashMap<Id, Machine>>,
     /// Clones share pages only through one inode, so a snapshot has one RAM file.
     ram_files: Mutex<HashMap<Key, Weak<PagedFile>>>,
-    recent: Mutex<LruCache<Key, (Arc<Snapshot>, Option<Arc<PagedFile>>)>>,
+    recent: Mutex<LruCache<Key, Kept>>,
 }
 
 impl Machines {
@@ -223,7 +226,12 @@ impl Machines {
         machine.files.iter().find_map(|file| file.read_error.borrow().clone())
     }
 
-    pub async fn collect(&self, forget: Vec<Key>, keep_public: &[String]) -> Result<Collection> {
+    pub async fn collect(
+        &self,
+        forget: Vec<Key>,
+        expected: Vec<Key>,
+        keep_public: &[String],
+    ) -> Result<Collection> {
         let is_kept = |key: &Key| {
             *key.scope != *PUBLIC_SCOPE || keep_public.iter().any(|start| key.id.starts_with(start))
         };
@@ -235,6 +243,6 @@ impl Machines {
                 recent.pop(&key);
             }
         };
-        self.store.collect(forget, is_kept, let_go).await
+        self.store.collect(forget, expected, is_kept, let_go).await
     }
 }

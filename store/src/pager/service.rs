@@ -139,11 +139,12 @@ impl Pager for Service {
 
     async fn collect(&self, request: Request<CollectRequest>) -> Answer<Collection> {
         self.check_reachable().await?;
-        let (CollectRequest { forget, keep_public }, machines) =
+        let (CollectRequest { forget, keep_public, expected }, machines) =
             (request.into_inner(), self.machines.clone());
-        let forget = forget.into_iter().map(Some).map(key).collect::<Result<_, _>>()?;
+        let keys = |wire: Vec<_>| wire.into_iter().map(Some).map(key).collect::<Result<_, _>>();
+        let (forget, expected) = (keys(forget)?, keys(expected)?);
         // It goes on if the caller hangs up, so that the next one does not race with its last deletions.
-        let collected = tokio::spawn(async move { machines.collect(forget, &keep_public).await });
+        let collected = tokio::spawn(async move { machines.collect(forget, expected, &keep_public).await });
         let collected = self.stop.run_until_cancelled(collected).await;
         answer(
             collected

@@ -46,10 +46,12 @@ impl Drop for Ending<'_> {
 
 impl Store {
     /// Deletes these manifests, and those in the public scope that are neither kept nor needed. Then
-    /// frees all that nothing holds. `let_go` is called in between, to drop what is only cached.
+    /// frees all that nothing holds. `let_go` is called in between, to drop what is only cached. A manifest
+    /// that is `expected` and missing counts as damage.
     pub async fn collect(
         self: &Arc<Self>,
         forget: Vec<Key>,
+        expected: Vec<Key>,
         is_kept: impl Fn(&Key) -> bool + Sync,
         let_go: impl FnOnce() + Send,
     ) -> Result<Collection> {
@@ -69,7 +71,7 @@ impl Store {
             needs,
             unsure,
         };
-        report.manifests_deleted += collector.mark(is_kept).await?;
+        report.manifests_deleted += collector.mark(expected, is_kept).await?;
         collector.sweep(&mut report).await?;
         Ok(Collection { problems: collector.problems.list(), ..report })
     }
@@ -77,8 +79,9 @@ impl Store {
 
 impl Collector<'_> {
     /// Returns how many public manifests it deleted.
-    async fn mark(&self, is_kept: impl Fn(&Key) -> bool + Sync) -> Result<u64> {
-        let manifests = self.inventory.manifests.iter().cloned();
+    async fn mark(&self, expected: Vec<Key>, is_kept: impl Fn(&Key) -> bool + Sync) -> Result<u64> {
+        let manifests =
+            self.inventory.manifests.iter().cloned().chain(expected).collect::<HashSet<_>>().into_iter();
         let (kept, rest): (Vec<_>, Vec<_>) =
             manifests.partition(|key| *key.scope != *PUBLIC_SCOPE || is_kept(key));
         for_each(kept, |key| self.mark_manifest(key)).await?;

@@ -88,10 +88,12 @@ impl Problems {
             message: error.to_string(),
             affects: Vec::new(),
         });
-        let id = affected.map(|key| key.id.to_string());
+        let id = affected
+            .map(|key| if *key.scope == *PUBLIC_SCOPE { name::manifest(key) } else { key.id.to_string() });
         problem
             .affects
             .extend(id.filter(|id| problem.affects.len() < MAX_AFFECTED && !problem.affects.contains(id)));
+        problem.affects.sort();
         Ok(())
     }
 

@@ -8,9 +8,9 @@ const SIZE: usize = 8 * MIB;
 
 fn start_collection(rig: &Rig, forget: Vec<Key>) -> tokio::task::JoinHandle<()> {
     let store = rig.store.clone();
-    tokio::spawn(
-        async move { assert_eq!(store.collect(forget, |_| true, || {}).await.unwrap().problems, []) },
-    )
+    tokio::spawn(async move {
+        assert_eq!(store.collect(forget, Vec::new(), |_| true, || {}).await.unwrap().problems, [])
+    })
 }
 
 #[tokio::test]
@@ -46,7 +46,7 @@ async fn whatever_is_in_use_stays_and_a_public_snapshot_stays_while_it_is_needed
     rig.import(key("a", 1), &noise(9, MIB)).await;
     let in_use = rig.disk(&key("a", 1)).await;
 
-    rig.store.collect(vec![key("a", 1)], |_| false, || {}).await.unwrap();
+    rig.store.collect(vec![key("a", 1)], Vec::new(), |_| false, || {}).await.unwrap();
     rig.capture(key("a", 2), &in_use).persist().await.unwrap();
     let rig = rig.reopen();
     rig.assert_holds(&key("a", 0), &content).await;
@@ -138,7 +138,7 @@ async fn a_collection_can_stop_at_any_step() {
     for steps in 0.. {
         let rig = Rig::copy_of(original.root.path());
         *rig.objects.changes_left.lock() = steps;
-        let finished = rig.store.collect(forget.clone(), |_| true, || {}).await.is_ok();
+        let finished = rig.store.collect(forget.clone(), Vec::new(), |_| true, || {}).await.is_ok();
         // Deletions that were under way when another failed.
         tokio::time::sleep(Duration::from_millis(50)).await;
         let rig = Rig::copy_of(rig.root.path());

@@ -198,7 +198,7 @@ impl Rig {
     }
 
     pub async fn collect(&self, forget: &[Key]) -> Collection {
-        let done = self.store.collect(forget.into(), |_| true, || {}).await.unwrap();
+        let done = self.store.collect(forget.into(), Vec::new(), |_| true, || {}).await.unwrap();
         assert_eq!(done.problems, []);
         done
     }

@@ -190,6 +190,10 @@ fn wrong_settings_are_named_and_a_store_is_never_swapped_unnoticed() {
     refuses(&server, "cache_size = '1m'", "at least 16MiB");
 
     server.configure_store(&bucket.settings());
+    let config = server.folder.path().join("config.toml");
+    let report = server.cli(&["doctor", "--self-test", "--config", config.to_str().unwrap()]).ok();
+    assert!(report.contains("can be listed"), "{report}");
+    // The self-test has not taken the store for its own.
     server.start();
     let port = bucket.address.port();
     let script = format!("curl -sS -m 20 -o /dev/null http://api.test:{port}/ || true");

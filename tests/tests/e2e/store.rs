@@ -130,6 +130,17 @@ fn damage_fails_the_read_and_is_named_in_the_log_and_by_verify() {
         verified.code == 1 && report.contains(&object) && report.contains(&format!("needed by {snapshot}")),
         "{report}"
     );
+
+    drop(sandbox);
+    server.stop(Signal::INT);
+    fs::remove_file(server.data.join("store").join(server.team()).join("snapshots").join(&snapshot)).unwrap();
+    server.start();
+    server.cli(&["create", "--from", &snapshot]).fails(1, "snapshot_damaged");
+    server.cli(&["store", "gc"]).fails(1, "kept some data from being freed");
+    assert!(path.exists());
+    server.cli(&["snapshots", "rm", &snapshot]).ok();
+    server.cli(&["store", "gc"]).ok();
+    server.cli(&["store", "verify"]).ok();
 }
 
 #[test]

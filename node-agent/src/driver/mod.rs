@@ -1,5 +1,9 @@
 //! One task for each sandbox. It owns the VM and runs accepted requests one at a time.
 
+mod handle;
+
+pub use handle::{Handle, Request};
+
 use crate::{
     Result,
     attached::{Attached, Source},
@@ -15,104 +19,21 @@ use coppice_gate::Gate;
 use coppice_link::Link;
 use coppice_proto::{
     Code, Fault, Id,
-    node::{Captured, Deleted, Record, SnapshotKey, Spec, State, Status},
+    node::{Captured, Record, SnapshotKey, Spec, State, Status},
 };
+use handle::{Deletion, Job};
 use std::{
     fs,
     path::PathBuf,
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 const QUEUE: usize = 256;
 /// How long a pause waits for the guest to flush its filesystems. RAM is saved either way.
 const SYNC_WAIT: Duration = Duration::from_secs(2);
-
-pub enum Request {
-    Start {
-        from: SnapshotKey,
-        cold_boot: bool,
-    },
-    Snapshot {
-        id: Id,
-        disk_only: bool,
-    },
-    Pause(Id),
-    Resume {
-        cold_boot: bool,
-    },
-    Rewind {
-        to: SnapshotKey,
-        cold_boot: bool,
-    },
-    /// Captures a running sandbox's disks for the node's own use, and leaves its head as it is.
-    Peek(Id),
-    /// Does nothing, and so tells whether a call would be taken once all before it is done.
-    Call,
-}
-
-type Job = (Request, oneshot::Sender<Result<Captured>>);
-
-#[derive(Default)]
-struct Deletion {
-    asked: CancellationToken,
-    /// Why the volumes may lack the sandbox's last writes.
-    unsaved: OnceLock<String>,
-}
-
-/// What others see of a driver.
-#[derive(Clone)]
-pub struct Handle {
-    jobs: mpsc::Sender<Job>,
-    published: watch::Receiver<(Status, Option<Link>)>,
-    deletion: Arc<Deletion>,
-    pub log: Log,
-}
-
-impl Handle {
-    pub fn status(&self) -> Status {
-        self.published.borrow().0.clone()
-    }
-
-    pub async fn ask(&self, request: Request) -> Result<Captured> {
-        let deleted = || {
-            Code::SandboxNotFound
-                .because(format!("sandbox {} was deleted, on request or by its TTL", self.status().id))
-        };
-        let (answer, answered) = oneshot::channel();
-        self.jobs.try_send((request, answer)).map_err(|error| match error {
-            mpsc::error::TrySendError::Full(_) => {
-                Code::Overloaded.because("too many requests are waiting for this sandbox")
-            }
-            mpsc::error::TrySendError::Closed(_) => deleted(),
-        })?;
-        answered.await.map_err(|_| deleted())?
-    }
-
-    /// The link and its generation. If there is none, this waits for any change in progress and says why.
-    pub async fn link(&self, generation: Option<u64>) -> Result<(Link, u64)> {
-        loop {
-            let (status, link) = self.published.borrow().clone();
-            if generation.is_some_and(|generation| generation != status.generation) {
-                return Err(Code::GenerationChanged
-                    .because("the sandbox was rewound; list its processes for their new ids"));
-            }
-            match link.filter(|link| !link.is_ended()) {
-                Some(link) => return Ok((link, status.generation)),
-                None => self.ask(Request::Call).await?,
-            };
-        }
-    }
-
-    /// Abandons whatever the driver is doing, and returns once the VM is gone and its volumes are saved.
-    pub async fn delete(&self) -> Deleted {
-        self.deletion.asked.cancel();
-        self.jobs.closed().await;
-        Deleted { unsaved: self.deletion.unsaved.get().cloned() }
-    }
-}
 
 pub struct Driver {
     runtime: Arc<Runtime>,

@@ -1,0 +1,95 @@
+//! How the rest of the node reaches a sandbox's driver.
+
+use crate::{Result, log::Log};
+use coppice_link::Link;
+use coppice_proto::{
+    Code, Id,
+    node::{Captured, Deleted, SnapshotKey, Status},
+};
+use std::sync::{Arc, OnceLock};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
+
+pub enum Request {
+    Start {
+        from: SnapshotKey,
+        cold_boot: bool,
+    },
+    Snapshot {
+        id: Id,
+        disk_only: bool,
+    },
+    Pause(Id),
+    Resume {
+        cold_boot: bool,
+    },
+    Rewind {
+        to: SnapshotKey,
+        cold_boot: bool,
+    },
+    /// Captures a running sandbox's disks for the node's own use, and leaves its head as it is.
+    Peek(Id),
+    /// Does nothing, and so tells whether a call would be taken once all before it is done.
+    Call,
+}
+
+pub type Job = (Request, oneshot::Sender<Result<Captured>>);
+
+#[derive(Default)]
+pub struct Deletion {
+    pub asked: CancellationToken,
+    /// Why the volumes may lack the sandbox's last writes.
+    pub unsaved: OnceLock<String>,
+}
+
+/// What others see of a driver.
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) jobs: mpsc::Sender<Job>,
+    pub(super) published: watch::Receiver<(Status, Option<Link>)>,
+    pub(super) deletion: Arc<Deletion>,
+    pub log: Log,
+}
+
+impl Handle {
+    pub fn status(&self) -> Status {
+        self.published.borrow().0.clone()
+    }
+
+    pub async fn ask(&self, request: Request) -> Result<Captured> {
+        let deleted = || {
+            Code::SandboxNotFound
+                .because(format!("sandbox {} was deleted, on request or by its TTL", self.status().id))
+        };
+        let (answer, answered) = oneshot::channel();
+        self.jobs.try_send((request, answer)).map_err(|error| match error {
+            mpsc::error::TrySendError::Full(_) => {
+                Code::Overloaded.because("too many requests are waiting for this sandbox")
+            }
+            mpsc::error::TrySendError::Closed(_) => deleted(),
+        })?;
+        answered.await.map_err(|_| deleted())?
+    }
+
+    /// The link and its generation. If there is none, this waits for any change in progress and says why.
+    pub async fn link(&self, generation: Option<u64>) -> Result<(Link, u64)> {
+        loop {
+            let (status, link) = self.published.borrow().clone();
+            if generation.is_some_and(|generation| generation != status.generation) {
+                return Err(Code::GenerationChanged
+                    .because("the sandbox was rewound; list its processes for their new ids"));
+            }
+            match link.filter(|link| !link.is_ended()) {
+                Some(link) => return Ok((link, status.generation)),
+                None => self.ask(Request::Call).await?,
+            };
+        }
+    }
+
+    /// Abandons whatever the driver is doing, and returns once the VM is gone and its volumes are saved.
+    pub async fn delete(&self) -> Deleted {
+        self.deletion.asked.cancel();
+        self.jobs.closed().await;
+        Deleted { unsaved: self.deletion.unsaved.get().cloned() }
+    }
+}
