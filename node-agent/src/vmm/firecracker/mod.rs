@@ -96,6 +96,7 @@ impl Vmm for Firecracker {
             pid: process.pid,
             api,
             limit: MemoryLimit::of(vm),
+            known_paused: false,
             capabilities: self.capabilities,
         })
     }
@@ -124,6 +125,7 @@ struct Running {
     pid: u32,
     api: Api,
     limit: MemoryLimit,
+    known_paused: bool,
     capabilities: Capabilities,
 }
 
@@ -183,6 +185,7 @@ impl Control for Running {
         folder.remove(["ram", "devices"]);
 
         self.api.patch("/vm", &VM_STATE_PAUSED).await?;
+        self.known_paused = true;
         let create = SnapshotCreateParams {
             mem_file_path: Path::new(name).join("ram"),
             snapshot_path: Path::new(name).join("devices"),
@@ -202,6 +205,10 @@ impl Control for Running {
     }
 
     async fn resume(&mut self) -> io::Result<()> {
+        // 1.16.0 and 1.16.1 lose vsock for good if they are told to resume while they run.
+        if !std::mem::take(&mut self.known_paused) && self.api.get("/").await?["state"] == "Running" {
+            return Ok(());
+        }
         self.api.patch("/vm", &VM_STATE_RESUMED).await
     }
 }
