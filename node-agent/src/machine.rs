@@ -226,8 +226,15 @@ impl Machine {
 
     /// Returns whether the guest flushed its filesystems in time.
     pub fn sync(&self, patience: Duration) -> impl Future<Output = bool> + use<> {
-        let link = self.link();
-        let sync = async move { guest::command(&link?, Call::Sync(Empty {})).await.ok() };
+        let (link, vmm, pager) = (self.link(), self.process.clone(), self.pager().process.clone());
+        // The link would wait for a dead VM to come back.
+        let sync = async move {
+            let link = link?;
+            pager
+                .unless_it_exits(vmm.unless_it_exits(guest::command(&link, Call::Sync(Empty {}))))
+                .await??
+                .ok()
+        };
         async move { timeout(patience, sync).await == Ok(Some(())) }
     }
 
