@@ -1,6 +1,6 @@
 //! What leaves a sandbox, and what does not.
 
-use crate::{numbers, sandbox, sha256, small};
+use crate::{assert_same, numbers, sandbox, sha256, small};
 use coppice_store::{Key, Options, Store, objects::Directory};
 use coppice_tests::{RUNTIME, Sandbox, Server, TOKEN, Upstream, pattern, rounds, run, until};
 use serde_json::{Value, json};
@@ -203,7 +203,9 @@ fn a_download_and_a_command_are_not_disturbed_by_snapshots_or_forks() {
     let mut events = sandbox.output(&download, 0);
     assert_eq!(events.finish()["exit"]["exit_code"], 0);
     assert_eq!(events.text()[..64], sha256(&pattern(4 << 20)));
-    assert!(counting.finish()["exit"]["exit_code"] == 0 && counting.text() == numbers(1_000_000));
+    let last = counting.finish();
+    assert_eq!(last["exit"]["exit_code"], 0, "{last}\n{}", sandbox.log());
+    assert_same(&counting.text(), &numbers(1_000_000));
     // The connection stayed with the parent, and the fork's copy was told so.
     assert_eq!(fork.output(&download, 0).finish()["exit"]["exit_code"], CURL_RESET);
     assert_eq!(Upstream::shared().count("GET /download/1"), 1);

@@ -70,3 +70,11 @@ fn sha256(bytes: &[u8]) -> String {
 fn numbers(last: usize) -> String {
     (1..=last).map(|number| format!("{number}\n")).collect()
 }
+
+/// For texts too long to print: it shows where they part.
+#[track_caller]
+fn assert_same(found: &str, wanted: &str) {
+    let at = found.bytes().zip(wanted.bytes()).take_while(|(a, b)| a == b).count();
+    let around = |text: &str| text.chars().skip(at.saturating_sub(40)).take(120).collect::<String>();
+    assert_eq!((found.len(), around(found)), (wanted.len(), around(wanted)), "they part at byte {at}");
+}
