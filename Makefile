@@ -6,7 +6,8 @@ DEBUG := $(CARGO_TARGET_DIR)/debug
 RELEASE := $(CARGO_TARGET_DIR)/release
 # A store that has the base template in it, so that test servers need not import it.
 export COPPICE_TEST_STORE := $(CARGO_TARGET_DIR)/seed/store
-MINIO := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/coppice/test-minio
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/coppice
+MINIO := $(CACHE)/test-minio
 
 # The path of the test or benchmark program of that name, from cargo's build messages.
 built = $$(cargo build --locked --workspace $(2) --message-format json \
@@ -15,12 +16,12 @@ SHORT := 1
 BENCH := --release --bins --bench figures
 ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/coppice $(call built,e2e,--all-targets)
 
-.PHONY: demo test test-full lint bench build seed packages minio firecracker-lifecycle firecracker-gate
+.PHONY: demo test test-full lint bench fuzz build seed packages minio tools firecracker-lifecycle firecracker-gate
 
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
 
-test: seed minio
+test: seed minio tools
 	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests
 	$(MAKE) --jobs 2 --output-sync firecracker-lifecycle firecracker-gate
 
@@ -29,22 +30,38 @@ firecracker-lifecycle:
 	$(ON_FIRECRACKER) lifecycle:: restart:: store::a_disk_only
 
 firecracker-gate:
-	$(ON_FIRECRACKER) gate:: leaks:: volumes::forks diff::diff_lists $(if $(SHORT),,self_test volumes:: store::rewriting)
+	$(ON_FIRECRACKER) gate:: ingress::forward leaks:: volumes::forks diff::diff_lists $(if $(SHORT),,self_test volumes:: store::rewriting)
 
 test-full:
-	PROPTEST_CASES=2048 COPPICE_TEST_KILLS=200 $(MAKE) lint demo test SHORT=
+	PROPTEST_CASES=2048 COPPICE_TEST_KILLS=200 COPPICE_TEST_DOWNLOAD_MIB=1024 $(MAKE) lint demo test SHORT=
 
-lint: packages
+lint: tools
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
-	shellcheck .ci/run tests/*.sh
+	cargo clippy --locked --workspace --all-targets --features coppice-fuzz/libfuzzer-sys -- -D warnings
+	$(CACHE)/test-tools/lint/bin/ruff check --no-cache tests bench
+	shellcheck .ci/run tests/*.sh tests/tests/e2e/tools/*.sh
 	shellcheck --shell=sh --exclude=SC2016 images/recipes/*.sh
 
 bench: seed minio
+	tests/packages.sh nginx-light mitmproxy wrk
 	cargo build --locked --workspace $(BENCH)
+	tests/isolate.sh $(call built,figures,$(BENCH)) gate
 	tests/isolate.sh $(call built,figures,$(BENCH)) operations
 	tests/isolate.sh $(call built,figures,$(BENCH)) storage
 	tests/with-kvm.sh $(RELEASE)/coppice $(call built,figures,$(BENCH)) operations
+
+# These flags are libFuzzer's coverage, which needs no nightly compiler.
+COVERAGE := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
+FUZZ := $(CARGO_TARGET_DIR)/fuzz
+FUZZ_SECONDS := 60
+
+fuzz: packages
+	RUSTFLAGS='$(COVERAGE)' cargo build --locked --package coppice-fuzz --example libfuzzer --features libfuzzer-sys \
+		--target x86_64-unknown-linux-gnu --target-dir $(FUZZ) --config 'profile.dev.package."*".opt-level=1'
+	for name in link dns hello; do \
+		mkdir -p $(FUZZ)/$$name && cd $(FUZZ)/$$name && FUZZ_TARGET=$$name \
+			$(FUZZ)/x86_64-unknown-linux-gnu/debug/examples/libfuzzer -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 . || exit; \
+	done
 
 build: packages
 	cargo build --locked --workspace --all-targets
@@ -56,6 +73,9 @@ seed: build
 
 packages:
 	@tests/packages.sh
+
+tools: packages
+	@tests/tools.sh $(CACHE)/test-tools
 
 minio: $(MINIO)/bin/minio
 

@@ -6,10 +6,10 @@ use std::{env, error::Error, fs, path::PathBuf};
 const API: &str = "coppice/v1/coppice.proto";
 
 /// Public messages that hold raw bytes. REST carries those as bodies, not as JSON.
-const BINARY: [&str; 4] = ["Bytes", "ProcessEvent", "Upload", "WriteStdinRequest"];
+const BINARY: [&str; 5] = ["Bytes", "ProcessEvent", "Tunnel", "Upload", "WriteStdinRequest"];
 
 /// Fields that REST takes from the URL.
-const IN_PATH: [&str; 16] = [
+const IN_PATH: [&str; 20] = [
     "ResumeRequest.sandbox",
     "UpdateSnapshotRequest.snapshot",
     "UpdateSandboxRequest.sandbox",
@@ -26,6 +26,10 @@ const IN_PATH: [&str; 16] = [
     "ResizeTerminalRequest.process",
     "FileRef.sandbox",
     "SetSecretRequest.name",
+    "BeginLoginRequest.name",
+    "FinishLoginRequest.name",
+    "SetGrantRequest.sandbox",
+    "ExposeRequest.sandbox",
 ];
 
 /// Messages that REST takes from the query string.
@@ -71,13 +75,29 @@ fn main() -> Result<(), Box<dyn Error>> {
             r#"#[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "crate::not_empty")]"#,
         );
     }
-    for field in ["Rule.secret", "Rule.effect", "Rule.public_only", "Grant.goal", "Grant.expires"] {
+    for field in [
+        "Rule.secret",
+        "Rule.effect",
+        "Rule.public_only",
+        "Grant.goal",
+        "Grant.expires",
+        "Grant.limits",
+        "Limits.connections",
+        "Limits.requests_per_second",
+        "Limits.bytes_per_second",
+    ] {
         builder = builder.field_attribute(
             format!(".coppice.v1.{field}"),
             r#"#[serde(skip_serializing_if = "Option::is_none")]"#,
         );
     }
     let all = protox::compile([API, "coppice/node/v1/node.proto", "coppice/pager/v1/pager.proto"], ["."])?;
-    let secret = [".coppice.v1.SetSecretRequest", ".coppice.node.v1.Secret", ".coppice.pager.v1.Settings"];
+    let secret = [
+        ".coppice.v1.SetSecretRequest",
+        ".coppice.v1.BeginLoginRequest",
+        ".coppice.node.v1.Secret",
+        ".coppice.node.v1.Authority",
+        ".coppice.pager.v1.Settings",
+    ];
     Ok(builder.skip_debug(secret).compile_fds(all)?)
 }

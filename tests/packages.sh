@@ -1,10 +1,12 @@
 #!/bin/bash
-# Installs the Debian packages that building, testing and the benchmarks need, where they are missing.
+# Installs the Debian packages that building and testing need, and any that it is given, where they are missing.
 set -eu
 wanted=(
     build-essential ca-certificates curl git
     qemu-system-x86 fuse3 mmdebstrap fakeroot uidmap e2fsprogs kmod xz-utils
     iproute2 busybox-static python3-pip unzip strace shellcheck
+    squashfs-tools tinyproxy-bin dbus-daemon gnome-keyring libsecret-tools
+    "$@"
 )
 missing=()
 for package in "${wanted[@]}"; do

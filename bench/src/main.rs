@@ -1,7 +1,8 @@
-//! The figures in `docs/performance.md`, which gives the method. Its argument is `operations` or `storage`.
+//! The figures in `docs/performance.md`, which gives the method. Its argument is `gate`, `operations` or `storage`.
 
 mod bare;
 mod bare_init;
+mod gate;
 mod meter;
 mod operations;
 mod storage;
@@ -17,6 +18,8 @@ fn main() {
         return bare_init::run();
     }
     match std::env::args().nth(1).as_deref() {
+        Some("gate") => gate::measure(),
+        Some("fed-gate") => gate::fed::serve(),
         Some("operations") => operations::measure(),
         Some("storage") => storage::measure(),
         _ => panic!("run this through `make bench`"),

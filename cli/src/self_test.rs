@@ -13,7 +13,7 @@ use crate::{
 use anyhow::{Context, Result, anyhow, ensure};
 use coppice_gate::Authority;
 use coppice_proto::{Id, api::*};
-use std::{fs, net::Ipv4Addr};
+use std::{fs, net::Ipv4Addr, sync::Arc};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::TcpListener,
@@ -30,14 +30,20 @@ pub async fn run(mut config: Config, mut passed: impl FnMut(&str)) -> Result<()>
     let upstream = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let (port, ca) = (upstream.local_addr()?.port(), folder.path().join("upstream.pem"));
     fs::write(&ca, authority.certificate())?;
-    tokio::spawn(serve_upstream(upstream, authority.server_for(&HOST.parse()?)?.into(), token.clone()));
+    let mut tls = Arc::unwrap_or_clone(authority.server_for(&HOST.parse()?)?);
+    tls.alpn_protocols.clear();
+    tokio::spawn(serve_upstream(upstream, Arc::new(tls).into(), token.clone()));
 
     config.server.listen = Some("127.0.0.1:0".into());
-    // The real store belongs to the real data directory.
-    config.store = Default::default();
+    // The real store and master key belong to the real data directory.
+    (config.store, config.server.master_key) = Default::default();
     let hosts = [(HOST.parse()?, Ipv4Addr::LOCALHOST.into())].into();
-    config.gate =
-        Gate { reachable_private: vec![format!("127.0.0.1/32:{port}").parse()?], extra_ca: Some(ca), hosts };
+    config.gate = Gate {
+        reachable_private: vec![format!("127.0.0.1/32:{port}").parse()?],
+        extra_ca: Some(ca),
+        hosts,
+        ..Gate::default()
+    };
     let mut signals = Signals::catch()?;
     let server = Server::start(&DataDir::new(Some(folder.path().join("data")))?, config)
         .await?
@@ -57,6 +63,7 @@ async fn check(mut client: Client, port: u16, token: &str, mut passed: impl FnMu
         hosts: vec![HOST.into()],
         scheme: "bearer".into(),
         value: token.into(),
+        ..Default::default()
     };
     client.set_secret(secret).await.answer()?;
     let rule = coppice_policy::Rule { secret: Some("token".into()), ..format!("{HOST}:{port}").parse()? };

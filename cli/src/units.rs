@@ -62,3 +62,12 @@ mod tests {
         assert_eq!([0, 1536, 512 << 20].map(super::show_size), ["0B", "1.5KiB", "512MiB"]);
     }
 }
+
+/// `PORT`, `LOCAL:PORT` or `ADDRESS:LOCAL:PORT`.
+pub fn forwarding(text: &str) -> Result<(std::net::SocketAddr, u16), String> {
+    let (local, port) = text.rsplit_once(':').unwrap_or((text, text));
+    let local =
+        local.parse().or_else(|_| format!("127.0.0.1:{}", local.trim_start_matches("localhost:")).parse());
+    let parsed = local.ok().zip(port.parse().ok().filter(|port| *port > 0));
+    parsed.ok_or_else(|| "write LOCAL:PORT, such as 5433:5432, or ADDRESS:LOCAL:PORT".into())
+}

@@ -30,6 +30,8 @@ CREATE TABLE sandboxes (
     copied_slots  BIGINT NOT NULL,
     labels        TEXT NOT NULL,
     grant_json    TEXT NOT NULL,
+    -- Rises at each `grant set`.
+    grant_revision BIGINT NOT NULL DEFAULT 0,
     ttl           BIGINT NOT NULL,
     on_expiry     TEXT NOT NULL,
     -- What remains of the TTL while it is stopped, and when it ends while it runs.
@@ -51,6 +53,12 @@ CREATE INDEX sandboxes_in_order ON sandboxes (team, created_at, id);
 CREATE INDEX sandboxes_by_family ON sandboxes (family);
 CREATE INDEX sandboxes_by_expiry ON sandboxes (expires_at);
 CREATE INDEX sandboxes_by_head ON sandboxes (head);
+
+CREATE TABLE public_ports (
+    sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    port    BIGINT NOT NULL,
+    PRIMARY KEY (sandbox, port)
+);
 
 CREATE TABLE snapshots (
     id           TEXT PRIMARY KEY,
@@ -107,14 +115,26 @@ CREATE TABLE mounts (
 CREATE INDEX mounts_by_sandbox ON mounts (sandbox);
 
 CREATE TABLE secrets (
-    team       TEXT NOT NULL REFERENCES teams (id),
-    name       TEXT NOT NULL,
-    hosts      TEXT NOT NULL,
-    scheme     TEXT NOT NULL,
-    -- Base64 of the nonce, the AES-256-GCM ciphertext and its tag.
-    sealed     TEXT NOT NULL,
-    updated_at BIGINT NOT NULL,
+    team            TEXT NOT NULL REFERENCES teams (id),
+    name            TEXT NOT NULL,
+    version         BIGINT NOT NULL,
+    -- These two are lists, separated by spaces.
+    hosts           TEXT NOT NULL,
+    env             TEXT NOT NULL,
+    scheme          TEXT NOT NULL,
+    allow_plaintext BIGINT NOT NULL,
+    -- An envelope that holds the value and, for a login, what refreshes it.
+    sealed          TEXT NOT NULL,
+    problem         TEXT,
+    updated_at      BIGINT NOT NULL,
     PRIMARY KEY (team, name)
+);
+
+-- The gate's certificate authority. There is one row.
+CREATE TABLE authorities (
+    name       TEXT PRIMARY KEY,
+    sealed     TEXT NOT NULL,
+    created_at BIGINT NOT NULL
 );
 
 CREATE TABLE decisions (
@@ -131,6 +151,7 @@ CREATE TABLE decisions (
     reason     TEXT NOT NULL,
     effect     TEXT,
     secret     TEXT,
+    secret_version BIGINT,
     outcome    TEXT
 );
 CREATE INDEX decisions_in_order ON decisions (team, created_at, id);

@@ -17,12 +17,15 @@ pub(crate) enum Kind {
     Resolve,
     Connect,
     Http,
+    /// An HTTP request that goes on as WebSocket or another protocol.
+    Upgrade,
+    Grant,
 }
 
 /// What the guest asked for. It holds no query, header or body, since those can hold credentials.
 #[derive(Clone, Serialize)]
 pub(crate) struct Action {
-    kind: Kind,
+    pub kind: Kind,
     host: String,
     port: Option<u16>,
     method: Option<String>,
@@ -53,31 +56,33 @@ fn cut(text: &str) -> String {
 }
 
 #[derive(Serialize)]
-pub(crate) struct Decision {
-    pub team: String,
-    pub sandbox: String,
+pub(crate) struct Decision<'a> {
+    pub team: &'a str,
+    pub sandbox: &'a str,
     #[serde(flatten)]
     pub action: Action,
-    pub verdict: String,
-    pub reason: String,
+    pub verdict: &'a str,
+    pub reason: &'a str,
     pub effect: Option<Effect>,
-    pub secret: Option<String>,
+    pub secret: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_version: Option<u64>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Entry {
-    Decision(Decision),
+enum Entry<'a> {
+    Decision(Decision<'a>),
     Outcome(String),
 }
 
 #[derive(Serialize)]
 struct Record<'a> {
-    previous: String,
+    previous: &'a str,
     time: String,
     id: &'a str,
     #[serde(flatten)]
-    entry: Entry,
+    entry: Entry<'a>,
 }
 
 pub struct Spool {
@@ -102,7 +107,7 @@ impl Spool {
         Ok(Spool { file: file.into(), tail: (end, blake3::hash(last)).into(), synced: 0.into() })
     }
 
-    pub(crate) fn decision(&self, id: &Id, decision: Decision) -> io::Result<()> {
+    pub(crate) fn decision(&self, id: &Id, decision: Decision<'_>) -> io::Result<()> {
         self.append(id, Entry::Decision(decision))
     }
 
@@ -112,10 +117,11 @@ impl Spool {
         }
     }
 
-    fn append(&self, id: &str, entry: Entry) -> io::Result<()> {
+    fn append(&self, id: &str, entry: Entry<'_>) -> io::Result<()> {
         let (end, hash) = &mut *self.tail.lock();
         let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-        let mut line = serde_json::to_vec(&Record { previous: hash.to_string(), time, id, entry })?;
+        let mut line = Vec::with_capacity(512);
+        serde_json::to_writer(&mut line, &Record { previous: &hash.to_hex(), time, id, entry })?;
         line.push(b'\n');
         self.file.write_all_at(&line, *end)?;
         (*end, *hash) = (*end + line.len() as u64, blake3::hash(&line));

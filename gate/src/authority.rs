@@ -1,4 +1,7 @@
 //! The certificate authority that guests trust, and the certificates that it signs for the gate.
+//!
+//! A running program has read its roots, and so has every snapshot of it. So at a rotation the old
+//! authority signs the new one, and the gate sends that *bridge* with each certificate.
 
 use crate::SetupError;
 use coppice_policy::Host;
@@ -8,7 +11,10 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyPair, KeyUsagePurpose,
 };
-use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivatePkcs8KeyDer, pem::PemObject},
+};
 use std::{
     num::NonZeroUsize,
     sync::Arc,
@@ -18,8 +24,14 @@ use std::{
 const DAY: Duration = Duration::from_secs(86_400);
 const CACHED_HOSTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
+/// Verifiers limit the length of a chain.
+const MAX_BRIDGES: usize = 4;
+const BEGIN: &str = "-----BEGIN CERTIFICATE";
+
 pub struct Authority {
     certificate: String,
+    /// As PEM, newest first.
+    bridges: Vec<String>,
     issuer: Issuer<'static, KeyPair>,
     leaves: Mutex<LruCache<Host, (Instant, Arc<ServerConfig>)>>,
 }
@@ -34,9 +46,12 @@ fn parameters(names: Vec<String>, common_name: &str, days: u32) -> Result<Certif
     Ok(parameters)
 }
 
-fn own_parameters() -> Result<CertificateParams, rcgen::Error> {
-    let mut parameters = parameters(Vec::new(), "Coppice gate authority", 20 * 365)?;
-    parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+/// Each authority has a name of its own, so that no verifier takes one for another.
+fn own_parameters(key: &KeyPair) -> Result<CertificateParams, rcgen::Error> {
+    let name = format!("Coppice gate authority {}", &blake3::hash(key.public_key_raw()).to_hex()[..12]);
+    let mut parameters = parameters(Vec::new(), &name, 20 * 365)?;
+    parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    parameters.use_authority_key_identifier_extension = true;
     parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     Ok(parameters)
 }
@@ -45,14 +60,32 @@ impl Authority {
     /// A new authority as PEM: its key, then its certificate.
     pub fn generate() -> Result<String, SetupError> {
         let key = KeyPair::generate()?;
-        Ok(key.serialize_pem() + &own_parameters()?.self_signed(&key)?.pem())
+        Ok(key.serialize_pem() + &own_parameters(&key)?.self_signed(&key)?.pem())
+    }
+
+    /// A new authority that programs which trust this one accept too. Its bridges follow its certificate.
+    pub fn successor(&self) -> Result<String, SetupError> {
+        let pem = Authority::generate()?;
+        let next = Authority::from_pem(&pem)?;
+        let bridge = own_parameters(next.issuer.key())?.signed_by(next.issuer.key(), &self.issuer)?.pem();
+        Ok(pem + &bridge + &self.bridges[..self.bridges.len().min(MAX_BRIDGES - 1)].concat())
     }
 
     pub fn from_pem(pem: &str) -> Result<Authority, SetupError> {
-        let start = pem.find("-----BEGIN CERTIFICATE").ok_or(rcgen::Error::CouldNotParseCertificate)?;
-        let (key, certificate) = pem.split_at(start);
-        let issuer = Issuer::new(own_parameters()?, KeyPair::from_pem(key)?);
-        Ok(Authority { certificate: certificate.into(), issuer, leaves: LruCache::new(CACHED_HOSTS).into() })
+        let mut parts = pem.split(BEGIN);
+        let key = KeyPair::from_pem(parts.next().unwrap_or_default())?;
+        let mut certificates = parts.map(|rest| format!("{BEGIN}{rest}"));
+        Ok(Authority {
+            certificate: certificates.next().ok_or(rcgen::Error::CouldNotParseCertificate)?,
+            bridges: certificates.collect(),
+            issuer: Issuer::new(own_parameters(&key)?, key),
+            leaves: LruCache::new(CACHED_HOSTS).into(),
+        })
+    }
+
+    /// How many earlier authorities still lead to this one.
+    pub fn bridges(&self) -> usize {
+        self.bridges.len()
     }
 
     /// The certificate alone, as PEM.
@@ -72,13 +105,14 @@ impl Authority {
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         parameters.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate()?;
-        let chain = vec![parameters.signed_by(&key, &self.issuer)?.into()];
+        let mut chain = vec![parameters.signed_by(&key, &self.issuer)?.into()];
+        chain.extend(self.bridges.iter().flat_map(|pem| CertificateDer::from_pem_slice(pem.as_bytes())));
         let mut config =
             ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
                 .with_safe_default_protocol_versions()?
                 .with_no_client_auth()
                 .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
-        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         let config = Arc::new(config);
         self.leaves.lock().put(host.clone(), (Instant::now(), config.clone()));
         Ok(config)

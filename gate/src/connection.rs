@@ -1,179 +1,196 @@
 //! One connection from a guest: passed through, opened as HTTP, or refused.
 
-use crate::{Cleared, Gate, Refusal, audit::Action, http};
-use coppice_policy::{Denial, Host, Request};
-use rustls::server::Acceptor;
+use crate::{
+    Duplex, Gate,
+    audit::Action,
+    destination::{Destination, Held, Use},
+    http,
+    limits::{Count, Paced},
+    record::Refusal,
+    sniff::{HTTP_PORT, HTTPS_PORT, Protocol, Sniffer},
+};
+use coppice_policy::{Denial, Host};
 use std::{
     io::{self, Cursor},
-    net::IpAddr,
+    pin::pin,
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
 
-/// How long a refused client has to show that it speaks HTTP, and so can be told why.
+/// How long a refused client has to show that it speaks HTTP, and then to hear why it was refused.
 const REFUSAL_WAIT: Duration = Duration::from_millis(500);
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(60);
-const MAX_HELLO: usize = 32 << 10;
-const TLS_HANDSHAKE: u8 = 0x16;
-const HTTP_PORT: u16 = 80;
+/// After this much silence, the client may be waiting for the server to speak first.
+const FIRST_WORD_WAIT: Duration = Duration::from_millis(100);
 const BUFFER: usize = 32 << 10;
 
-pub(crate) trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Duplex for T {}
-
-pub(crate) struct Destination {
-    pub host: Host,
-    pub port: u16,
-    pub addresses: Vec<IpAddr>,
-}
-
-impl Destination {
-    pub fn request(&self) -> Request<'_> {
-        Request { host: &self.host, alias: None, port: self.port, addresses: &self.addresses, http: None }
-    }
-
-    fn action(&self) -> Action {
-        Action::connect(&self.host.to_string(), self.port)
-    }
-
-    /// A client that dialled an address may call it by any name.
-    pub fn goes_by(&self, name: &str) -> bool {
-        matches!(self.host, Host::Address(_)) || name.parse::<Host>().is_ok_and(|name| name == self.host)
-    }
-}
+type Guest = Box<dyn Duplex>;
+type Dialled = (BufReader<Box<dyn Duplex>>, Held);
 
 impl Gate {
-    /// Serves a connection that the guest says is for `host` and `port`, until it ends or the grant does.
-    /// A refusal that cannot be explained drops the stream, which the guest sees as a reset.
-    pub async fn serve(
-        self: Arc<Self>,
-        host: &str,
-        port: u16,
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    ) {
+    /// Serves a connection that the guest says is for `host` and `port`, until it ends or is no longer
+    /// allowed. A refusal that cannot be explained drops the stream, which the guest sees as a reset.
+    pub async fn serve(self: Arc<Self>, host: &str, port: u16, stream: impl Duplex) {
+        let Some(_slot) = self.meters.take(Count::Connections) else {
+            self.shed(Action::connect(host, port));
+            return;
+        };
         let Ok(host) = host.parse() else {
             self.refuse(Action::connect(host, port), Denial::Malformed).await;
             return;
         };
-        let left = self.grant.expires_at().and_then(|expiry| expiry.duration_since(SystemTime::now()).ok());
-        // The guest has nobody to tell about its own broken connections.
-        let _ = timeout(left.unwrap_or(Duration::MAX), self.route(host, port, stream)).await;
-    }
-
-    async fn route(self: Arc<Self>, host: Host, port: u16, stream: impl Duplex) -> io::Result<()> {
-        let (addresses, refusal) = match self.addresses_of(&host).await {
-            Ok(addresses) => (addresses, None),
-            Err(refusal) => (Vec::new(), Some(refusal)),
-        };
-        let destination = Destination { host, port, addresses };
-        if refusal.is_some() {
-            return self.open(destination, stream, refusal).await;
-        }
-        let verdict = self.grant.decide(&self.node.network, &destination.request(), SystemTime::now());
-        // Plain HTTP costs nothing to read, and its records then say what was asked.
-        if self.grant.needs_inspection(&destination.request()) || (port == HTTP_PORT && verdict.is_ok()) {
-            return self.open(destination, stream, None).await;
-        }
-        match self.record(destination.action(), verdict).await {
-            Ok(cleared) => self.pass_through(&destination, stream, cleared).await,
-            Err(refusal) => self.open(destination, stream, Some(refusal)).await,
-        }
-    }
-
-    /// Answers as the destination, in TLS if the client starts it.
-    async fn open(
-        self: Arc<Self>,
-        destination: Destination,
-        stream: impl Duplex,
-        refusal: Option<Refusal>,
-    ) -> io::Result<()> {
-        let (mut reader, writer) = tokio::io::split(stream);
-        let wait = if refusal.is_some() { REFUSAL_WAIT } else { HANDSHAKE_WAIT };
-        let (opening, _) = timeout(wait, self.read_opening(&destination, &mut reader)).await??;
-        let first = opening.first().copied();
-        let stream = tokio::io::join(Cursor::new(opening).chain(reader), writer);
-        match first {
-            Some(TLS_HANDSHAKE) => {
-                let config = self.node.authority.server_for(&destination.host).map_err(io::Error::other)?;
-                let stream = timeout(HANDSHAKE_WAIT, TlsAcceptor::from(config).accept(stream)).await??;
-                http::serve(self, destination, Box::new(stream), true, refusal).await
-            }
-            Some(b'A'..=b'Z') => http::serve(self, destination, Box::new(stream), false, refusal).await,
-            Some(_) if refusal.is_none() => {
-                self.refuse(destination.action(), Denial::RequestNotGranted).await;
-                Ok(())
-            }
-            _ => Ok(()),
-        }
-    }
-
-    async fn pass_through(
-        &self,
-        destination: &Destination,
-        stream: impl Duplex,
-        cleared: Cleared,
-    ) -> io::Result<()> {
-        let dialled = self.node.upstream.dial(&cleared).await;
-        let outcome = dialled.as_ref().map_or_else(io::Error::to_string, |_| "connected".into());
-        self.node.spool.outcome(&cleared.decision, &outcome);
-        let (from_upstream, mut to_upstream) = dialled?.into_split();
-        let (mut from_guest, mut to_guest) = tokio::io::split(stream);
-        // Some servers speak first, so their side does not wait for the check.
-        let outward = async {
-            let (opening, name) = self.read_opening(destination, &mut from_guest).await?;
-            let named = Request { alias: name.as_ref(), ..destination.request() };
-            if let Err(denial) = self.grant.decide(&self.node.network, &named, SystemTime::now()) {
+        let guest: Guest = Box::new(Paced::new(stream, self.meters.clone()));
+        let resolved = self.addresses_of(&host).await;
+        let destination =
+            Destination::new(self.clone(), host, port, resolved.clone().unwrap_or(Some(Vec::new())));
+        let refusal = match (resolved, destination.hold_open()) {
+            (Err(refusal), _) => refusal,
+            (_, Err(denial)) => self.refuse(destination.action(), denial).await,
+            (_, Ok(_open)) => {
+                // Revocation comes first, so that no byte sent after a change of grant slips out.
+                let denial = tokio::select! {
+                    biased;
+                    denial = destination.revoked() => denial,
+                    _ = route(&destination, guest) => return,
+                };
                 self.refuse(destination.action(), denial).await;
-                return Err(io::ErrorKind::PermissionDenied.into());
-            }
-            to_upstream.write_all(&opening).await?;
-            forward(from_guest, &mut to_upstream).await
-        };
-        tokio::try_join!(outward, forward(from_upstream, &mut to_guest)).map(drop)
-    }
-
-    /// The client's first bytes. If they start TLS, they are its whole hello, and come with its server name.
-    async fn read_opening(
-        &self,
-        destination: &Destination,
-        reader: &mut (impl AsyncRead + Unpin),
-    ) -> io::Result<(Vec<u8>, Option<Host>)> {
-        let (mut opening, mut acceptor, mut fed) = (Vec::with_capacity(2048), Acceptor::default(), 0);
-        reader.read_buf(&mut opening).await?;
-        if opening.first() != Some(&TLS_HANDSHAKE) {
-            return Ok((opening, None));
-        }
-        let denial = loop {
-            if fed == opening.len()
-                && (fed >= MAX_HELLO || timeout(HANDSHAKE_WAIT, reader.read_buf(&mut opening)).await?? == 0)
-            {
-                break Denial::Malformed;
-            }
-            // Only version 3 records are TLS. Other protocols may start with the same byte.
-            if opening.get(1).is_some_and(|major| *major != 3) {
-                return Ok((opening, None));
-            }
-            fed += acceptor.read_tls(&mut &opening[fed..])?;
-            match acceptor.accept() {
-                Ok(None) => {}
-                Ok(Some(hello)) => match hello.client_hello().server_name() {
-                    Some(name) if !destination.goes_by(name) => break Denial::HostMismatch,
-                    name => return Ok((opening, name.and_then(|name| name.parse().ok()))),
-                },
-                Err(_) => break Denial::Malformed,
+                return;
             }
         };
-        self.refuse(destination.action(), denial).await;
-        Err(io::ErrorKind::PermissionDenied.into())
+        let _ = timeout(HANDSHAKE_WAIT, explain(&destination, guest, refusal)).await;
     }
 }
 
-async fn forward(reader: impl AsyncRead + Unpin, writer: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-    tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(BUFFER, reader), writer).await?;
-    writer.shutdown().await
+async fn route(destination: &Arc<Destination>, mut guest: Guest) -> io::Result<()> {
+    let (mut opening, mut early) = (Vec::new(), None);
+    let is_web = [HTTP_PORT, HTTPS_PORT].contains(&destination.port) || destination.needs_inspection(None);
+    let protocol = {
+        let mut sniffing = pin!(sniff(destination.port, &mut guest, &mut opening));
+        match timeout(if is_web { HANDSHAKE_WAIT } else { FIRST_WORD_WAIT }, &mut sniffing).await {
+            Ok(protocol) => protocol?,
+            Err(late) if is_web => return Err(late.into()),
+            Err(_) => {
+                let (upstream, _) = early.insert(dial(destination, None).await?);
+                tokio::select! { protocol = sniffing => protocol?, _ = upstream.fill_buf() => Protocol::Other }
+            }
+        }
+    };
+    let name = match &protocol {
+        Protocol::Malformed => return Err(refuse(destination, Denial::Malformed).await),
+        Protocol::Other if is_web && opening.is_empty() => return Ok(()),
+        Protocol::Other => None,
+        Protocol::Tls(Some(name)) if !destination.goes_by(name) => {
+            return Err(refuse(destination, Denial::HostMismatch).await);
+        }
+        Protocol::Tls(name) if !destination.needs_inspection(name.as_ref()) => name.clone(),
+        // Plain HTTP costs nothing to read. Its `Host` can then be checked, and its records say what was asked.
+        Protocol::Tls(_) | Protocol::Http1 | Protocol::Http2 => {
+            drop(early);
+            return open(destination, guest, opening, protocol, None).await;
+        }
+    };
+    let (mut upstream, _held) = match early {
+        None => dial(destination, name).await?,
+        Some((upstream, _)) => match destination.hold(Use::Bare(name)) {
+            Ok((_, held)) => (upstream, held),
+            Err(denial) => return Err(refuse(destination, denial).await),
+        },
+    };
+    upstream.write_all(&std::mem::take(&mut opening)).await?;
+    guest.write_all(upstream.buffer()).await?;
+    let ((from_guest, to_guest), (from_upstream, to_upstream)) =
+        (tokio::io::split(guest), tokio::io::split(upstream.into_inner()));
+    let [from_guest, from_upstream] =
+        [from_guest, from_upstream].map(|it| BufReader::with_capacity(BUFFER, it));
+    tokio::try_join!(forward(from_guest, to_upstream), forward(from_upstream, to_guest)).map(drop)
+}
+
+/// Reads into `opening` until it shows what the client speaks.
+async fn sniff(port: u16, guest: &mut Guest, opening: &mut Vec<u8>) -> io::Result<Protocol> {
+    let mut sniffer = Sniffer::new(port);
+    loop {
+        opening.reserve(2048);
+        if guest.read_buf(opening).await? == 0 {
+            return Ok(sniffer.at_end());
+        }
+        if let Some(protocol) = sniffer.look(opening) {
+            return Ok(protocol);
+        }
+    }
+}
+
+async fn refuse(destination: &Destination, denial: Denial) -> io::Error {
+    destination.gate.refuse(destination.action(), denial).await;
+    io::ErrorKind::PermissionDenied.into()
+}
+
+async fn dial(destination: &Arc<Destination>, name: Option<Host>) -> io::Result<Dialled> {
+    let gate = &destination.gate;
+    let (permit, held) = match destination.hold(Use::Bare(name)) {
+        Ok(allowed) => allowed,
+        Err(denial) => return Err(refuse(destination, denial).await),
+    };
+    let effect = permit.effect;
+    let cleared = gate.clear(destination.action(), permit, effect, None).await;
+    let cleared = cleared.map_err(|refusal| io::Error::other(refusal.denial))?;
+    let dialled = gate.node.upstream.dial(&cleared, &destination.host, destination.port).await;
+    let outcome = dialled.as_ref().map_or_else(io::Error::to_string, |_| "connected".into());
+    gate.node.spool.outcome(&cleared.decision, &outcome);
+    Ok((BufReader::with_capacity(1024, dialled?.0), held))
+}
+
+/// Tells a client that speaks HTTP why its connection was refused.
+async fn explain(destination: &Arc<Destination>, mut guest: Guest, refusal: Refusal) -> io::Result<()> {
+    let mut opening = Vec::new();
+    // Under load, a client can be slow to start. On other ports it may be waiting for the server.
+    let wait =
+        if [HTTP_PORT, HTTPS_PORT].contains(&destination.port) { HANDSHAKE_WAIT } else { REFUSAL_WAIT };
+    match timeout(wait, sniff(destination.port, &mut guest, &mut opening)).await?? {
+        Protocol::Other | Protocol::Malformed => Ok(()),
+        protocol => open(destination, guest, opening, protocol, Some(refusal)).await,
+    }
+}
+
+/// Answers as the destination, in TLS if the client starts it.
+async fn open(
+    destination: &Arc<Destination>,
+    guest: Guest,
+    opening: Vec<u8>,
+    protocol: Protocol,
+    refusal: Option<Refusal>,
+) -> io::Result<()> {
+    let (reader, writer) = tokio::io::split(guest);
+    let stream = tokio::io::join(Cursor::new(opening).chain(reader), writer);
+    let Protocol::Tls(name) = protocol else {
+        return http::serve(destination, Box::new(stream), None, protocol == Protocol::Http2, refusal).await;
+    };
+    // A handshake costs the node more than a request does.
+    destination.gate.meters.await_turn().await;
+    let name = name.unwrap_or_else(|| destination.host.clone());
+    let authority = destination.gate.node.authority.borrow().clone();
+    let config = authority.server_for(&name).map_err(io::Error::other)?;
+    let stream = timeout(HANDSHAKE_WAIT, Box::pin(TlsAcceptor::from(config).accept(stream))).await??;
+    let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+    http::serve(destination, Box::new(stream), Some(name), http2, refusal).await
+}
+
+pub(crate) async fn forward(
+    mut reader: impl AsyncBufRead + Unpin,
+    mut writer: impl AsyncWrite + Unpin,
+) -> io::Result<()> {
+    loop {
+        let bytes = reader.fill_buf().await?;
+        if bytes.is_empty() {
+            return writer.shutdown().await;
+        }
+        let count = writer.write_all(bytes).await.map(|()| bytes.len())?;
+        reader.consume(count);
+        // TLS keeps what the socket did not take until it is asked again.
+        writer.flush().await?;
+    }
 }

@@ -3,6 +3,7 @@
 use crate::modules;
 use anyhow::{Context, Result};
 use rustix::{
+    fs::{CWD, FileType, Mode},
     mount::{self, MountFlags},
     process::{Resource, Rlimit},
     thread::UnshareFlags,
@@ -41,6 +42,20 @@ pub fn prepare() -> Result<()> {
     mount_new("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
     mount_new("tmpfs", "/dev/shm", "tmpfs", MountFlags::NOSUID, c"mode=1777")?;
     mount_new("tmpfs", "/run", "tmpfs", MountFlags::NOSUID, c"mode=755")?;
+    // Opening one of these loads its module, and no udev is here to make them first.
+    fs::create_dir_all("/dev/net")?;
+    for (path, minor, mode) in
+        [("/dev/loop-control", 237, 0o600), ("/dev/fuse", 229, 0o666), ("/dev/net/tun", 200, 0o666)]
+    {
+        let _ = rustix::fs::mknodat(
+            CWD,
+            path,
+            FileType::CharacterDevice,
+            Mode::empty(),
+            rustix::fs::makedev(10, minor),
+        );
+        rustix::fs::chmod(path, Mode::from_raw_mode(mode))?;
+    }
     for (name, target) in [("fd", "fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")] {
         symlink(format!("/proc/self/{target}"), format!("/dev/{name}"))?;
     }

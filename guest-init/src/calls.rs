@@ -1,13 +1,13 @@
 //! Takes calls from the node, one per stream, and hands each to its module.
 
-use crate::{Machine, compare, files, process};
+use crate::{Machine, compare, files, net, process};
 use coppice_link::{Link, Stream};
 use coppice_proto::{
     Code, Fault, framing,
     guest::{Empty, Reply, Request, reply::Kind, request::Call},
 };
 use std::{error::Error, fmt::Display, io, rc::Rc};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 pub async fn serve(link: Link, machine: Rc<Machine>) {
     while let Some(mut stream) = link.accept().await {
@@ -41,6 +41,7 @@ async fn answer(request: Request, mut stream: Stream, machine: &Rc<Machine>) -> 
         Some(Call::Resize(resize)) => {
             processes.get(&resize.id).and_then(|process| process.resize(resize.size.unwrap_or_default()))
         }
+        Some(Call::Dial(port)) => net::dial(port, &mut stream).await,
         Some(Call::List(_)) => process::list(processes, &mut stream).await,
         Some(Call::ReadFile(target)) => return files::transfer(machine, target, stream, files::read_file),
         Some(Call::WriteFile(target)) => return files::transfer(machine, target, stream, files::write_file),
@@ -58,7 +59,7 @@ async fn answer(request: Request, mut stream: Stream, machine: &Rc<Machine>) -> 
     conclude(&mut stream, result).await
 }
 
-pub async fn reply(stream: &mut Stream, kind: Kind) -> Result<(), Fault> {
+pub async fn reply(stream: &mut (impl AsyncWrite + Unpin), kind: Kind) -> Result<(), Fault> {
     framing::send(stream, &Reply { kind: Some(kind) }).await.map_err(failed("the link"))
 }
 
@@ -75,6 +76,7 @@ pub fn failed<E: Into<io::Error>>(what: impl Display) -> impl FnOnce(E) -> Fault
         let code = match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Code::FileNotFound,
             io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => Code::PermissionDenied,
+            io::ErrorKind::ConnectionRefused => Code::PortClosed,
             io::ErrorKind::IsADirectory => Code::IsADirectory,
             io::ErrorKind::StorageFull => Code::DiskFull,
             io::ErrorKind::ArgumentListTooLong | io::ErrorKind::FileTooLarge => Code::TooLarge,

@@ -19,6 +19,9 @@ use tokio::{
 use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener, VsockStream};
 
 const VSOCK_PORT: u32 = 1;
+/// Linux hands a larger packet over in pieces. If the node's socket fills between two of them,
+/// Firecracker 1.12 sends the earlier ones twice.
+const VSOCK_PACKET: usize = 31 << 10;
 const RETRY: Duration = Duration::from_millis(10);
 
 pub async fn serve(mut on_session: impl FnMut(Link)) -> Result<()> {
@@ -37,13 +40,39 @@ pub async fn serve(mut on_session: impl FnMut(Link)) -> Result<()> {
     }
 }
 
-async fn from_host(listener: &VsockListener) -> VsockStream {
+async fn from_host(listener: &VsockListener) -> Vsock {
     loop {
         match listener.accept().await {
-            Ok((stream, peer)) if peer.cid() == VMADDR_CID_HOST => return stream,
+            Ok((stream, peer)) if peer.cid() == VMADDR_CID_HOST => return Vsock(stream),
             Ok(_) => {}
             Err(_) => sleep(RETRY).await,
         }
+    }
+}
+
+struct Vsock(VsockStream);
+
+impl AsyncRead for Vsock {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for Vsock {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(cx, &data[..data.len().min(VSOCK_PACKET)])
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -1,21 +1,10 @@
 //! What makes a restored guest itself: the time, fresh entropy, its name and its environment.
 
-use crate::{calls::failed, process, volumes};
+use crate::{calls::failed, process, trust, volumes};
 use coppice_proto::{Fault, guest};
 use rustix::time::{ClockId, Timespec};
-use std::{
-    collections::BTreeMap,
-    fs::{self, File},
-    io::{self, Write},
-    os::fd::AsRawFd,
-};
+use std::{collections::BTreeMap, fs::File, io, os::fd::AsRawFd};
 
-const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
-/// `update-ca-certificates` rebuilds the bundle, and takes the gate's authority from here.
-const LOCAL_CERTIFICATES: &str = "/usr/local/share/ca-certificates";
-/// For runtimes that carry their own roots.
-const BUNDLE_VARIABLES: [&str; 5] =
-    ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "PIP_CERT", "AWS_CA_BUNDLE"];
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
@@ -53,9 +42,9 @@ impl Identity {
         }
         // A full or wrecked disk must not keep a sandbox from starting.
         if new.authority != self.authority {
-            match trust(&new.authority) {
+            match trust::install(&new.authority) {
                 Ok(()) => self.authority = new.authority,
-                Err(error) => eprintln!("guest-init: cannot add the gate's authority to {BUNDLE}: {error}"),
+                Err(error) => eprintln!("guest-init: cannot install the gate's authority: {error}"),
             }
         }
         for (slot, mount) in new.volumes.iter().enumerate().skip(self.mounted) {
@@ -74,7 +63,7 @@ impl Identity {
     pub fn env(&self) -> impl Iterator<Item = (&str, &str)> {
         [("PATH", PATH), ("LANG", "C.UTF-8"), ("COPPICE_SANDBOX_ID", &self.timeline.hostname)]
             .into_iter()
-            .chain(BUNDLE_VARIABLES.map(|name| (name, BUNDLE)))
+            .chain(trust::variables())
             .chain(self.env.iter().map(|(name, value)| (name.as_str(), value.as_str())))
     }
 }
@@ -96,14 +85,4 @@ fn reseed(entropy: &[u8]) -> io::Result<()> {
             || libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) != 0
     };
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
-}
-
-fn trust(authority: &str) -> io::Result<()> {
-    fs::create_dir_all("/etc/ssl/certs")?;
-    // A guest that was booted from a snapshot's disk has it already.
-    if !fs::read_to_string(BUNDLE).is_ok_and(|bundle| bundle.contains(authority)) {
-        File::options().create(true).append(true).open(BUNDLE)?.write_all(authority.as_bytes())?;
-    }
-    fs::create_dir_all(LOCAL_CERTIFICATES)?;
-    fs::write(format!("{LOCAL_CERTIFICATES}/coppice-gate.crt"), authority)
 }

@@ -12,6 +12,7 @@ mod identity;
 mod modules;
 mod net;
 mod process;
+mod trust;
 mod users;
 mod volumes;
 

@@ -17,7 +17,7 @@ mod stream;
 
 pub use channel::{Connection, Guest};
 pub use frame::MARKER;
-pub use session::MAX_STREAMS;
+pub use session::{MAX_GUEST_STREAMS, MAX_HOST_STREAMS};
 pub use stream::{Link, Stream};
 
 /// The version that this end speaks. Each side learns the other's in the greeting.

@@ -12,8 +12,10 @@ use std::{
 };
 use tokio::io::ReadBuf;
 
-/// Open streams that each side may have started.
-pub const MAX_STREAMS: usize = 512;
+/// Open streams that the host may have started.
+pub const MAX_HOST_STREAMS: usize = 512;
+/// And the guest. The gate drops those that are over its own limit.
+pub const MAX_GUEST_STREAMS: usize = 4096;
 /// Unread bytes that one stream may hold.
 const WINDOW: usize = 256 << 10;
 /// Writers wait while this much is unacknowledged.
@@ -212,7 +214,7 @@ impl Session {
 
     fn insert(&mut self, id: u32) -> bool {
         let open = &mut self.open[id as usize % 2];
-        if *open == MAX_STREAMS {
+        if *open == [MAX_GUEST_STREAMS, MAX_HOST_STREAMS][id as usize % 2] {
             return false;
         }
         *open += 1;

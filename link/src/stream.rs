@@ -37,7 +37,7 @@ impl Link {
         self.answered.wait().await;
     }
 
-    /// Fails with `QuotaExceeded` at [`MAX_STREAMS`](crate::MAX_STREAMS).
+    /// Fails with `QuotaExceeded` at this side's limit of open streams.
     pub fn open(&self) -> io::Result<Stream> {
         let id = self.session.lock().open()?;
         Ok(Stream { id, link: self.clone() })
@@ -79,25 +79,32 @@ impl Stream {
     }
 }
 
-impl AsyncRead for Stream {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        self.link.session.lock().poll_read(self.id, cx, buf)
-    }
+/// A shared stream takes one reader and one writer at a time.
+macro_rules! io_for {
+    ($($stream:ty),*) => {$(
+        impl AsyncRead for $stream {
+            fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+                self.link.session.lock().poll_read(self.id, cx, buf)
+            }
+        }
+
+        impl AsyncWrite for $stream {
+            fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+                self.link.session.lock().poll_write(self.id, cx, data)
+            }
+
+            fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Poll::Ready(Ok(()))
+            }
+
+            fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Poll::Ready(self.link.session.lock().finish(self.id))
+            }
+        }
+    )*};
 }
 
-impl AsyncWrite for Stream {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        self.link.session.lock().poll_write(self.id, cx, data)
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(self.link.session.lock().finish(self.id))
-    }
-}
+io_for!(Stream, &Stream);
 
 impl Drop for Stream {
     fn drop(&mut self) {

@@ -1,6 +1,6 @@
 //! Seeded property tests of whole sessions over a wire that is cut at random bytes.
 
-use coppice_link::{Error, Guest, Link, MARKER, MAX_STREAMS, Stream};
+use coppice_link::{Error, Guest, Link, MARKER, MAX_GUEST_STREAMS, Stream};
 use proptest::{
     collection::vec,
     prelude::*,
@@ -197,7 +197,7 @@ fn a_guest_that_opens_streams_without_end_is_held_to_the_limit_and_cut_off() {
         while tokio::time::timeout(Duration::ZERO, link.accept()).await.is_ok() {
             accepted += 1;
         }
-        assert_eq!(accepted, MAX_STREAMS);
+        assert_eq!(accepted, MAX_GUEST_STREAMS);
     });
 }
 

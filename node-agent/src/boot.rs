@@ -53,7 +53,7 @@ pub async fn start_helper(
     let identity = identity.unwrap_or_else(|| Identity {
         hostname: "template".into(),
         user: "root".into(),
-        authority: runtime.gate.authority.certificate().into(),
+        authority: runtime.gate.authority.borrow().certificate().into(),
         ..Identity::default()
     });
     attached.start(&Log::in_folder(&runtime.folder), None, &identity).await

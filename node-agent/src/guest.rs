@@ -22,9 +22,8 @@ pub fn link_fault(error: io::Error) -> Fault {
         io::ErrorKind::InvalidData => {
             Code::GuestProtocolError.because(format!("the guest sent a malformed reply: {error}"))
         }
-        io::ErrorKind::QuotaExceeded => {
-            Code::Overloaded.because(format!("a sandbox takes {} calls at once", coppice_link::MAX_STREAMS))
-        }
+        io::ErrorKind::QuotaExceeded => Code::Overloaded
+            .because(format!("a sandbox takes {} calls at once", coppice_link::MAX_HOST_STREAMS)),
         io::ErrorKind::ConnectionAborted => Code::Unavailable.because("the link to the guest was reset"),
         _ => Code::GuestError.because("the guest dropped the call, perhaps for lack of memory or threads"),
     }
@@ -47,7 +46,7 @@ pub async fn next_reply(reader: &mut (impl AsyncRead + Unpin)) -> Result<Option<
 
 /// A guest must not pass its own failure off as the platform's, or as the caller's key being wrong.
 fn distrust(fault: guest::Fault) -> Fault {
-    const PLAUSIBLE: [Code; 12] = [
+    const PLAUSIBLE: [Code; 13] = [
         Code::InvalidArgument,
         Code::UnknownUser,
         Code::ProgramNotFound,
@@ -60,6 +59,7 @@ fn distrust(fault: guest::Fault) -> Fault {
         Code::DiskFull,
         Code::TooLarge,
         Code::Overloaded,
+        Code::PortClosed,
     ];
     let code = Code::named(&fault.code).filter(|code| PLAUSIBLE.contains(code)).unwrap_or(Code::GuestError);
     code.because(

@@ -9,6 +9,7 @@ mod boot;
 mod claim;
 mod diff;
 mod driver;
+mod grant;
 mod guest;
 pub mod host;
 mod lifecycle;

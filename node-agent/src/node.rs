@@ -12,12 +12,11 @@ use crate::{
     record,
     vmm::{Firecracker, PROGRAMS, Qemu, Vmm},
 };
-use coppice_gate::{Gate, Secret};
 use coppice_images::{Cache, Disk, Kernel};
 use coppice_proto::{
     Code, Id,
     guest::{self, Identity},
-    node::{Record, SecretRequest, Shape, SnapshotKey, Spec, State, Status, control_client::ControlClient},
+    node::{Record, Shape, SnapshotKey, Spec, State, Status, control_client::ControlClient},
     pager::Settings,
 };
 use parking_lot::Mutex;
@@ -69,7 +68,7 @@ pub struct Runtime {
     pub kernel: Kernel,
     pub pager: Arc<Supervisor>,
     pub gate: Arc<coppice_gate::Node>,
-    control: ControlClient<Channel>,
+    pub control: ControlClient<Channel>,
     pub changes: broadcast::Sender<Status>,
     pub starts: Arc<Semaphore>,
     pub booting: tokio::sync::Mutex<()>,
@@ -82,25 +81,10 @@ pub struct Runtime {
 impl Runtime {
     pub fn identity(&self, spec: &Spec, generation: u64) -> Identity {
         let (Spec { id: hostname, env, user, volumes, .. }, authority) =
-            (spec.clone(), self.gate.authority.certificate().into());
+            (spec.clone(), self.gate.authority.borrow().certificate().into());
         let volumes =
             volumes.into_iter().map(|it| guest::Mount { path: it.path, read_only: it.read_only }).collect();
         Identity { hostname, generation, env, user, authority, volumes, ..Identity::default() }
-    }
-
-    pub fn gate_for(&self, spec: &Spec) -> Result<Arc<Gate>> {
-        let grant =
-            serde_json::from_str(&spec.grant).map_err(failed(Code::InvalidGrant, "the sandbox's grant"))?;
-        let (control, sandbox) = (self.control.clone(), spec.id.clone());
-        let secrets: coppice_gate::Secrets = Box::new(move |name| {
-            let (mut control, request) = (control.clone(), SecretRequest { sandbox: sandbox.clone(), name });
-            Box::pin(async move {
-                let secret = control.get_secret(request).await.ok()?.into_inner();
-                let hosts = secret.hosts.iter().filter_map(|host| host.parse().ok()).collect();
-                Secret::new(hosts, &secret.scheme.parse().ok()?, &secret.value)
-            })
-        });
-        Ok(Arc::new(Gate::new(self.gate.clone(), spec.team.clone(), spec.id.clone(), grant, secrets)))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::{
     Node, boot,
-    driver::{Handle, Request as Ask},
+    driver::{Handle, MAX_DIALS, Request as Ask},
     failed, guest, host, pager,
 };
 use coppice_link::Stream;
@@ -99,6 +99,27 @@ impl node::node_server::Node for Node {
         Ok(Response::new(deleted))
     }
 
+    async fn set_grant(&self, request: Request<Grant>) -> Answer<Empty> {
+        self.driver(&request.get_ref().sandbox)?.keeper.set(request.into_inner()).await?;
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn forget_secrets(&self, request: Request<Team>) -> Answer<Empty> {
+        let drivers = self.drivers.lock();
+        let gates = drivers.values().map(|driver| &driver.keeper.gate);
+        gates.filter(|gate| gate.team() == request.get_ref().id).for_each(|gate| gate.forget_secrets());
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn set_authority(&self, request: Request<Authority>) -> Answer<Empty> {
+        let authority = coppice_gate::Authority::from_pem(&request.get_ref().pem);
+        self.runtime
+            .gate
+            .authority
+            .send_replace(authority.map_err(|it| Code::InvalidArgument.because(it))?.into());
+        Ok(Response::new(Empty {}))
+    }
+
     async fn persist(&self, request: Request<SnapshotKey>) -> Answer<Persisted> {
         Ok(Response::new(Persisted {
             stored_bytes: self.runtime.pager.get().await?.persist(request.get_ref()).await?,
@@ -130,8 +151,14 @@ impl node::node_server::Node for Node {
         };
         let driver = self.driver(&head.sandbox)?;
         let (link, generation) = driver.link(head.generation).await?;
+        let dials = head.request.as_ref().is_some_and(|request| matches!(request.call, Some(Call::Dial(_))));
+        let place = dials.then(|| driver.dials.clone().try_acquire_owned()).transpose();
+        let place = place.map_err(|_| {
+            Code::Overloaded.because(format!("a sandbox takes {MAX_DIALS} inbound connections at once"))
+        })?;
         let (replies, receiver) = mpsc::channel(2);
         tokio::spawn(async move {
+            let _place = place;
             let relayed = tokio::select! {
                 relayed = relay(&link, head.request.unwrap_or_default(), input, &replies) => relayed,
                 () = replies.closed() => Ok(()),

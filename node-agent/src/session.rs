@@ -107,10 +107,12 @@ async fn serve_egress(link: &Link, gate: Option<Arc<Gate>>) -> &'static str {
 async fn egress(mut stream: Stream, gate: Arc<Gate>) -> io::Result<()> {
     match framing::receive::<Egress>(&mut stream, MAX_EGRESS).await?.kind {
         Some(egress::Kind::Resolve(name)) => {
-            framing::send(&mut stream, &Admission { admitted: gate.admits_name(&name).await }).await?
+            let admitted = gate.admits_name(&name).await.ok_or(io::ErrorKind::QuotaExceeded)?;
+            framing::send(&mut stream, &Admission { admitted }).await?
         }
         Some(egress::Kind::Connect(to)) => {
-            gate.serve(&to.host, to.port.try_into().map_err(io::Error::other)?, stream).await
+            // Boxed, so that a stream which says nothing costs little.
+            Box::pin(gate.serve(&to.host, to.port.try_into().map_err(io::Error::other)?, stream)).await
         }
         None => {}
     }

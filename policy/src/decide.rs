@@ -1,7 +1,7 @@
 //! The decision: from a grant and a request to a permit, or a denial with its reason.
 
 use crate::{
-    Effect, Grant, Host, HostPattern, Network, PathPattern, Rule, network::is_public, path::Readings,
+    Denial, Effect, Grant, Host, HostPattern, Network, PathPattern, Rule, network::is_public, path::Readings,
 };
 use std::{
     net::{IpAddr, SocketAddr},
@@ -13,8 +13,9 @@ pub struct Request<'a> {
     /// What the client calls the host, in its TLS hello or `Host` header. It can only get it denied.
     pub alias: Option<&'a Host>,
     pub port: u16,
-    /// What the gate itself resolved the host to.
-    pub addresses: &'a [IpAddr],
+    /// What the gate itself resolved the host to. `None` where the operator leaves that to a proxy, and
+    /// the host then counts as public.
+    pub addresses: Option<&'a [IpAddr]>,
     /// Absent for a bare connection.
     pub http: Option<Http<'a>>,
 }
@@ -24,7 +25,17 @@ pub struct Http<'a> {
     pub method: &'a str,
     /// As it was sent, without its query.
     pub path: &'a str,
-    pub tls: bool,
+    /// It asks to go on in another protocol, in which anything can be said.
+    pub upgrade: bool,
+    /// It has a header that some servers obey in place of its method or path.
+    pub overridden: bool,
+}
+
+impl Request<'_> {
+    fn places(&self) -> impl Iterator<Item = Option<IpAddr>> {
+        let known = self.addresses.into_iter().flatten().map(|address| Some(address.to_canonical()));
+        known.chain(self.addresses.is_none().then_some(None))
+    }
 }
 
 /// Leave to look a name up. Only a decision makes one.
@@ -46,65 +57,9 @@ pub struct Permit {
 }
 
 impl Permit {
+    /// Empty if a proxy resolves the host.
     pub fn addresses(&self) -> &[SocketAddr] {
         &self.addresses
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Denial {
-    #[error("This sandbox's grant does not list that host. Ask its owner to add it.")]
-    HostNotGranted,
-    #[error("This sandbox's grant does not list that port for the host. Ask its owner to add it.")]
-    PortNotGranted,
-    #[error("This sandbox's grant allows the host, but not that method and path.")]
-    RequestNotGranted,
-    #[error("This sandbox's grant denies that explicitly.")]
-    DeniedByRule,
-    #[error("This sandbox's grant has expired.")]
-    GrantExpired,
-    #[error(
-        "The host's address is private or Coppice's own. The operator can open private ranges with gate.reachable_private."
-    )]
-    AddressClosed,
-    #[error(
-        "Servers could read that path in different ways. Send it without dot segments, backslashes or double encoding."
-    )]
-    AmbiguousPath,
-    #[error("The request would carry a secret, so it must use HTTPS.")]
-    SecretNeedsTls,
-    #[error("The secret that the grant names is missing or cannot be read.")]
-    SecretUnavailable,
-    #[error("The secret that the grant names does not list that host.")]
-    SecretHostMismatch,
-    #[error("The TLS server name or Host header is not the host that was dialled.")]
-    HostMismatch,
-    #[error("That is not a well-formed host or request.")]
-    Malformed,
-    #[error("The host's name does not resolve.")]
-    NameNotFound,
-    #[error("The request could not be recorded, so it was not sent. Try again later.")]
-    AuditUnavailable,
-}
-
-impl Denial {
-    pub fn code(self) -> &'static str {
-        match self {
-            Denial::HostNotGranted => "host_not_granted",
-            Denial::PortNotGranted => "port_not_granted",
-            Denial::RequestNotGranted => "request_not_granted",
-            Denial::DeniedByRule => "denied_by_rule",
-            Denial::GrantExpired => "grant_expired",
-            Denial::AddressClosed => "address_closed",
-            Denial::AmbiguousPath => "ambiguous_path",
-            Denial::SecretNeedsTls => "secret_needs_tls",
-            Denial::SecretUnavailable => "secret_unavailable",
-            Denial::SecretHostMismatch => "secret_host_mismatch",
-            Denial::HostMismatch => "host_mismatch",
-            Denial::Malformed => "malformed",
-            Denial::NameNotFound => "name_not_found",
-            Denial::AuditUnavailable => "audit_unavailable",
-        }
     }
 }
 
@@ -118,10 +73,12 @@ impl Rule {
     }
 
     /// As a deny entry. A range also catches the names that resolve into it.
-    fn denies_at(&self, request: &Request<'_>, address: IpAddr) -> bool {
-        let in_range = matches!(&self.host, HostPattern::Network(range) if range.contains(&address));
+    fn denies_at(&self, request: &Request<'_>, address: Option<IpAddr>) -> bool {
+        let in_range = address.is_some_and(
+            |address| matches!(&self.host, HostPattern::Network(range) if range.contains(&address)),
+        );
         (in_range || [request.host].into_iter().chain(request.alias).any(|host| self.host.matches(host)))
-            && (!self.needs_public() || is_public(address))
+            && (!self.needs_public() || address.is_none_or(is_public))
             && (self.ports.is_empty() || self.ports.iter().any(|port| port.get() == request.port))
     }
 
@@ -152,11 +109,18 @@ impl Grant {
     /// open TLS.
     pub fn needs_inspection(&self, request: &Request<'_>) -> bool {
         let allows = |rule: &&Rule| rule.host.matches(request.host) && rule.allows_port(request.port);
-        let denies = |rule: &&Rule| {
-            request.addresses.iter().any(|address| rule.denies_at(request, address.to_canonical()))
-        };
+        let denies = |rule: &&Rule| request.places().any(|address| rule.denies_at(request, address));
         let mut rules = self.allow.iter().filter(allows).chain(self.deny.iter().filter(denies));
         rules.any(|rule| rule.is_about_http() || rule.secret.is_some())
+    }
+
+    /// Whether anything at all could be allowed at the request's host and port.
+    pub fn reaches(&self, network: &Network, request: &Request<'_>, now: SystemTime) -> Result<(), Denial> {
+        if self.has_expired(now) {
+            return Err(Denial::GrantExpired);
+        }
+        let verdicts = request.places().map(|address| self.rules_at(network, request, address).map(drop));
+        verdicts.reduce(|first, next| next.or(first)).unwrap_or(Err(Denial::NameNotFound))
     }
 
     /// The permit is for the first address that is allowed, and for the others allowed on the same terms.
@@ -169,8 +133,7 @@ impl Grant {
         if self.has_expired(now) {
             return Err(Denial::GrantExpired);
         }
-        let verdicts =
-            request.addresses.iter().map(|address| self.decide_at(network, request, address.to_canonical()));
+        let verdicts = request.places().map(|address| self.decide_at(network, request, address));
         let merged = verdicts.reduce(|first, next| match (first, next) {
             (Ok(mut first), Ok(next)) if (&first.secret, first.effect) == (&next.secret, next.effect) => {
                 first.addresses.extend(next.addresses);
@@ -182,7 +145,13 @@ impl Grant {
         merged.unwrap_or(Err(Denial::NameNotFound))
     }
 
-    fn decide_at(&self, network: &Network, request: &Request<'_>, address: IpAddr) -> Result<Permit, Denial> {
+    /// The allow and deny entries that are left once the host, port and address have been judged.
+    fn rules_at(
+        &self,
+        network: &Network,
+        request: &Request<'_>,
+        address: Option<IpAddr>,
+    ) -> Result<[Vec<&Rule>; 2], Denial> {
         let denies: Vec<_> = self.deny.iter().filter(|rule| rule.denies_at(request, address)).collect();
         if denies.iter().any(|rule| !rule.is_about_http()) {
             return Err(Denial::DeniedByRule);
@@ -190,23 +159,35 @@ impl Grant {
         let mut allows: Vec<_> = self.allow.iter().collect();
         keep(&mut allows, Denial::HostNotGranted, |rule| rule.host.matches(request.host))?;
         keep(&mut allows, Denial::PortNotGranted, |rule| rule.allows_port(request.port))?;
-        let open = network.is_open(address, request.port);
+        let open = address.is_none_or(|address| network.is_open(address, request.port));
         keep(&mut allows, Denial::AddressClosed, |rule| {
-            open && (!rule.needs_public() || is_public(address))
+            open && (!rule.needs_public() || address.is_none_or(is_public))
         })?;
+        Ok([allows, denies])
+    }
 
+    fn decide_at(
+        &self,
+        network: &Network,
+        request: &Request<'_>,
+        address: Option<IpAddr>,
+    ) -> Result<Permit, Denial> {
+        let [mut allows, denies] = self.rules_at(network, request, address)?;
+        let address = address.map(|address| SocketAddr::new(address, request.port));
         let Some(http) = request.http else {
             // Nothing on a bare connection can be checked, so no rule about HTTP may be at stake.
             if !denies.is_empty() {
                 return Err(Denial::DeniedByRule);
             }
             keep(&mut allows, Denial::RequestNotGranted, |rule| !rule.is_about_http())?;
-            return Ok(permit(&allows, (address, request.port).into(), None, Effect::Irreversible));
+            return Ok(permit(&allows, address, None, Effect::Irreversible));
         };
-        let path = Readings::of(http.path);
-        if path.is_none() && allows.iter().chain(&denies).any(|rule| !rule.paths.is_empty()) {
-            return Err(Denial::AmbiguousPath);
+        let rules = || allows.iter().chain(&denies);
+        if http.overridden && rules().any(|rule| rule.is_about_http()) {
+            return Err(Denial::AmbiguousRequest);
         }
+        let has_paths = rules().any(|rule| !rule.paths.is_empty());
+        let path = has_paths.then(|| Readings::of(http.path).ok_or(Denial::AmbiguousPath)).transpose()?;
         let matches = |rule: &Rule, test: fn(&PathPattern, &Readings) -> bool| {
             let on_path = |path| rule.paths.iter().any(|pattern| test(pattern, path));
             rule.takes_method(http.method) && (rule.paths.is_empty() || path.as_ref().is_some_and(on_path))
@@ -216,15 +197,12 @@ impl Grant {
         }
         keep(&mut allows, Denial::RequestNotGranted, |rule| matches(rule, PathPattern::matches_every))?;
         let secret = allows.iter().find_map(|rule| rule.secret.clone());
-        if secret.is_some() && !http.tls {
-            return Err(Denial::SecretNeedsTls);
-        }
-        let default = if matches!(http.method, "GET" | "HEAD" | "OPTIONS") {
+        let default = if matches!(http.method, "GET" | "HEAD" | "OPTIONS") && !http.upgrade {
             Effect::Read
         } else {
             Effect::Irreversible
         };
-        Ok(permit(&allows, (address, request.port).into(), secret, default))
+        Ok(permit(&allows, address, secret, default))
     }
 }
 
@@ -233,7 +211,7 @@ fn keep(rules: &mut Vec<&Rule>, otherwise: Denial, test: impl Fn(&Rule) -> bool)
     if rules.is_empty() { Err(otherwise) } else { Ok(()) }
 }
 
-fn permit(allows: &[&Rule], address: SocketAddr, secret: Option<String>, default: Effect) -> Permit {
+fn permit(allows: &[&Rule], address: Option<SocketAddr>, secret: Option<String>, default: Effect) -> Permit {
     let effect = allows.iter().map(|rule| rule.effect.unwrap_or(default)).max().unwrap_or(default);
-    Permit { addresses: vec![address], secret, effect }
+    Permit { addresses: address.into_iter().collect(), secret, effect }
 }

@@ -1,6 +1,6 @@
 //! The grant as users write it, and what makes one well formed.
 
-use crate::{HostPattern, Invalid, PathPattern};
+use crate::{HostPattern, Invalid, Limits, PathPattern};
 use serde::{Deserialize, Deserializer, Serialize};
 use std::{
     fmt,
@@ -23,6 +23,8 @@ pub struct Grant {
     pub expires: Option<Expiry>,
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
+    #[serde(skip_serializing_if = "Limits::is_unset")]
+    pub limits: Limits,
 }
 
 /// An empty list stands for one that was left out.
@@ -154,13 +156,22 @@ impl FromStr for Rule {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Method(pub(crate) String);
 
+impl Method {
+    /// IANA's registry, and the `PURGE` of caches. A misspelt method in a deny entry would deny nothing.
+    pub fn known() -> impl Iterator<Item = &'static str> {
+        "GET POST PUT HEAD DELETE PATCH OPTIONS CONNECT TRACE QUERY PURGE ACL BASELINE-CONTROL BIND CHECKIN \
+         CHECKOUT COPY LABEL LINK LOCK MERGE MKACTIVITY MKCALENDAR MKCOL MKREDIRECTREF MKWORKSPACE MOVE \
+         ORDERPATCH PROPFIND PROPPATCH REBIND REPORT SEARCH UNBIND UNCHECKOUT UNLINK UNLOCK UPDATE \
+         UPDATEREDIRECTREF VERSION-CONTROL"
+            .split(' ')
+    }
+}
+
 impl FromStr for Method {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Method, Invalid> {
-        if (1..=32).contains(&text.len())
-            && text.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-')
-        {
+        if Method::known().any(|known| known.eq_ignore_ascii_case(text)) {
             return Ok(Method(text.to_ascii_uppercase()));
         }
         Err(Invalid(format!("{text:?} is not an HTTP method; leave `methods` out to match them all")))

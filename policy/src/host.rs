@@ -45,6 +45,16 @@ impl FromStr for Host {
     }
 }
 
+impl Host {
+    /// As in a URL.
+    pub fn with_port(&self, port: u16) -> String {
+        match self {
+            Host::Name(name) => format!("{name}:{port}"),
+            Host::Address(address) => std::net::SocketAddr::new(*address, port).to_string(),
+        }
+    }
+}
+
 impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -62,6 +72,16 @@ pub enum HostPattern {
     Network(IpNet),
     /// Any host. A rule with it holds only for public addresses.
     Public,
+}
+
+/// Addresses are judged as IPv4 where they can be, so a range inside `::ffff:0:0/96` must be too.
+fn unmapped(network: IpNet) -> IpNet {
+    match network.addr().to_canonical() {
+        IpAddr::V4(address) if network.addr().is_ipv6() => {
+            IpNet::new(address.into(), network.prefix_len() - 96).unwrap_or(network)
+        }
+        _ => network,
+    }
 }
 
 fn is_under(name: &str, parent: &str) -> bool {
@@ -103,7 +123,7 @@ impl FromStr for HostPattern {
 
     fn from_str(text: &str) -> Result<HostPattern, Invalid> {
         if let Ok(network) = text.parse::<IpNet>() {
-            return Ok(HostPattern::Network(network.trunc()));
+            return Ok(HostPattern::Network(unmapped(network.trunc())));
         }
         let rest = text.strip_prefix("*.").unwrap_or(text);
         if rest.contains('*') {

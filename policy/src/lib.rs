@@ -2,19 +2,23 @@
 //! always give the same decision.
 
 mod decide;
+mod denial;
 mod grant;
 mod host;
+mod limits;
 mod narrow;
 mod network;
 mod path;
 mod scheme;
 
-pub use decide::{Denial, Http, Lookup, Permit, Request};
+pub use decide::{Http, Lookup, Permit, Request};
+pub use denial::Denial;
 pub use grant::{Effect, Expiry, Grant, Method, Rule};
 pub use host::{Host, HostPattern};
+pub use limits::Limits;
 pub use network::{Network, Opening};
 pub use path::PathPattern;
-pub use scheme::Scheme;
+pub use scheme::{AwsKey, Scheme, Terms};
 
 /// Why some text is not a grant or a part of one.
 #[derive(Debug, thiserror::Error)]

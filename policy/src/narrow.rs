@@ -3,7 +3,7 @@
 use crate::{Effect, Grant, HostPattern, Invalid, PathPattern, Rule};
 
 impl Grant {
-    /// `child`, bound by this grant's denials and expiry. Each of its entries must fit inside one of
+    /// `child`, bound by this grant's denials, limits and expiry. Each of its entries must fit inside one of
     /// this grant's. Both must have been issued.
     pub fn narrow_to(&self, mut child: Grant) -> Result<Grant, Invalid> {
         if child.expires_at().zip(self.expires_at()).is_some_and(|(child, parent)| child > parent) {
@@ -29,9 +29,21 @@ impl Grant {
                 )));
             }
         }
+        if child.limits.within(self.limits) != child.limits.or(self.limits) {
+            return Err(Invalid("it has a higher limit than the parent's grant".into()));
+        }
+        child.limits = child.limits.or(self.limits);
         child.deny.retain(|rule| !self.deny.contains(rule));
         child.deny.extend(self.deny.iter().cloned());
         Ok(child)
+    }
+
+    /// Whether `next` could allow something that this grant does not.
+    pub fn is_widened_by(&self, next: &Grant) -> bool {
+        !self.narrow_to(next.clone()).is_ok_and(|bound| {
+            (bound.expires, bound.limits, &bound.allow) == (next.expires, next.limits, &next.allow)
+                && self.deny.iter().all(|rule| next.deny.contains(rule))
+        }) && !next.allow.is_empty()
     }
 }
 

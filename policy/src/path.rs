@@ -5,6 +5,7 @@ use percent_encoding::percent_decode_str;
 use std::{fmt, str::FromStr};
 
 type Segments = Vec<Vec<u8>>;
+type Same = fn(&[u8], &[u8]) -> bool;
 
 /// Servers disagree on `%2f`, `//` and `;`. So a path is read both ways: an allow must match both
 /// readings, and a deny need match only one.
@@ -21,12 +22,17 @@ impl Readings {
             path.strip_prefix('/')?.split('/').map(|segment| percent_decode_str(segment).collect()).collect();
         let pieces = literal.iter().flat_map(|segment| segment.split(|byte| *byte == b'/'));
         let loose: Segments = pieces
-            .filter_map(|piece| piece.split(|byte| *byte == b';').next().filter(|bare| !bare.is_empty()))
+            .filter_map(|piece| {
+                piece.split(|byte| b";?#".contains(byte)).next().filter(|bare| !bare.is_empty())
+            })
             .map(Vec::from)
             .collect();
         let climbs = loose.iter().any(|segment| matches!(&segment[..], b"." | b".."));
         let odd = literal.iter().any(|segment| {
             segment.iter().any(|byte| byte.is_ascii_control() || *byte == b'\\')
+                // Lax decoders read `%c0%ae` and `%u002e` as a dot.
+                || str::from_utf8(segment).is_err()
+                || segment.windows(4).any(|four| four[..2].eq_ignore_ascii_case(b"%u") && four[2..] == *b"00")
                 || segment
                     .windows(3)
                     .any(|three| three[0] == b'%' && three[1..].iter().all(u8::is_ascii_hexdigit))
@@ -46,18 +52,20 @@ pub struct PathPattern {
 
 impl PathPattern {
     pub(crate) fn matches_every(&self, path: &Readings) -> bool {
-        self.matches(&path.literal, false) && self.matches(&path.loose, true)
+        self.matches(&path.literal, false, <[u8]>::eq) && self.matches(&path.loose, true, <[u8]>::eq)
     }
 
+    /// Some servers ignore case too.
     pub(crate) fn matches_any(&self, path: &Readings) -> bool {
-        self.matches(&path.literal, false) || self.matches(&path.loose, true)
+        let same = <[u8]>::eq_ignore_ascii_case;
+        self.matches(&path.literal, false, same) || self.matches(&path.loose, true, same)
     }
 
-    fn matches(&self, path: &Segments, loose: bool) -> bool {
+    fn matches(&self, path: &Segments, loose: bool, same: Same) -> bool {
         let mut path = path.iter();
         let mut wanted =
             self.segments.iter().filter(|wanted| !(loose && wanted.as_ref().is_some_and(Vec::is_empty)));
-        wanted.all(|wanted| path.next().is_some_and(|found| accepts(wanted, found)))
+        wanted.all(|wanted| path.next().is_some_and(|found| accepts(wanted, found, same)))
             && (self.any_depth || path.next().is_none())
     }
 
@@ -67,7 +75,7 @@ impl PathPattern {
         let long_enough = if self.any_depth { theirs >= own } else { theirs == own && !other.any_depth };
         long_enough
             && self.segments.iter().zip(&other.segments).all(|(own, theirs)| match theirs {
-                Some(segment) => accepts(own, segment),
+                Some(segment) => accepts(own, segment, <[u8]>::eq),
                 None => own.is_none(),
             })
     }
@@ -80,8 +88,8 @@ impl PathPattern {
     }
 }
 
-fn accepts(wanted: &Option<Vec<u8>>, found: &[u8]) -> bool {
-    wanted.as_ref().map_or(!found.is_empty(), |wanted| wanted == found)
+fn accepts(wanted: &Option<Vec<u8>>, found: &[u8], same: Same) -> bool {
+    wanted.as_ref().map_or(!found.is_empty(), |wanted| same(wanted, found))
 }
 
 impl FromStr for PathPattern {

@@ -1,6 +1,6 @@
 //! Decisions as data. Nothing here dials anything.
 
-use coppice_policy::{Grant, Host, Http, Network, Permit, Request};
+use coppice_policy::{AwsKey, Denial, Grant, Host, Http, Network, Permit, Request, Terms};
 use proptest::{
     collection::vec,
     prelude::*,
@@ -24,19 +24,21 @@ fn grant(text: &str) -> Grant {
     try_grant(text).unwrap()
 }
 
-/// `request` is `HOST[=ALIAS] PORT ADDRESS`, then `METHOD PATH` for HTTP, which is in the clear only on port 80.
+/// `request` is `HOST[=ALIAS] PORT ADDRESS`, then `METHOD PATH [upgrade|overridden]` for HTTP. The address `proxy` is unknown.
 fn decide(grant: &Grant, request: &str) -> Result<Permit, &'static str> {
     let words: Vec<_> = request.split(' ').collect();
     let hosts: Vec<Host> = words[0].split('=').map(|host| host.parse().unwrap()).collect();
     let port = words[1].parse().unwrap();
-    let addresses: Vec<_> = words[2].split(',').map(|address| address.parse().unwrap()).collect();
-    let http = words.get(3).map(|method| Http { method, path: words[4], tls: port != 80 });
+    let addresses: Option<Vec<_>> =
+        (words[2] != "proxy").then(|| words[2].split(',').map(|address| address.parse().unwrap()).collect());
+    let [upgrade, overridden] = ["upgrade", "overridden"].map(|word| words.contains(&word));
+    let http = words.get(3).map(|method| Http { method, path: words[4], upgrade, overridden });
     let reachable_private = vec!["10.1.0.0/16".parse().unwrap(), "127.0.0.0/8:443".parse().unwrap()];
     let network = Network { reachable_private, own: vec!["10.1.0.1:443".parse().unwrap()] };
     grant
         .decide(
             &network,
-            &Request { host: &hosts[0], alias: hosts.get(1), port, addresses: &addresses, http },
+            &Request { host: &hosts[0], alias: hosts.get(1), port, addresses: addresses.as_deref(), http },
             now(),
         )
         .map_err(|denial| denial.code())
@@ -86,7 +88,8 @@ fn hosts_and_ports() {
 #[test]
 fn private_addresses_need_the_operator_and_a_grant_that_names_them() {
     let closed = "0.0.0.0 10.2.0.1 100.64.0.1 169.254.169.254 172.16.0.1 192.168.1.1 198.18.0.1 224.0.0.1 255.255.255.255 \
-                  :: ::1 ::ffff:169.254.169.254 ::a9fe:a9fe 64:ff9b::a9fe:a9fe 2002:a9fe:a9fe:: fd00:ec2::254 fe80::1 10.1.0.1";
+                  :: ::1 ::ffff:169.254.169.254 ::ffff:a9fe:a9fe 0:0:0:0:0:FFFF:0A02:0001 ::ffff:0:a9fe:a9fe 2001::a9fe:a9fe fec0::1 ff02::1 \
+                  0.1.2.3 100.100.100.200 192.0.0.192 168.63.129.16 ::a9fe:a9fe 64:ff9b::a9fe:a9fe 2002:a9fe:a9fe:: fd00:ec2::254 fe80::1 10.1.0.1";
     for address in closed.split(' ') {
         check(
             r#"allow = [{ host = "a.org" }, { host = "public" }]"#,
@@ -107,7 +110,20 @@ fn private_addresses_need_the_operator_and_a_grant_that_names_them() {
         decide(&grant(r#"allow = [{ host = "public" }]"#), "b.org 443 10.1.0.2,8.8.8.8,169.254.169.254")
             .unwrap();
     assert_eq!(permit.addresses(), ["8.8.8.8:443".parse().unwrap()]);
-    for disguised in ["2130706433", "0x7f000001", "127.1", "0177.0.0.1", "a b", ""] {
+    for disguised in [
+        "2130706433",
+        "0x7f000001",
+        "127.1",
+        "0177.0.0.1",
+        "127.0.0.1.",
+        "0XA9FEA9FE",
+        "169.254.43518",
+        "fe80::1%lo",
+        "[a.org]",
+        "１２７.０.０.１",
+        "a b",
+        "",
+    ] {
         assert!(disguised.parse::<Host>().is_err(), "{disguised}");
     }
 }
@@ -135,10 +151,88 @@ fn methods_paths_and_secrets() {
             ("g.org 443 8.8.8.8 GET /repos/acme/..;/other", "ambiguous_path"),
             ("g.org 443 8.8.8.8 GET /repos/acme/%252e%252e/other", "ambiguous_path"),
             ("g.org 443 8.8.8.8 GET /repos/acme//%76ault;x/key", "denied_by_rule"),
-            ("g.org 80 8.8.8.8 GET /repos/acme/api", "secret_needs_tls"),
+            ("g.org 443 8.8.8.8 GET /repos/acme/VAULT/key", "denied_by_rule"),
+            ("g.org 443 8.8.8.8 GET /repos/acme/vault%3f", "denied_by_rule"),
+            ("g.org 443 8.8.8.8 GET /repos/ACME/api", "request_not_granted"),
+            ("g.org 443 8.8.8.8 GET /repos/acme/%c0%ae%c0%ae/other", "ambiguous_path"),
+            ("g.org 443 8.8.8.8 GET /repos/acme/%u002e%u002e/other", "ambiguous_path"),
+            ("g.org 443 8.8.8.8 GET /repos/acme/caf%C3%A9", "Read t"),
+            ("g.org 443 8.8.8.8 GET /repos/acme/api overridden", "ambiguous_request"),
+            ("g.org 443 8.8.8.8 GET /repos/acme/api upgrade", "Irreversible t"),
             ("g.org 443 8.8.8.8", "denied_by_rule"),
         ],
     );
+}
+
+#[test]
+fn ranges_of_both_families_and_names_left_to_a_proxy() {
+    let text = r#"
+        allow = [{ host = "2606:4700::/32" }, { host = "*.org" }]
+        deny = [{ host = "::ffff:9.9.9.0/120" }, { host = "2606:4700:1::/48" }, { host = "b.org" }]"#;
+    check(
+        text,
+        &[
+            ("[2606:4700::1] 443 2606:4700::1", "Irreversible"),
+            ("a.org 443 2606:4700:1::1", "denied_by_rule"),
+            ("a.org 443 9.9.9.9", "denied_by_rule"),
+            ("a.org 443 proxy", "Irreversible"),
+            ("a.org 22 proxy", "port_not_granted"),
+            ("b.org 443 proxy", "denied_by_rule"),
+        ],
+    );
+}
+
+#[test]
+fn a_secret_goes_only_to_its_hosts_and_only_over_tls_unless_its_owner_says_otherwise() {
+    let terms = |allow_plaintext| Terms { hosts: vec!["*.a.org".parse().unwrap()], allow_plaintext };
+    let [own, other] = ["x.a.org", "b.org"].map(|host| host.parse().unwrap());
+    assert_eq!(terms(false).check(&own, &own, true), Ok(()));
+    assert_eq!(terms(true).check(&own, &own, false), Ok(()));
+    assert_eq!(terms(false).check(&own, &own, false), Err(Denial::SecretNeedsTls));
+    assert_eq!(terms(true).check(&own, &other, true), Err(Denial::SecretHostMismatch));
+    assert_eq!(terms(true).check(&other, &own, true), Err(Denial::SecretHostMismatch));
+}
+
+#[test]
+fn an_aws_key_is_read_as_people_keep_it() {
+    for text in [
+        "ID:se/cret:to==",
+        "ID\r\nse/cret\r\nto==\r\n",
+        "[default]\r\n# aws_access_key_id = OLD\r\naws_access_key_id = ID\r\naws_secret_access_key=se/cret\r\naws_session_token = to==\r\nregion = x",
+        "export AWS_SESSION_TOKEN='to=='\nexport AWS_ACCESS_KEY_ID=\"ID\"\nexport AWS_SECRET_ACCESS_KEY=se/cret",
+        r#"{"Version": 1, "AccessKeyId": "ID", "SecretAccessKey": "se/cret", "SessionToken": "to=="}"#,
+        r#"{"Credentials":{"AccessKeyId":"ID","SecretAccessKey":"se/cret","SessionToken":"to=="}}"#,
+    ] {
+        let key = AwsKey::parse(text).expect(text);
+        assert_eq!((key.id, key.secret, key.session_token), ("ID", "se/cret", Some("to==")), "{text}");
+    }
+    for text in [
+        "secret",
+        "a:b:c:d",
+        "aws_secret_access_key=a\naws_session_token=b",
+        "aws_access_key_id=a\naws_access_key_id=b",
+    ] {
+        assert!(AwsKey::parse(text).is_err(), "{text}");
+    }
+}
+
+#[test]
+fn limits_only_fall_and_a_widening_is_known_as_one() {
+    let parent = grant("allow = [{ host = '*.org' }]\ndeny = [{ host = 'b.org' }]\nlimits.connections = 8");
+    assert_eq!(
+        parent.narrow_to(grant("limits.bytes_per_second = 5")).unwrap().limits.connections,
+        parent.limits.connections
+    );
+    assert!(parent.narrow_to(grant("limits.connections = 9")).is_err());
+    for (next, widens) in [
+        ("", false),
+        ("allow = [{ host = 'a.org' }]\ndeny = [{ host = 'b.org' }]\nlimits.connections = 4", false),
+        ("allow = [{ host = 'a.com' }]\ndeny = [{ host = 'b.org' }]\nlimits.connections = 8", true),
+        ("allow = [{ host = '*.org' }]\nlimits.connections = 8", true),
+        ("allow = [{ host = '*.org' }]\ndeny = [{ host = 'b.org' }]", true),
+    ] {
+        assert_eq!(parent.is_widened_by(&grant(next)), widens, "{next}");
+    }
 }
 
 #[test]
@@ -158,6 +252,8 @@ fn malformed_grants_name_their_fault() {
         ("allow = [{ host = 'a.org', ports = [] }]", "leave the key out"),
         ("allow = [{ host = 'a.org', ports = [0] }]", "nonzero"),
         ("allow = [{ host = 'a.org', paths = ['/a*'] }]", "whole segment"),
+        ("deny = [{ host = 'a.org', methods = ['DELTE'] }]", "not an HTTP method"),
+        ("limits.connections = 0", "nonzero"),
         ("allow = [{ host = 'a.org', approval = true }]", "unknown field `approval`"),
         ("deny = [{ host = 'a.org', secret = 't' }]", "cannot have a secret"),
         (

@@ -58,6 +58,9 @@ codes! {
     VolumeInUse = "volume_in_use", 409, false;
     SnapshotIncompatible = "snapshot_incompatible", 409, false;
     StdinClosed = "stdin_closed", 409, false;
+    PortClosed = "port_closed", 409, true;
+    LoginPending = "login_pending", 409, true;
+    LoginFailed = "login_failed", 409, false;
     DiskFull = "disk_full", 409, false;
     GuestError = "guest_error", 409, false;
     GuestPanicked = "guest_panicked", 409, false;

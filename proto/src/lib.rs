@@ -57,6 +57,12 @@ mod generated {
     pub mod v1 {
         include!(concat!(env!("OUT_DIR"), "/coppice.v1.rs"));
 
+        impl std::fmt::Debug for BeginLoginRequest {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct("BeginLoginRequest").field("name", &self.name).finish_non_exhaustive()
+            }
+        }
+
         impl std::fmt::Debug for SetSecretRequest {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.debug_struct("SetSecretRequest").field("name", &self.name).finish_non_exhaustive()

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use std::{
     env, fs, io,
     net::SocketAddr,
-    path::{Path, PathBuf},
+    path::Path,
     process::{Command, Stdio},
     sync::{
         Arc, LazyLock,
@@ -27,10 +27,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 /// It ends with the tests' process namespace.
 static MINIO: LazyLock<SocketAddr> = LazyLock::new(|| {
-    let cache =
-        env::var_os("XDG_CACHE_HOME").map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from);
-    let (program, folder) = (cache.join("coppice/test-minio/bin/minio"), tempfile::tempdir().unwrap().keep());
-    assert!(program.exists(), "MinIO is missing; run `make minio`");
+    let (program, folder) = (crate::cached("test-minio/bin/minio"), tempfile::tempdir().unwrap().keep());
     fs::create_dir_all(folder.join("data/bucket")).unwrap();
     let address = std::net::TcpListener::bind("127.0.0.3:0").unwrap().local_addr().unwrap();
     let mut minio = Command::new(program);
@@ -52,6 +49,14 @@ static MINIO: LazyLock<SocketAddr> = LazyLock::new(|| {
     std::thread::spawn(move || minio.wait());
     address
 });
+
+/// MinIO checks the signature of the request as it is.
+pub(crate) async fn pass_to_minio(request: Request<Incoming>) -> hyper::Result<Response<Incoming>> {
+    let stream = TcpStream::connect(tokio::task::spawn_blocking(|| *MINIO).await.unwrap()).await.unwrap();
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    sender.send_request(request).await
+}
 
 #[derive(Clone, Debug)]
 pub struct Exchange {

@@ -4,23 +4,39 @@
 mod bucket;
 mod http;
 mod sandbox;
+mod search;
 mod server;
 mod upstream;
 
 pub use bucket::{Bucket, Exchange, Fate};
 pub use http::Reply;
 pub use sandbox::{Events, Sandbox};
-pub use server::{Ran, Server, coppice, kill_if_alive, processes_in, run, signal};
-pub use upstream::{TOKEN, Upstream, pattern};
+pub use search::Search;
+pub use server::{Child, Ran, Server, coppice, kill_if_alive, processes_in, run, signal};
+pub use upstream::{EVENTS, GREETER_PORT, STAGES, TOKEN, Upstream, download_piece, event, pattern};
 
 use std::{
     env,
+    path::PathBuf,
     sync::LazyLock,
     time::{Duration, Instant},
 };
 use tokio::runtime::Runtime;
 
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+
+pub fn sha256(bytes: &[u8]) -> String {
+    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes))
+}
+
+/// Where the Makefile puts the programs that the tests need.
+pub fn cached(name: &str) -> PathBuf {
+    let cache =
+        env::var_os("XDG_CACHE_HOME").map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from);
+    let path = cache.join("coppice").join(name);
+    assert!(path.exists(), "{} is missing; run `make minio tools`", path.display());
+    path
+}
 
 /// `qemu`, unless `COPPICE_NODE_VMM` says otherwise.
 pub fn vmm() -> String {

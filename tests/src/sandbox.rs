@@ -38,6 +38,39 @@ impl<'a> Sandbox<'a> {
         self.call("GET /logs", json!({})).ok()["text"].as_str().unwrap().into()
     }
 
+    /// Each as `VERDICT REASON WHAT`.
+    pub fn decisions(&self) -> Vec<String> {
+        let listed = self.server.get(&format!("/audit?sandbox={}&page_size=1000", self.id));
+        let describe = |it: &Value| {
+            let fields = ["verdict", "reason", "kind", "host", "method", "path", "secret", "outcome"];
+            fields.iter().filter_map(|field| it[field].as_str()).collect::<Vec<_>>().join(" ")
+        };
+        listed["decisions"].as_array().unwrap().iter().map(describe).collect()
+    }
+
+    /// Waits, since a connection can end before its record is written.
+    #[track_caller]
+    pub fn assert_decided(&self, expected: &[&str]) {
+        let missing = || {
+            let seen = self.decisions();
+            expected
+                .iter()
+                .find(|it| !seen.iter().any(|decision| decision == *it))
+                .map(|it| format!("{it} is not in {seen:#?}"))
+        };
+        for _ in 0..100 {
+            if missing().is_none() {
+                return;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+        assert_eq!(missing(), None);
+    }
+
+    pub fn put(&self, path: &str, content: impl Into<bytes::Bytes>) {
+        self.server.send(&self.route(&format!("PUT /files?path={path}")), &[], content).ok();
+    }
+
     pub fn exec(&self, request: Value) -> Reply {
         self.call("POST /exec", request)
     }

@@ -8,11 +8,11 @@ use serde_json::Value;
 use std::{
     env,
     fs::{self, File},
-    io::Write,
+    io::{BufRead, BufReader, Read, Write},
     net::TcpListener,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
+    process::{ChildStdout, Command, Stdio},
     sync::LazyLock,
     time::Duration,
 };
@@ -61,6 +61,27 @@ pub fn run(command: &mut Command, input: &[u8]) -> Ran {
     }
 }
 
+/// A process that is killed when this is dropped.
+pub struct Child(pub std::process::Child, BufReader<ChildStdout>);
+
+impl Child {
+    pub fn spawn(command: &mut Command) -> Child {
+        let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+        let stdout = BufReader::new(child.stdout.take().unwrap());
+        Child(child, stdout)
+    }
+
+    pub fn line(&mut self) -> String {
+        self.1.by_ref().lines().next().unwrap().unwrap()
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
 pub fn signal(pid: u32, signal: Signal) {
     rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
@@ -89,7 +110,7 @@ pub struct Server {
     pub data: PathBuf,
     pub address: String,
     pub key: String,
-    process: Option<Child>,
+    process: Option<std::process::Child>,
     /// The server takes its VMM from this folder's `bin`, if one is there.
     pub folder: TempDir,
 }
@@ -125,6 +146,19 @@ impl Server {
         fs::write(path, format!("{}[store]\n{settings}\n", config.split("[store]").next().unwrap())).unwrap();
     }
 
+    /// Adds lines to `[gate]`, from the next start on.
+    pub fn configure_gate(&self, settings: &str) {
+        let path = self.folder.path().join("config.toml");
+        let config = fs::read_to_string(&path).unwrap();
+        fs::write(path, config.replace("[gate.hosts]", &format!("{settings}\n[gate.hosts]"))).unwrap();
+    }
+
+    /// `terms` are the arguments of `secret set`.
+    pub fn set_secret(&self, terms: &str, value: &str) {
+        let mut set = self.command(&["secret", "set"]);
+        run(set.args(terms.split(' ')), format!("{value}\r\n").as_bytes()).ok();
+    }
+
     /// The id of the one team, which must have stored something in the data directory.
     pub fn team(&self) -> String {
         let names = fs::read_dir(self.data.join("store"))
@@ -152,7 +186,7 @@ impl Server {
         let hosts =
             ["api.test", "other.test", "git.test"].map(|host| format!("'{host}' = '127.0.0.1'\n")).concat();
         let config = format!(
-            "[gate]\nreachable_private = ['127.0.0.1/32']\nextra_ca = 'upstream.pem'\n[gate.hosts]\n{hosts}"
+            "[gate]\nreachable_private = ['127.0.0.1/32', '::1/128', '192.0.2.0/24', '2001:db8::/64']\nextra_ca = 'upstream.pem'\n[gate.hosts]\n{hosts}"
         );
         fs::write(folder.path().join("config.toml"), config).unwrap();
         // Apart from the address that clients get their ports on, so that it is still free after a restart.
@@ -262,9 +296,13 @@ impl Server {
     ) -> Option<Response<Incoming>> {
         let (method, path) = route.split_once(' ').unwrap();
         let uri = path.strip_prefix("//").map_or_else(|| format!("/api/v1{path}"), |path| format!("/{path}"));
-        let mut request = Request::builder().method(method).uri(uri).header("host", &self.address);
-        if headers.iter().all(|(name, _)| *name != "authorization") {
-            request = request.header("authorization", format!("Bearer {}", self.key));
+        let mut request = Request::builder().method(method).uri(uri);
+        for (own, value) in
+            [("host", self.address.clone()), ("authorization", format!("Bearer {}", self.key))]
+        {
+            if headers.iter().all(|(name, _)| *name != own) {
+                request = request.header(own, value);
+            }
         }
         let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         http::send(&self.address, request.body(body.into()).unwrap()).ok()

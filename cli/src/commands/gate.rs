@@ -1,8 +1,12 @@
-//! The gate's secrets and decisions.
+//! The gate's grants, secrets, authority and decisions.
 
-use super::{PAGE_SIZE, all_pages, remove_each, terminal::Mode};
+use super::{
+    PAGE_SIZE, all_pages, login, remove_each,
+    sandboxes::{read_grant, wire_grant},
+    terminal::Mode,
+};
 use crate::{
-    args::{Format, SecretCommand},
+    args::{CaCommand, Format, GrantCommand, SecretCommand},
     client::{Answer, Client},
     output::{self, or_dash},
 };
@@ -13,13 +17,47 @@ use std::io::{self, IsTerminal, Read};
 /// Past the server's limit, which is the one to say so.
 const MAX_INPUT: u64 = 1 << 20;
 
+pub async fn grant(mut client: Client, command: GrantCommand) -> Result<()> {
+    let (sandbox, grant) = match command {
+        GrantCommand::Show { sandbox, format } => {
+            let grant = client.get_grant(SandboxRef { sandbox }).await.answer()?;
+            let text = output::printable(&toml::to_string(&grant)?);
+            // TOML could not add an `[[allow]]` after an `allow = []`.
+            let lines =
+                text.split_inclusive('\n').filter(|line| !["allow = []\n", "deny = []\n"].contains(line));
+            return output::show(format, &grant, |_| lines.collect::<String>().trim_start().into());
+        }
+        GrantCommand::Set { sandbox, file, grant, allow } => {
+            let mut grant = file.or(grant).as_deref().map(read_grant).transpose()?.unwrap_or_default();
+            grant.allow.extend(allow);
+            (sandbox, wire_grant(&grant)?)
+        }
+        GrantCommand::Revoke { sandbox } => (sandbox, Grant::default()),
+    };
+    Ok(client.set_grant(SetGrantRequest { sandbox, grant: Some(grant) }).await.answer().map(drop)?)
+}
+
+pub async fn authority(mut client: Client, command: CaCommand) -> Result<()> {
+    match command {
+        CaCommand::Show(format) => {
+            output::show(format, &client.get_authority(Empty {}).await.answer()?, |it| it.certificate.clone())
+        }
+        CaCommand::Rotate { no_bridge } => {
+            Ok(client.rotate_authority(RotateAuthorityRequest { no_bridge }).await.answer().map(drop)?)
+        }
+    }
+}
+
 pub async fn secret(mut client: Client, command: SecretCommand) -> Result<i32> {
     match command {
-        SecretCommand::Set { name, hosts, scheme } => {
-            let value = read_value().context("cannot read the secret from stdin")?;
-            output::line(
-                &client.set_secret(SetSecretRequest { name, hosts, scheme, value }).await.answer()?.name,
-            )?;
+        SecretCommand::Set { name, hosts, scheme, env, allow_plaintext } => {
+            let (scheme, value) = (scheme.unwrap_or_default(), read_value()?);
+            let request = SetSecretRequest { name, hosts, scheme, value, env, allow_plaintext };
+            output::line(&client.set_secret(request).await.answer()?.name)?;
+        }
+        SecretCommand::Login(options) => {
+            let client_secret = options.client_secret_stdin.then(read_value).transpose()?;
+            output::line(&login::run(client, *options, client_secret).await?.name)?;
         }
         SecretCommand::Rm { names } => {
             return remove_each(client, names, async |client, name| {
@@ -37,9 +75,22 @@ pub async fn secret(mut client: Client, command: SecretCommand) -> Result<i32> {
             });
             output::show(format, &SecretList { secrets: secrets.await?, next_page_token: None }, |list| {
                 let row = |it: &Secret| {
-                    [it.name.clone(), it.hosts.join(","), it.scheme.clone(), output::time(&it.updated_at)]
+                    let scheme =
+                        format!("{}{}", it.scheme, if it.allow_plaintext { " (plaintext)" } else { "" });
+                    [
+                        it.name.clone(),
+                        it.version.to_string(),
+                        it.hosts.join(","),
+                        scheme,
+                        it.env.join(","),
+                        output::time(&it.updated_at),
+                        or_dash(&it.problem),
+                    ]
                 };
-                output::table(["NAME", "HOSTS", "AS", "UPDATED"], list.secrets.iter().map(row))
+                output::table(
+                    ["NAME", "VERSION", "HOSTS", "AS", "ENV", "UPDATED", "PROBLEM"],
+                    list.secrets.iter().map(row),
+                )
             })?;
         }
     }
@@ -52,9 +103,12 @@ fn read_value() -> Result<String> {
     if io::stdin().is_terminal() {
         output::hint("type the secret and press Enter; it is not shown");
         let _hidden = Mode::hidden()?;
-        io::stdin().read_line(&mut value)?;
+        io::stdin().read_line(&mut value).context("cannot read the secret")?;
     } else {
-        io::stdin().take(MAX_INPUT).read_to_string(&mut value)?;
+        io::stdin()
+            .take(MAX_INPUT)
+            .read_to_string(&mut value)
+            .context("cannot read the secret from stdin")?;
     }
     Ok(value.trim_start_matches('\u{feff}').trim().into())
 }
@@ -86,7 +140,7 @@ pub fn table(decisions: &[Decision]) -> String {
         [
             output::time(&it.time),
             it.id.clone(),
-            it.sandbox.clone(),
+            or_dash(&Some(it.sandbox.clone()).filter(|id| !id.is_empty())),
             it.verdict.clone(),
             it.reason.clone(),
             or_dash(&it.secret),

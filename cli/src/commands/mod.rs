@@ -2,8 +2,10 @@
 
 mod copy;
 pub mod exec;
+mod forward;
 mod gate;
 mod local;
+mod login;
 pub mod sandboxes;
 mod snapshots;
 mod store;
@@ -18,7 +20,7 @@ use crate::{
 use anyhow::{Context, Result};
 use coppice_proto::{
     Fault,
-    api::{CreateSnapshotRequest, DiffRequest, ResumeRequest, RewindRequest, SandboxRef},
+    api::{CreateSnapshotRequest, DiffRequest, ExposeRequest, ResumeRequest, RewindRequest, SandboxRef},
 };
 use std::io::IsTerminal;
 
@@ -104,6 +106,16 @@ pub async fn run(arguments: Arguments) -> Result<i32> {
             &client().await?.get_tree(SandboxRef { sandbox }).await.answer()?,
             snapshots::draw_tree,
         )?,
+        Command::Forward { sandbox, ports } => forward::run(client().await?, sandbox, ports).await?,
+        Command::Expose { sandbox, port, public, private, ttl, format } => {
+            let (public, ttl_seconds) = ((public || private).then_some(public), ttl.map(|ttl| ttl.as_secs()));
+            let request = ExposeRequest { sandbox, port: port.into(), public, ttl_seconds };
+            output::show(format, &client().await?.expose(request).await.answer()?, |it| {
+                format!("{}\n", it.url)
+            })?
+        }
+        Command::Grant(command) => gate::grant(client().await?, command).await?,
+        Command::Ca(command) => gate::authority(client().await?, command).await?,
         Command::Secret(command) => return gate::secret(client().await?, command).await,
         Command::Audit(AuditCommand::Ls { sandbox, format }) => {
             gate::audit(client().await?, sandbox, format).await?

@@ -1,20 +1,24 @@
 //! The server's configuration: defaults, then a TOML file, then the environment, then flags.
 
+use super::master_key;
 use crate::args::ServerOptions;
 use anyhow::{Context, Result, bail, ensure};
 use coppice_node_agent::VmmChoice;
-use coppice_policy::{Host, Opening};
+use coppice_policy::{Host, HostPattern, Opening};
 use serde::Deserialize;
 use std::{
     collections::HashMap,
     env, fs,
     net::IpAddr,
+    num::NonZeroU64,
     path::{Path, PathBuf},
 };
 use toml::{Table, Value};
 
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 20] = [
     "server.listen",
+    "server.domain",
+    "server.master_key",
     "node.vmm",
     "node.firecracker",
     "node.kernel",
@@ -26,9 +30,16 @@ const KEYS: [&str; 12] = [
     "gate.reachable_private",
     "gate.extra_ca",
     "gate.hosts",
+    "gate.proxy",
+    "gate.no_proxy",
+    "gate.proxy_resolves",
+    "gate.connections",
+    "gate.requests_per_second",
+    "gate.bytes_per_second",
 ];
 /// In a file, these are relative to it.
-const PATHS: [&str; 4] = ["node.firecracker", "node.kernel", "store.url", "gate.extra_ca"];
+const PATHS: [&str; 5] =
+    ["server.master_key", "node.firecracker", "node.kernel", "store.url", "gate.extra_ca"];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -43,6 +54,8 @@ pub struct Config {
 #[serde(default)]
 pub struct Server {
     pub listen: Option<String>,
+    pub domain: Option<String>,
+    pub master_key: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -70,6 +83,12 @@ pub struct Gate {
     pub reachable_private: Vec<Opening>,
     pub extra_ca: Option<PathBuf>,
     pub hosts: HashMap<Host, IpAddr>,
+    pub proxy: Option<String>,
+    pub no_proxy: Vec<HostPattern>,
+    pub proxy_resolves: bool,
+    pub connections: Option<NonZeroU64>,
+    pub requests_per_second: Option<NonZeroU64>,
+    pub bytes_per_second: Option<NonZeroU64>,
 }
 
 impl Config {
@@ -122,6 +141,7 @@ fn read(path: &Path) -> Result<Vec<(String, Value)>> {
         }
         if let (true, Value::String(text)) = (PATHS.contains(&key.as_str()), value)
             && !text.contains("://")
+            && !(key == "server.master_key" && master_key::names_a_service(text))
         {
             ensure!(!text.starts_with('~'), "in `{key}`, write the home directory out instead of `~`");
             *text = path.with_file_name("").join(&*text).to_string_lossy().into();

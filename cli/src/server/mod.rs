@@ -1,23 +1,20 @@
 //! The whole service in one process: a control plane and a node, speaking gRPC as they would in a cluster.
 
 pub mod config;
+mod gate;
+mod master_key;
 mod store;
 
 use crate::data_dir::{self, DataDir};
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use config::Config;
-use coppice_control_plane::{DEFAULT_SHAPE, Service, Template};
-use coppice_gate::{Authority, Upstream, audit::Spool};
+use coppice_control_plane::{DEFAULT_SHAPE, Records, Service, Template};
 use coppice_node_agent::Node;
-use coppice_policy::Network;
+use coppice_policy::Host;
 use coppice_proto::{node::node_server::NodeServer, socket};
 use futures_util::TryFutureExt;
 use rustix::process::{Resource, Rlimit};
-use std::{
-    fs::{self, File},
-    net::{Ipv4Addr, SocketAddr},
-    sync::Arc,
-};
+use std::{fs::File, net::Ipv4Addr, sync::Arc};
 use tokio::{net::TcpListener, task::JoinSet};
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7700";
@@ -57,16 +54,12 @@ impl Server {
             .read_or_create("api-key", || Ok(format!("e2b_{}\n", random_hex::<20>()?)))?
             .trim()
             .to_owned();
-        let (mut master_key, path) = ([0; 32], data.join("master-key"));
-        ensure!(
-            path.exists() || !data.join(store::LAST_URL).exists(),
-            "{} is missing; restore it from a backup",
-            path.display()
-        );
-        hex::decode_to_slice(data.read_or_create("master-key", random_hex::<32>)?.trim(), &mut master_key)
-            .context("the master-key file is damaged")?;
+        let master_key = master_key::load(config.server.master_key.as_deref(), data)?;
+        let domain = domain(config.server.domain, address.port())?;
         let store = store::Store::configure(config.store, data, &master_key)?;
-        let gate = gate(data, config.gate, [&[address][..], &store.addresses].concat())?;
+        let (records, authority) = Records::open(&data.join("catalog.db"), &master_key).await?;
+        let gate =
+            gate::configure(config.gate, data, authority, [&[address][..], &store.addresses].concat())?;
         let (cache, kernel_package) = (data_dir::cache()?, config.node.kernel);
         let images = cache.clone();
         let (kernel, base) = tokio::task::spawn_blocking(move || {
@@ -84,7 +77,7 @@ impl Server {
             cache,
             kernel,
             probe: (base.disk.clone(), DEFAULT_SHAPE),
-            gate,
+            gate: gate.clone(),
             control: socket::channel(control_socket.clone()),
         })
         .await?;
@@ -100,8 +93,9 @@ impl Server {
             disk_bytes: base.disk.bytes,
         }];
         let control = coppice_control_plane::Config {
-            database: data.join("catalog.db"),
-            master_key,
+            records,
+            gate,
+            domain,
             templates,
             node: socket::channel(node_socket),
             gc_interval: store.gc_interval,
@@ -147,17 +141,15 @@ impl Server {
     }
 }
 
-fn gate(data: &DataDir, config: config::Gate, own: Vec<SocketAddr>) -> Result<Arc<coppice_gate::Node>> {
-    let extra_ca = config
-        .extra_ca
-        .map(|path| fs::read(&path).with_context(|| format!("gate.extra_ca: {}", path.display())))
-        .transpose()?;
-    Ok(Arc::new(coppice_gate::Node {
-        network: Network { reachable_private: config.reachable_private, own },
-        authority: Authority::from_pem(
-            &data.read_or_create("authority.pem", || Ok(Authority::generate()?))?,
-        )?,
-        upstream: Upstream::new(config.hosts, extra_ca.as_deref())?,
-        spool: Spool::open(&data.join("audit.jsonl")).context("cannot open the audit spool")?,
-    }))
+/// Browsers and curl take every name under `localhost` for this machine.
+fn domain(configured: Option<String>, port: u16) -> Result<String> {
+    let text = configured.unwrap_or_else(|| "localhost".into());
+    let (name, port) = match text.split_once(':') {
+        Some((name, port)) => (name, port.parse().ok()),
+        None => (text.as_str(), Some(port)),
+    };
+    match (name.parse(), port) {
+        (Ok(name @ Host::Name(_)), Some(port)) => Ok(name.with_port(port)),
+        _ => Err(anyhow!("server.domain is NAME or NAME:PORT, such as sandboxes.example.com, not {text:?}")),
+    }
 }

@@ -29,22 +29,31 @@ fn download(bytes: ByteStream) -> Answer<Answers<Bytes>> {
     Ok(Response::new(bytes.map_ok(|data| Bytes { data }).err_into().boxed()))
 }
 
-/// A cancelled call can look like a finished one, so an upload must say where it ends.
 async fn upload(mut messages: Streaming<Upload>) -> Result<(FileRef, ByteStream), Fault> {
     let mut first = messages.message().await?.unwrap_or_default();
     let target = first
         .target
         .take()
         .ok_or_else(|| Code::InvalidArgument.because("an upload's first message names its target"))?;
-    let body = stream::try_unfold(Some(stream::iter([Ok(first)]).chain(messages)), async |messages| {
-        let Some(mut messages) = messages else { return Ok(None) };
-        let message = messages
-            .try_next()
-            .await?
-            .ok_or_else(|| Code::InvalidArgument.because("the upload has no end"))?;
-        Ok(Some((message.data, (!message.end).then_some(messages))))
-    });
-    Ok((target, body.boxed()))
+    Ok((target, until_end(first, messages, |it| (it.data, it.end))))
+}
+
+/// A cancelled call can look like a finished one, so a caller's bytes must say where they end.
+fn until_end<T: Send + 'static>(
+    first: T,
+    rest: Streaming<T>,
+    read: fn(T) -> (bytes::Bytes, bool),
+) -> ByteStream {
+    let body =
+        stream::try_unfold(Some(stream::iter([Ok(first)]).chain(rest).map_ok(read)), async |messages| {
+            let Some(mut messages) = messages else { return Ok(None) };
+            let (data, end) = messages
+                .try_next()
+                .await?
+                .ok_or_else(|| Code::InvalidArgument.because("the upload has no end"))?;
+            Ok(Some((data, (!end).then_some(messages))))
+        });
+    body.boxed()
 }
 
 /// Each unary method is the service's call of the same name.
@@ -93,6 +102,13 @@ face! {
     write_stdin(WriteStdinRequest) -> Empty;
     signal_process(SignalProcessRequest) -> Empty;
     resize_terminal(ResizeTerminalRequest) -> Empty;
+    set_grant(SetGrantRequest) -> Grant;
+    get_grant(SandboxRef) -> Grant;
+    get_authority(Empty) -> Authority;
+    rotate_authority(RotateAuthorityRequest) -> Authority;
+    expose(ExposeRequest) -> Exposure;
+    begin_login(BeginLoginRequest) -> Login;
+    finish_login(FinishLoginRequest) -> Secret;
     set_secret(SetSecretRequest) -> Secret;
     list_secrets(ListSecretsRequest) -> SecretList;
     delete_secret(SecretRef) -> Empty;
@@ -101,6 +117,15 @@ face! {
         type ReadOutputStream = Answers<ProcessEvent>;
         type ReadFileStream = Answers<Bytes>;
         type ReadArchiveStream = Answers<Bytes>;
+        type ForwardStream = Answers<Bytes>;
+
+        async fn forward(&self, request: Request<Streaming<Tunnel>>) -> Answer<Answers<Bytes>> {
+            let (caller, mut messages) = self.open(request).await?;
+            let mut first = messages.message().await?.unwrap_or_default();
+            let (sandbox, port) = (std::mem::take(&mut first.sandbox), first.port);
+            let input = until_end(first, messages, |it| (it.data, it.end));
+            download(caller.forward(&sandbox, port, input).await?)
+        }
 
         async fn read_output(&self, request: Request<ReadOutputRequest>) -> Answer<Answers<ProcessEvent>> {
             let (caller, request) = self.open(request).await?;

@@ -1,6 +1,7 @@
 //! The faces of the service. They only translate.
 
 mod grpc;
+mod ingress;
 mod rest;
 
 use crate::Service;
@@ -15,7 +16,7 @@ use std::{io, path::Path, sync::Arc};
 use tokio::net::TcpListener;
 use tonic::{Request, Response, Status, service::Routes};
 
-/// Serves gRPC and REST on one port.
+/// Serves gRPC, REST and ingress on one port.
 pub async fn serve_api(service: Arc<Service>, listener: TcpListener) -> io::Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<CoppiceServer<grpc::Grpc>>().await;
@@ -29,7 +30,8 @@ pub async fn serve_api(service: Arc<Service>, listener: TcpListener) -> io::Resu
             .add_service(health)
             .add_service(reflection().build_v1().map_err(io::Error::other)?)
             .add_service(reflection().build_v1alpha().map_err(io::Error::other)?);
-    let router = grpc.into_axum_router().reset_fallback().merge(rest::router(service));
+    let api = grpc.into_axum_router().reset_fallback().merge(rest::router(service.clone()));
+    let router = ingress::before(api, service);
     axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), router).await
 }
 

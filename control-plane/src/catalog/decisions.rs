@@ -23,6 +23,7 @@ pub struct DecisionRow {
     pub reason: String,
     pub effect: Option<String>,
     pub secret: Option<String>,
+    pub secret_version: Option<i64>,
     pub outcome: Option<String>,
 }
 
@@ -47,8 +48,9 @@ impl Catalog {
             let statement = match entry.decision {
                 None => query("UPDATE decisions SET outcome = $2 WHERE id = $1").bind(entry.id).bind(entry.outcome),
                 Some(row) => query(
-                    "INSERT INTO decisions (id, created_at, team, sandbox, kind, host, port, method, path, verdict, reason, effect, secret) \
-                     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13) ON CONFLICT DO NOTHING",
+                    "INSERT INTO decisions (id, created_at, team, sandbox, kind, host, port, method, path, verdict, reason, effect, secret, \
+                     secret_version) \
+                     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14) ON CONFLICT DO NOTHING",
                 )
                 .bind(entry.id)
                 .bind(humantime::parse_rfc3339(&entry.time).map_or(0, crate::micros))
@@ -62,7 +64,8 @@ impl Catalog {
                 .bind(row.verdict)
                 .bind(row.reason)
                 .bind(row.effect)
-                .bind(row.secret),
+                .bind(row.secret)
+.bind(row.secret_version),
             };
             statement.execute(&mut *transaction).await.map_err(database)?;
         }

@@ -72,6 +72,9 @@ pub struct SandboxRow {
     pub created_at: i64,
     pub expires_at: Option<i64>,
     pub committed: i64,
+    pub grant_revision: i64,
+    /// Separated by spaces.
+    pub public_ports: Option<String>,
     pub revision: i64,
     pub state: String,
     pub generation: i64,
@@ -87,7 +90,8 @@ macro_rules! select {
     ($rest:literal) => {
         concat!(
             "SELECT sandboxes.*, (SELECT CASE WHEN state IN ('captured', 'durable') THEN id ELSE parent END \
-             FROM snapshots WHERE snapshots.id = sandboxes.head) AS snapshot FROM sandboxes ",
+             FROM snapshots WHERE snapshots.id = sandboxes.head) AS snapshot, (SELECT string_agg(CAST(port AS TEXT), ' ') \
+             FROM public_ports WHERE sandbox = sandboxes.id) AS public_ports FROM sandboxes ",
             $rest
         )
     };
@@ -98,6 +102,13 @@ fn state_name(state: State) -> String {
 }
 
 impl SandboxRow {
+    pub fn public_ports(&self) -> Vec<u32> {
+        let mut ports: Vec<_> =
+            self.public_ports.iter().flat_map(|it| it.split(' ')).flat_map(str::parse).collect();
+        ports.sort();
+        ports
+    }
+
     pub fn is(&self, state: State) -> bool {
         self.state == state_name(state)
     }
@@ -224,6 +235,23 @@ impl Catalog {
         .await
         .map_err(database)
         .map(drop)
+    }
+
+    /// Returns the grant's revision, unless the sandbox is gone.
+    pub async fn set_grant(&self, id: &str, json: &str) -> Result<Option<i64>> {
+        let set = query_scalar(
+            "UPDATE sandboxes SET grant_json = $2, grant_revision = grant_revision + 1 WHERE id = $1 RETURNING grant_revision",
+        );
+        set.bind(id).bind(json).fetch_all(&self.pool).await.map_err(database).map(|mut rows| rows.pop())
+    }
+
+    pub async fn set_public(&self, id: &str, port: u16, public: bool) -> Result<()> {
+        let set = query(if public {
+            "INSERT INTO public_ports (sandbox, port) SELECT id, $2 FROM sandboxes WHERE id = $1 ON CONFLICT DO NOTHING"
+        } else {
+            "DELETE FROM public_ports WHERE sandbox = $1 AND port = $2"
+        });
+        set.bind(id).bind(i64::from(port)).execute(&self.pool).await.map_err(database).map(drop)
     }
 
     /// Returns whether it was still being created.

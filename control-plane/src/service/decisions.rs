@@ -22,6 +22,7 @@ impl From<DecisionRow> for api::Decision {
             reason,
             effect,
             secret,
+            secret_version,
             outcome,
             ..
         } = row;
@@ -39,6 +40,7 @@ impl From<DecisionRow> for api::Decision {
             reason,
             effect,
             secret,
+            secret_version: secret_version.map(|version| version as u64),
             outcome,
         }
     }

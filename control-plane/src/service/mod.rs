@@ -1,12 +1,16 @@
 //! The service layer: every rule of the API, once. Its calls are methods of [`Caller`], which only a
 //! valid key produces.
 
+mod authority;
 mod check;
 mod decisions;
 mod diff;
 mod files;
+mod grants;
 mod guest;
 mod idempotency;
+mod ingress;
+mod login;
 mod paging;
 mod processes;
 mod sandboxes;
@@ -14,9 +18,12 @@ mod secrets;
 mod snapshots;
 mod store;
 mod upkeep;
+mod vault;
 mod volumes;
 
+pub use authority::Records;
 pub use guest::ByteStream;
+pub use ingress::{TOKEN_NAME, Visitor};
 pub use sandboxes::DEFAULT_SHAPE;
 
 use crate::{Result, catalog::Catalog};
@@ -24,7 +31,7 @@ use coppice_proto::{
     Code, MAX_MESSAGE,
     node::{self, SnapshotKey, node_client::NodeClient},
 };
-use std::{fmt::Write, path::PathBuf, sync::Arc, time::Duration};
+use std::{fmt::Write, sync::Arc, time::Duration};
 use tokio_util::task::TaskTracker;
 use tonic::transport::Channel;
 
@@ -36,9 +43,11 @@ pub struct Template {
 }
 
 pub struct Config {
-    pub database: PathBuf,
-    /// Seals secrets at rest.
-    pub master_key: [u8; 32],
+    pub records: Records,
+    /// For the service's own requests to URLs that tenants choose.
+    pub gate: Arc<coppice_gate::Node>,
+    /// Sandboxes' ports are at `PORT-ID.` and this, which can end in a port of its own.
+    pub domain: String,
     pub templates: Vec<Template>,
     pub node: Channel,
     /// The time between collections of the store.
@@ -49,7 +58,11 @@ pub struct Service {
     catalog: Catalog,
     node: NodeClient<Channel>,
     templates: Vec<Template>,
-    vault: secrets::Vault,
+    vault: vault::Vault,
+    gate: Arc<coppice_gate::Node>,
+    domain: String,
+    refreshes: login::Refreshes,
+    rotating: tokio::sync::Mutex<()>,
     /// Changes in progress. It is closed when the service is stopping.
     changes: TaskTracker,
     copying_spool: tokio::sync::Mutex<()>,
@@ -72,10 +85,14 @@ impl Service {
     /// Returns once the catalog agrees with the node.
     pub async fn start(config: Config) -> Result<Arc<Service>> {
         let service = Arc::new(Service {
-            catalog: Catalog::open_sqlite(&config.database).await?,
+            catalog: config.records.catalog,
             node: NodeClient::new(config.node).max_decoding_message_size(MAX_MESSAGE * 4),
             templates: config.templates,
-            vault: secrets::Vault::new(&config.master_key)?,
+            vault: config.records.vault,
+            gate: config.gate,
+            domain: config.domain,
+            refreshes: Default::default(),
+            rotating: Default::default(),
             changes: TaskTracker::new(),
             copying_spool: Default::default(),
             store_upkeep: Default::default(),

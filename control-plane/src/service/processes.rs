@@ -92,7 +92,9 @@ impl Caller {
             .transpose()?
             .unwrap_or(0);
         let terminal = terminal.map(|terminal| size(terminal.columns, terminal.rows)).transpose()?;
-        let target = self.current(&sandbox).await?;
+        let row = self.started_sandbox(&sandbox).await?;
+        let env = self.placeholders(&row.spec).await?.into_iter().chain(env).collect();
+        let target = Target { sandbox: row.spec.id, generation: Some(row.generation as u64) };
         // With the id taken from the key, even a retry after a crash here joins the first process.
         let id = match &self.idempotency_key {
             Some(key) => format!("p{}", &super::sha256(format!("{key}{argv:?}").as_bytes())[..24]),

@@ -6,18 +6,13 @@ use crate::{
     catalog::{Lineage, NewSandbox, SandboxRow, Slot},
     rfc3339,
 };
-use coppice_policy::Grant;
 use coppice_proto::{
     Code, Fault, Id, api,
     node::{self, CreateRequest, PrepareRequest, ResumeRequest, SandboxId, Shape, SnapshotKey, Spec},
 };
 use futures_util::future::{join_all, try_join_all};
 use serde::{Serialize, de::DeserializeOwned};
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory_bytes: 512 << 20, disk_bytes: 8 << 30 };
 const DEFAULT_TEMPLATE: &str = "base";
@@ -35,6 +30,7 @@ pub(super) fn from_json<T: DeserializeOwned + Default>(json: &str) -> T {
 
 impl From<SandboxRow> for api::Sandbox {
     fn from(row: SandboxRow) -> Self {
+        let public_ports = row.public_ports();
         let (
             NewSandbox { id, name, lineage, copied_slots, labels, grant_json, ttl, on_expiry, .. },
             committed,
@@ -69,6 +65,7 @@ impl From<SandboxRow> for api::Sandbox {
             on_expiry,
             expires_at: row.expires_at.map(rfc3339),
             created_at: rfc3339(row.created_at),
+            public_ports,
         }
     }
 }
@@ -184,18 +181,6 @@ impl Caller {
             volumes: "[]".into(),
         };
         Ok((lineage, booted.into_inner()))
-    }
-
-    pub(super) async fn issue_grant(&self, grant: api::Grant) -> Result<Grant> {
-        let malformed = |why: &dyn std::fmt::Display| {
-            Code::InvalidGrant.because(format!("the grant is malformed: {why}"))
-        };
-        let grant: Grant = serde_json::to_value(grant)
-            .and_then(serde_json::from_value)
-            .map_err(|error| malformed(&error))?;
-        let grant = grant.issue(SystemTime::now()).map_err(|error| malformed(&error))?;
-        self.check_secrets_of(&grant).await?;
-        Ok(grant)
     }
 
     pub(super) async fn sandbox(&self, id_or_name: &str) -> Result<SandboxRow> {

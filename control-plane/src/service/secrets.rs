@@ -1,61 +1,66 @@
 //! Secrets: sealed at rest, never returned to a caller, and opened only for a gate whose grant names them.
 
-use super::{Caller, Service, check, paging, sandboxes::from_json};
-use crate::{Result, catalog::SecretRow, now, rfc3339};
-use aws_lc_rs::{
-    aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
-    rand::{SecureRandom, SystemRandom},
+use super::{Caller, Service, check, login::Renewal, paging, sandboxes::from_json};
+use crate::{
+    Result, SECOND,
+    catalog::{NewSandbox, SecretRow},
+    now, rfc3339,
 };
-use base64::{Engine, prelude::BASE64_STANDARD};
-use coppice_policy::{Grant, HostPattern, Scheme};
+use coppice_policy::{AwsKey, Grant, HostPattern, Scheme};
 use coppice_proto::{Code, api, node};
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-const MAX_VALUE: usize = 16 << 10;
+pub(super) const MAX_VALUE: usize = 16 << 10;
 const MAX_HOSTS: usize = 64;
+const MAX_VARIABLES: usize = 8;
+const PLACEHOLDER: &str = "coppice-placeholder";
+/// Gates are told when a secret changes. This bounds the harm if one is not.
+const GATE_LIFETIME: i64 = 30 * SECOND;
 
-pub struct Vault(LessSafeKey);
-
-/// Binding these to the value means that editing the database cannot send a secret elsewhere.
-fn associated(row: &SecretRow) -> Aad<String> {
-    Aad::from([&row.team, &row.name, &row.hosts, &row.scheme].map(String::as_str).join("\n"))
+/// What a secret's envelope holds. It has no `Debug`, so that it cannot be logged.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Contents {
+    pub value: String,
+    pub renewal: Option<Renewal>,
 }
 
-impl Vault {
-    pub fn new(key: &[u8; 32]) -> Result<Vault> {
-        Ok(Vault(LessSafeKey::new(
-            UnboundKey::new(&AES_256_GCM, key)
-                .map_err(|_| Code::Internal.because("the master key is unusable"))?,
-        )))
-    }
-
-    fn seal(&self, row: &SecretRow, mut value: Vec<u8>) -> Option<String> {
-        let mut nonce = [0; NONCE_LEN];
-        SystemRandom::new().fill(&mut nonce).ok()?;
-        self.0
-            .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), associated(row), &mut value)
-            .ok()?;
-        Some(BASE64_STANDARD.encode([&nonce[..], &value].concat()))
-    }
-
-    fn open(&self, row: &SecretRow) -> Option<Vec<u8>> {
-        let mut sealed = BASE64_STANDARD.decode(&row.sealed).ok()?;
-        let (nonce, value) = sealed.split_first_chunk_mut()?;
-        Some(
-            self.0.open_in_place(Nonce::assume_unique_for_key(*nonce), associated(row), value).ok()?.to_vec(),
-        )
-    }
+/// What a secret is sealed with, so that editing the database cannot send it elsewhere.
+pub(super) fn context(row: &SecretRow) -> String {
+    format!("secret\n{}\n{}\n{}\n{}\n{}", row.team, row.name, row.hosts, row.scheme, row.allow_plaintext)
 }
 
-fn hosts(row: &SecretRow) -> Vec<String> {
-    row.hosts.split(' ').map(String::from).collect()
+fn list(text: &str) -> Vec<String> {
+    text.split_whitespace().map(String::from).collect()
+}
+
+fn named_by(grant: &Grant) -> BTreeSet<&str> {
+    grant.allow.iter().filter_map(|rule| rule.secret.as_deref()).collect()
+}
+
+/// `github` gives `GITHUB_TOKEN`, and `openai-api-key` gives `OPENAI_API_KEY`.
+fn default_variables(name: &str, scheme: &Scheme) -> String {
+    let name = name.to_ascii_uppercase().replace(['-', '.'], "_");
+    match scheme {
+        Scheme::SigV4 => "AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY".into(),
+        _ if ["KEY", "TOKEN", "SECRET", "PASSWORD"].iter().any(|end| name.ends_with(end)) => name,
+        _ => name + "_TOKEN",
+    }
 }
 
 impl From<SecretRow> for api::Secret {
     fn from(row: SecretRow) -> Self {
         api::Secret {
-            hosts: hosts(&row),
+            hosts: list(&row.hosts),
+            env: list(&row.env),
             name: row.name,
+            version: row.version as u64,
             scheme: row.scheme,
+            allow_plaintext: row.allow_plaintext == 1,
+            problem: row.problem,
             updated_at: rfc3339(row.updated_at),
         }
     }
@@ -63,16 +68,43 @@ impl From<SecretRow> for api::Secret {
 
 impl Caller {
     pub async fn set_secret(self, request: api::SetSecretRequest) -> Result<api::Secret> {
-        let api::SetSecretRequest { name, hosts, scheme, value } = request;
-        check::name(Some(&name))?;
-        scheme.parse::<Scheme>().map_err(check::invalid)?;
-        check::within("the number of hosts", hosts.len(), 1..=MAX_HOSTS)?;
+        let api::SetSecretRequest { name, hosts, scheme, mut value, env, allow_plaintext } = request;
+        let row = if hosts.is_empty() && scheme.is_empty() && env.is_empty() && !allow_plaintext {
+            self.service.secret(&self.team, &name).await.map_err(|fault| match fault.code {
+                Code::SecretNotFound => fault.code.because(format!(
+                    "no secret {} to rotate; a new one needs its hosts (--host) and scheme (--as)",
+                    check::quoted(&name)
+                )),
+                _ => fault,
+            })?
+        } else {
+            SecretRow { allow_plaintext: allow_plaintext.into(), ..self.terms(name, &hosts, scheme, &env)? }
+        };
         check::within("the length of the value", value.len(), 1..=MAX_VALUE)?;
-        if value.contains(char::is_control) || scheme.contains(char::is_control) {
+        if row.scheme.parse().is_ok_and(|scheme: Scheme| scheme == Scheme::SigV4) {
+            let AwsKey { id, secret, session_token } = AwsKey::parse(&value).map_err(check::invalid)?;
+            value = [id, secret].into_iter().chain(session_token).collect::<Vec<_>>().join(":");
+        }
+        if value.contains(char::is_control) {
             return Err(check::invalid(
                 "a secret goes in a header, so it must be one line with no control characters",
             ));
         }
+        self.store_secret(row, Contents { value, renewal: None }).await
+    }
+
+    /// A row that has no value yet.
+    pub(super) fn terms(
+        &self,
+        name: String,
+        hosts: &[String],
+        scheme: String,
+        env: &[String],
+    ) -> Result<SecretRow> {
+        check::name(Some(&name))?;
+        check::within("the number of hosts", hosts.len(), 1..=MAX_HOSTS)?;
+        check::within("the number of variables", env.len(), 0..=MAX_VARIABLES)?;
+        let parsed = scheme.parse().map_err(check::invalid)?;
         let canonical = |host: &String| match host.parse().map_err(check::invalid)? {
             HostPattern::Public => {
                 Err(check::invalid("a secret must name its hosts; `public` would send it to anyone"))
@@ -80,21 +112,28 @@ impl Caller {
             pattern => Ok(pattern.to_string()),
         };
         let hosts = hosts.iter().map(canonical).collect::<Result<Vec<_>>>()?.join(" ");
-        let mut row = SecretRow {
-            team: self.team.clone(),
-            name,
-            hosts,
-            scheme,
-            sealed: String::new(),
-            updated_at: now(),
+        let is_variable = |name: &&String| {
+            (1..=128).contains(&name.len()) && name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_')
         };
-        row.sealed = self
-            .service
-            .vault
-            .seal(&row, value.into())
-            .ok_or_else(|| Code::Internal.because("cannot encrypt the secret"))?;
-        self.service.catalog.put_secret(&row).await?;
-        Ok(row.into())
+        if !env.iter().all(|name| is_variable(&name)) {
+            // Not quoted, since `NAME=VALUE` is the likely mistake.
+            return Err(check::invalid(
+                "env takes the names of variables: letters, digits and underscores, with no value",
+            ));
+        }
+        let env = if env.is_empty() { default_variables(&name, &parsed) } else { env.join(" ") };
+        Ok(SecretRow { team: self.team.clone(), name, hosts, env, scheme, ..SecretRow::default() })
+    }
+
+    pub(super) async fn store_secret(self, mut row: SecretRow, contents: Contents) -> Result<api::Secret> {
+        row.sealed = self.service.vault.seal(&context(&row), &contents)?;
+        let service = self.service.clone();
+        let store = async move {
+            let row = service.catalog.put_secret(&row).await?;
+            service.node().forget_secrets(node::Team { id: row.team.clone() }).await?;
+            Ok(row.into())
+        };
+        self.service.change(store).await
     }
 
     pub async fn list_secrets(self, request: api::ListSecretsRequest) -> Result<api::SecretList> {
@@ -105,14 +144,19 @@ impl Caller {
     }
 
     pub async fn delete_secret(self, request: api::SecretRef) -> Result<api::Empty> {
-        let row = self.service.secret(&self.team, &request.name).await?;
-        self.service.catalog.delete_secret(&row.team, &row.name).await.map(|()| api::Empty {})
+        let (row, service) = (self.service.secret(&self.team, &request.name).await?, self.service.clone());
+        let delete = async move {
+            service.catalog.delete_secret(&row.team, &row.name).await?;
+            service.node().forget_secrets(node::Team { id: row.team }).await?;
+            Ok(api::Empty {})
+        };
+        self.service.change(delete).await
     }
 
     /// The gate checks again for each request. This finds the mistake while its author is looking.
     pub(super) async fn check_secrets_of(&self, grant: &Grant) -> Result<()> {
         for (rule, name) in grant.allow.iter().filter_map(|rule| Some((rule, rule.secret.as_deref()?))) {
-            let listed = hosts(&self.service.secret(&self.team, name).await?);
+            let listed = list(&self.service.secret(&self.team, name).await?.hosts);
             if !listed
                 .iter()
                 .filter_map(|host| host.parse::<HostPattern>().ok())
@@ -127,6 +171,27 @@ impl Caller {
         }
         Ok(())
     }
+
+    /// The variables of the secrets that the sandbox's grant names, but for those that it sets itself.
+    pub(super) async fn placeholders(&self, sandbox: &NewSandbox) -> Result<BTreeMap<String, String>> {
+        let (grant, mut variables) = (from_json(&sandbox.grant_json), Vec::new());
+        for name in named_by(&grant) {
+            variables.extend(
+                self.service
+                    .catalog
+                    .find_secret(&self.team, name)
+                    .await?
+                    .iter()
+                    .flat_map(|row| list(&row.env)),
+            );
+        }
+        let own: BTreeMap<String, String> = from_json(&sandbox.lineage.env);
+        Ok(variables
+            .into_iter()
+            .filter(|name| !own.contains_key(name))
+            .map(|name| (name, PLACEHOLDER.into()))
+            .collect())
+    }
 }
 
 impl Service {
@@ -138,21 +203,38 @@ impl Service {
         })
     }
 
-    pub(crate) async fn secret_for_gate(&self, request: node::SecretRequest) -> Result<node::Secret> {
-        let names_it =
-            |grant: Grant| grant.allow.iter().any(|rule| rule.secret.as_ref() == Some(&request.name));
-        let sandbox = self
-            .catalog
-            .sandbox_of_any_team(&request.sandbox)
-            .await?
-            .filter(|row| names_it(from_json(&row.spec.grant_json)));
-        let sandbox = sandbox
-            .ok_or_else(|| Code::PermissionDenied.because("the sandbox's grant does not name that secret"))?;
-        let row = self.secret(&sandbox.spec.team, &request.name).await?;
-        let value = self.vault.open(&row).ok_or_else(|| {
+    pub(super) async fn open_secret(&self, team: &str, name: &str) -> Result<(SecretRow, Contents)> {
+        let row = self.secret(team, name).await?;
+        let contents = self.vault.open(&context(&row), &row.sealed).ok_or_else(|| {
             tracing::error!("secret {} does not open with the master key; set it again", row.name);
             Code::Internal.because("the secret does not open")
         })?;
-        Ok(node::Secret { hosts: hosts(&row), scheme: row.scheme, value: value.into() })
+        Ok((row, contents))
+    }
+
+    pub(crate) async fn secret_for_gate(
+        self: &Arc<Self>,
+        request: node::SecretRequest,
+    ) -> Result<node::Secret> {
+        let sandbox = self.catalog.sandbox_of_any_team(&request.sandbox).await?;
+        let sandbox = sandbox
+            .filter(|row| named_by(&from_json(&row.spec.grant_json)).contains(request.name.as_str()))
+            .ok_or_else(|| Code::PermissionDenied.because("the sandbox's grant does not name that secret"))?;
+        let (mut row, mut contents) = self.open_secret(&sandbox.spec.team, &request.name).await?;
+        if contents.renewal.as_ref().is_some_and(Renewal::is_due) {
+            (row, contents) = self.refresh(row.team, row.name).await?;
+        }
+        if contents.renewal.as_ref().is_some_and(|renewal| renewal.expires_at <= now()) {
+            return Err(Code::LoginFailed.because("the login has ended"));
+        }
+        let left = contents.renewal.map_or(GATE_LIFETIME, |it| it.due_at.min(it.expires_at) - now());
+        Ok(node::Secret {
+            hosts: list(&row.hosts),
+            scheme: row.scheme,
+            value: contents.value,
+            allow_plaintext: row.allow_plaintext == 1,
+            version: row.version as u64,
+            lifetime_ms: left.clamp(0, GATE_LIFETIME) as u64 / 1000,
+        })
     }
 }

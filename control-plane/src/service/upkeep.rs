@@ -50,11 +50,19 @@ impl Service {
         let known: HashSet<_> = statuses.iter().map(|status| status.id.clone()).collect();
         for row in rows.iter().filter(|row| row.committed == 1 && !known.contains(&row.spec.id)) {
             let record = Record {
-                spec: Some((&row.spec).into()),
+                spec: Some(node::Spec { grant_revision: row.grant_revision as u64, ..(&row.spec).into() }),
                 status: Some(status_without_node(row)),
                 ..Record::default()
             };
             statuses.push(self.node().assign(record).await?.into_inner());
+        }
+        // A change of grant reaches the catalog first, and a crash can come before it reaches the node.
+        for row in rows.iter().filter(|row| row.grant_revision > 0 && known.contains(&row.spec.id)) {
+            if let Err(fault) =
+                self.send_grant(&row.spec.id, row.spec.grant_json.clone(), row.grant_revision).await
+            {
+                tracing::warn!("cannot give the node the grant of {}: {fault}", row.spec.id);
+            }
         }
         for status in &statuses {
             self.mirror(status).await?;

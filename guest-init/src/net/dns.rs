@@ -1,18 +1,19 @@
 //! The guest's resolver. Names that the gate admits get made-up addresses, and the rest do not exist.
 
-use super::{Network, OWN_ADDRESS};
+use super::{
+    Network, OWN_ADDRESS,
+    query::{Answer, Query},
+};
 use coppice_proto::{
     framing,
     guest::{Admission, Egress, egress},
 };
-use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE, rdata::RData};
 use std::{collections::HashMap, io, net::Ipv4Addr, rc::Rc};
 use tokio::net::UdpSocket;
 
 /// The rest of 198.18.0.0/15, which is set aside for benchmarks and so is nobody's.
 const FIRST: u32 = OWN_ADDRESS.to_bits() + 1;
 const CAPACITY: usize = (1 << 17) - 3;
-const TTL_SECONDS: u32 = 60;
 
 /// It lives in guest RAM, so addresses that programs have cached stay right across snapshots.
 #[derive(Default)]
@@ -58,23 +59,13 @@ pub async fn serve(socket: UdpSocket, network: Rc<Network>) {
 }
 
 async fn answer(query: &[u8], network: &Network) -> Option<Vec<u8>> {
-    let query = Packet::parse(query).ok()?;
-    let question = query.questions.first()?.clone();
-    let mut reply = Packet::new_reply(query.id());
-    reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
+    let query = Query::parse(query)?;
     // Other kinds of record get an empty answer and never leave the guest.
-    if question.qtype == QTYPE::TYPE(TYPE::A) {
-        match resolve(question.qname.to_string().to_ascii_lowercase(), network).await {
-            Ok(Some(address)) => {
-                let data = RData::A(address.into());
-                reply.answers.push(ResourceRecord::new(question.qname.clone(), CLASS::IN, TTL_SECONDS, data));
-            }
-            Ok(None) => *reply.rcode_mut() = RCODE::NameError,
-            Err(_) => *reply.rcode_mut() = RCODE::ServerFailure,
-        }
-    }
-    reply.questions.push(question);
-    reply.build_bytes_vec_compressed().ok()
+    let Some(name) = query.wanted_address() else { return query.reply(Answer::Empty) };
+    query.reply(match resolve(name, network).await {
+        Ok(address) => address.map_or(Answer::NoSuchName, Answer::Address),
+        Err(_) => Answer::Failure,
+    })
 }
 
 async fn resolve(name: String, network: &Network) -> io::Result<Option<Ipv4Addr>> {

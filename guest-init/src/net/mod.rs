@@ -1,12 +1,16 @@
 //! The network of a guest that has no network device.
 //!
 //! Every outside address is routed to loopback, for TCP only, and a BPF program hands those
-//! connections to one listener here. Each becomes a link stream to the gate. Nothing depends on
+//! connections to a listener here. Each becomes a link stream to the gate. Nothing depends on
 //! firewall rules, and traffic from nested network namespaces takes the same path.
 
 mod dns;
+mod inbound;
+mod query;
 mod routes;
 mod steer;
+
+pub use inbound::dial;
 
 use anyhow::{Context, Result};
 use coppice_link::{Link, Stream};
@@ -17,7 +21,7 @@ use coppice_proto::{
 use std::{
     cell::RefCell,
     fs, io,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     rc::Rc,
     time::Duration,
 };
@@ -33,21 +37,28 @@ const LISTENER_PORT: u16 = 1;
 const BUFFER: usize = 32 << 10;
 
 pub struct Network {
-    listener: TcpListener,
+    /// For IPv4, then for IPv6.
+    listeners: [TcpListener; 2],
     link: RefCell<Option<Link>>,
     names: RefCell<dns::Names>,
 }
 
+fn listen(socket: TcpSocket, address: IpAddr) -> Result<(TcpListener, steer::Steering)> {
+    // Replies leave from the outside address that the client dialled.
+    steer::allow_foreign_source(&socket)?;
+    socket.set_nodelay(true)?;
+    socket.bind((address, LISTENER_PORT).into())?;
+    let listener = socket.listen(4096)?;
+    let steering =
+        steer::Steering::attach(&listener, address.is_ipv6()).context("cannot attach the BPF program")?;
+    Ok((listener, steering))
+}
+
 impl Network {
     pub async fn start() -> Result<Rc<Network>> {
-        let socket = TcpSocket::new_v4()?;
-        // Replies leave from the outside address that the client dialled.
-        steer::allow_foreign_source(&socket)?;
-        socket.set_nodelay(true)?;
-        socket.bind((Ipv4Addr::LOCALHOST, LISTENER_PORT).into())?;
-        let listener = socket.listen(4096)?;
-        let steering = steer::Steering::attach(&listener).context("cannot attach the BPF program")?;
-        routes::install(steering).await.context("cannot set up routes")?;
+        let (four, steering_four) = listen(TcpSocket::new_v4()?, Ipv4Addr::LOCALHOST.into())?;
+        let (six, steering_six) = listen(TcpSocket::new_v6()?, Ipv6Addr::LOCALHOST.into())?;
+        routes::install([steering_four, steering_six]).await.context("cannot set up routes")?;
 
         fs::create_dir_all("/etc")?;
         let _ = fs::remove_file("/etc/resolv.conf");
@@ -56,17 +67,22 @@ impl Network {
             fs::write("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
         }
 
-        let network = Rc::new(Network { listener, link: RefCell::default(), names: RefCell::default() });
+        let network =
+            Rc::new(Network { listeners: [four, six], link: RefCell::default(), names: RefCell::default() });
         spawn_local(dns::serve(UdpSocket::bind((OWN_ADDRESS, 53)).await?, network.clone()));
-        spawn_local(network.clone().accept());
+        for family in 0..2 {
+            spawn_local(network.clone().accept(family));
+        }
         Ok(network)
     }
 
     /// Resets the connections still in the accept queue, or every clone would send what its parent
     /// had queued. Those already accepted end with the old session.
     pub fn switch_to(&self, link: Link) {
-        while let Ok(queued) = rustix::net::accept(&self.listener) {
-            let _ = rustix::net::sockopt::set_socket_linger(queued, Some(Duration::ZERO));
+        for listener in &self.listeners {
+            while let Ok(queued) = rustix::net::accept(listener) {
+                let _ = rustix::net::sockopt::set_socket_linger(queued, Some(Duration::ZERO));
+            }
         }
         self.link.replace(Some(link));
     }
@@ -75,9 +91,9 @@ impl Network {
         self.link.borrow().as_ref().ok_or(io::ErrorKind::NotConnected)?.open()
     }
 
-    async fn accept(self: Rc<Self>) {
+    async fn accept(self: Rc<Self>, family: usize) {
         loop {
-            let Ok((mut client, _)) = self.listener.accept().await else {
+            let Ok((mut client, _)) = self.listeners[family].accept().await else {
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
             };
@@ -92,11 +108,12 @@ impl Network {
     }
 
     async fn relay(&self, client: &mut TcpStream, mut stream: Stream) -> io::Result<()> {
-        let destination = match client.local_addr()? {
-            SocketAddr::V4(address) if !address.ip().is_loopback() => address,
-            _ => return Err(io::ErrorKind::ConnectionRefused.into()),
+        let destination = client.local_addr()?;
+        let host = match destination.ip() {
+            address if address.is_loopback() => return Err(io::ErrorKind::ConnectionRefused.into()),
+            IpAddr::V4(address) => self.names.borrow().host_at(address),
+            IpAddr::V6(address) => address.to_string(),
         };
-        let host = self.names.borrow().host_at(*destination.ip());
         let connect = Connect { host, port: destination.port().into() };
         framing::send(&mut stream, &Egress { kind: Some(egress::Kind::Connect(connect)) }).await?;
 

@@ -13,7 +13,7 @@ use rtnetlink::{
         rule::{RuleAction, RuleAttribute},
     },
 };
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use tokio::task::spawn_local;
 
 const LOOPBACK: u32 = 1;
@@ -22,13 +22,17 @@ const LOOPBACK: u32 = 1;
 const TABLE: u32 = 198;
 const RULE_PRIORITY: u32 = 40_000;
 
-pub async fn install(steering: Steering) -> Result<()> {
+/// `steering` is for IPv4, then for IPv6.
+pub async fn install(steering: [Steering; 2]) -> Result<()> {
     let (connection, netlink, mut events) =
-        rtnetlink::new_multicast_connection(&[MulticastGroup::Ipv4Ifaddr])?;
+        rtnetlink::new_multicast_connection(&[MulticastGroup::Ipv4Ifaddr, MulticastGroup::Ipv6Ifaddr])?;
     spawn_local(connection);
     netlink.link().set(LinkUnspec::new_with_index(LOOPBACK).up().build()).execute().await?;
     netlink.address().add(LOOPBACK, OWN_ADDRESS.into(), 32).execute().await?;
-    steering.set_local(OWN_ADDRESS, true)?;
+    let set_local =
+        move |address: IpAddr, local| steering[usize::from(address.is_ipv6())].set_local(address, local);
+    set_local(OWN_ADDRESS.into(), true)?;
+    set_local(Ipv6Addr::LOCALHOST.into(), true)?;
 
     let route =
         RouteMessageBuilder::<Ipv4Addr>::new().table_id(TABLE).kind(RouteType::Local).scope(RouteScope::Host);
@@ -36,6 +40,12 @@ pub async fn install(steering: Steering) -> Result<()> {
     // Other protocols find no route, and so fail at once.
     let mut rule =
         netlink.rule().add().v4().action(RuleAction::ToTable).table_id(TABLE).priority(RULE_PRIORITY);
+    rule.message_mut().attributes.push(RuleAttribute::IpProtocol(IpProtocol::Tcp));
+    rule.execute().await?;
+    let route = RouteMessageBuilder::<Ipv6Addr>::new().table_id(TABLE).kind(RouteType::Local);
+    netlink.route().add(route.output_interface(LOOPBACK).build()).execute().await?;
+    let mut rule =
+        netlink.rule().add().v6().action(RuleAction::ToTable).table_id(TABLE).priority(RULE_PRIORITY);
     rule.message_mut().attributes.push(RuleAttribute::IpProtocol(IpProtocol::Tcp));
     rule.execute().await?;
 
@@ -48,7 +58,7 @@ pub async fn install(steering: Steering) -> Result<()> {
                 NetlinkPayload::InnerMessage(RouteNetlinkMessage::DelAddress(message)) => (message, false),
                 _ => continue,
             };
-            if let Some(Err(error)) = address(&message).map(|address| steering.set_local(address, local)) {
+            if let Some(Err(error)) = address(&message).map(|address| set_local(address, local)) {
                 eprintln!("guest-init: cannot track a local address: {error}");
             }
         }
@@ -56,9 +66,11 @@ pub async fn install(steering: Steering) -> Result<()> {
     Ok(())
 }
 
-fn address(message: &AddressMessage) -> Option<Ipv4Addr> {
+fn address(message: &AddressMessage) -> Option<IpAddr> {
     message.attributes.iter().find_map(|attribute| match attribute {
-        AddressAttribute::Local(IpAddr::V4(address)) => Some(*address),
+        AddressAttribute::Local(address) | AddressAttribute::Address(address @ IpAddr::V6(_)) => {
+            Some(*address)
+        }
         _ => None,
     })
 }

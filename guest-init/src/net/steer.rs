@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io,
-    net::Ipv4Addr,
+    net::IpAddr,
     os::fd::{AsRawFd, FromRawFd, OwnedFd},
 };
 
@@ -27,12 +27,16 @@ pub struct Steering {
 }
 
 impl Steering {
-    pub fn attach(listener: &impl AsRawFd) -> io::Result<Steering> {
-        let local_addresses = create(MAP_CREATE, &[pair(MAP_TYPE_HASH, 4), pair(8, MAX_LOCAL_ADDRESSES)])?;
+    /// It steers one family of addresses, which is that of `listener`.
+    pub fn attach(listener: &impl AsRawFd, ipv6: bool) -> io::Result<Steering> {
+        let local_addresses = create(
+            MAP_CREATE,
+            &[pair(MAP_TYPE_HASH, if ipv6 { 16 } else { 4 }), pair(8, MAX_LOCAL_ADDRESSES)],
+        )?;
         let sockets = create(MAP_CREATE, &[pair(MAP_TYPE_SOCKMAP, 4), pair(8, 1)])?;
-        update(&sockets, [0; 4], listener.as_raw_fd() as u64)?;
+        update(&sockets, &[0; 4], listener.as_raw_fd() as u64)?;
 
-        let code = program(local_addresses.as_raw_fd(), sockets.as_raw_fd());
+        let code = program(local_addresses.as_raw_fd(), sockets.as_raw_fd(), ipv6);
         let mut load = [0; 9];
         load[0] = pair(PROG_TYPE_SK_LOOKUP, code.len() as u32);
         (load[1], load[2]) = (code.as_ptr() as u64, c"Apache-2.0".as_ptr() as u64);
@@ -46,10 +50,13 @@ impl Steering {
     }
 
     /// Connections to a local address are left to whoever listens there.
-    pub fn set_local(&self, address: Ipv4Addr, local: bool) -> io::Result<()> {
-        let key = address.octets();
+    pub fn set_local(&self, address: IpAddr, local: bool) -> io::Result<()> {
+        let key = match address {
+            IpAddr::V4(address) => address.octets().to_vec(),
+            IpAddr::V6(address) => address.octets().to_vec(),
+        };
         if local {
-            return update(&self.local_addresses, key, 1);
+            return update(&self.local_addresses, &key, 1);
         }
         bpf(MAP_DELETE, &[self.local_addresses.as_raw_fd() as u64, key.as_ptr() as u64]).map(drop)
     }
@@ -65,7 +72,7 @@ pub fn allow_foreign_source(socket: &impl AsRawFd) -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-fn program(local_addresses: i32, sockets: i32) -> Vec<u64> {
+fn program(local_addresses: i32, sockets: i32, ipv6: bool) -> Vec<u64> {
     const MOV: u8 = 0xbf;
     const MOV_IMMEDIATE: u8 = 0xb7;
     const ADD: u8 = 0x07;
@@ -83,29 +90,40 @@ fn program(local_addresses: i32, sockets: i32) -> Vec<u64> {
     const SK_ASSIGN: i32 = 124;
     const FRAME: u8 = 10;
 
-    // Each is (opcode, destination, source, offset, immediate). The key is the top word of the stack.
+    // Each is (opcode, destination, source, offset, immediate). The key is at the top of the stack.
     let look_up = |map| {
         [
             (LOAD_MAP, 1, 1, 0, map),
             (0, 0, 0, 0, 0),
             (MOV, 2, FRAME, 0, 0),
-            (ADD, 2, 0, 0, -4),
+            (ADD, 2, 0, 0, -16),
             (CALL, 0, 0, 0, MAP_LOOKUP),
         ]
     };
     let mut code: Vec<(u8, u8, u8, i16, i32)> = vec![
         (MOV, 6, 1, 0, 0),
         (LOAD_WORD, 2, 6, 8, 0), // family
-        (PASS_UNLESS, 2, 0, 0, libc::AF_INET),
+        (PASS_UNLESS, 2, 0, 0, if ipv6 { libc::AF_INET6 } else { libc::AF_INET }),
         (LOAD_WORD, 2, 6, 12, 0), // protocol
         (PASS_UNLESS, 2, 0, 0, libc::IPPROTO_TCP),
-        (LOAD_WORD, 2, 6, 40, 0), // destination address
-        (STORE_WORD, FRAME, 2, -4, 0),
-        (AND, 2, 0, 0, 0xff),
-        (PASS_IF, 2, 0, 0, 127),
     ];
+    // The destination address.
+    if ipv6 {
+        code.extend(
+            [0, 4, 8, 12]
+                .map(|at| [(LOAD_WORD, 2, 6, 44 + at, 0), (STORE_WORD, FRAME, 2, at - 16, 0)])
+                .as_flattened(),
+        );
+    } else {
+        code.extend([
+            (LOAD_WORD, 2, 6, 40, 0),
+            (STORE_WORD, FRAME, 2, -16, 0),
+            (AND, 2, 0, 0, 0xff),
+            (PASS_IF, 2, 0, 0, 127),
+        ]);
+    }
     code.extend(look_up(local_addresses));
-    code.extend([(PASS_UNLESS, 0, 0, 0, 0), (STORE_IMMEDIATE, FRAME, 0, -4, 0)]);
+    code.extend([(PASS_UNLESS, 0, 0, 0, 0), (STORE_IMMEDIATE, FRAME, 0, -16, 0)]);
     code.extend(look_up(sockets));
     code.extend([(PASS_IF, 0, 0, 0, 0), (MOV, 7, 0, 0, 0)]);
     code.extend([
@@ -133,7 +151,7 @@ fn pair(first: u32, second: u32) -> u64 {
     u64::from(first) | u64::from(second) << 32
 }
 
-fn update(map: &OwnedFd, key: [u8; 4], value: u64) -> io::Result<()> {
+fn update(map: &OwnedFd, key: &[u8], value: u64) -> io::Result<()> {
     bpf(MAP_UPDATE, &[map.as_raw_fd() as u64, key.as_ptr() as u64, &raw const value as u64, 0]).map(drop)
 }
 

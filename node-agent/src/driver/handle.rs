@@ -1,13 +1,13 @@
 //! How the rest of the node reaches a sandbox's driver.
 
-use crate::{Result, log::Log};
+use crate::{Result, grant::Keeper, log::Log};
 use coppice_link::Link;
 use coppice_proto::{
     Code, Id,
     node::{Captured, Deleted, SnapshotKey, Status},
 };
 use std::sync::{Arc, OnceLock};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 pub enum Request {
@@ -49,6 +49,9 @@ pub struct Handle {
     pub(super) published: watch::Receiver<(Status, Option<Link>)>,
     pub(super) deletion: Arc<Deletion>,
     pub log: Log,
+    pub keeper: Arc<Keeper>,
+    /// For connections into the guest.
+    pub dials: Arc<Semaphore>,
 }
 
 impl Handle {

@@ -8,7 +8,9 @@ use crate::{
     Result,
     attached::{Attached, Source},
     claim::Claim,
-    failed, guest, host,
+    failed,
+    grant::Keeper,
+    guest, host,
     lifecycle::{self, Action, Verdict},
     log::Log,
     machine::{FLUSH_WAIT, Keep, Machine, not_flushed, pager_died},
@@ -28,10 +30,12 @@ use std::{
     sync::Arc,
     time::{Duration, SystemTime},
 };
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 const QUEUE: usize = 256;
+/// Strangers can reach a public port, and must not use up the streams that commands need.
+pub const MAX_DIALS: usize = coppice_link::MAX_HOST_STREAMS / 2;
 /// How long a pause waits for the guest to flush its filesystems. RAM is saved either way.
 const SYNC_WAIT: Duration = Duration::from_secs(2);
 
@@ -43,7 +47,7 @@ pub struct Driver {
     gate: Arc<Gate>,
     log: Log,
     machine: Option<Machine>,
-    /// Sets the clock of a guest that has been stopped.
+    /// Gives the guest the time after it has been stopped, or a new authority.
     catching_up: Option<AbortOnDropHandle<Result<()>>>,
     publisher: watch::Sender<(Status, Option<Link>)>,
 }
@@ -52,11 +56,12 @@ impl Driver {
     /// `left` is the VM that an earlier agent left running, or failed to.
     pub fn spawn(runtime: &Arc<Runtime>, spec: Spec, status: Status, left: Option<Claim>) -> Result<Handle> {
         let folder = runtime.sandboxes.join(spec.id.parse::<Id>()?);
-        let (gate, log) = (runtime.gate_for(&spec)?, Log::in_folder(&folder));
+        let (keeper, log) = (Arc::new(Keeper::new(runtime, &spec, &folder)?), Log::in_folder(&folder));
         fs::create_dir_all(&folder).map_err(failed(Code::StoreFailed, folder.display()))?;
         let ((jobs, queue), (publisher, published)) =
             (mpsc::channel(QUEUE), watch::channel((status.clone(), None)));
-        let handle = Handle { jobs, published, deletion: Arc::default(), log: log.clone() };
+        let (gate, dials) = (keeper.gate.clone(), Semaphore::new(MAX_DIALS).into());
+        let handle = Handle { jobs, published, deletion: Arc::default(), log: log.clone(), keeper, dials };
         let driver = Driver {
             runtime: runtime.clone(),
             folder,
@@ -111,6 +116,7 @@ impl Driver {
     }
 
     async fn serve(&mut self, queue: &mut mpsc::Receiver<Job>) {
+        let mut authority = self.runtime.gate.authority.subscribe();
         loop {
             let ended = async {
                 match &mut self.machine {
@@ -123,6 +129,7 @@ impl Driver {
                 cause = ended => if let Some(machine) = self.machine.take() {
                     self.crashed(machine.diagnose(cause).await).await;
                 },
+                Ok(()) = authority.changed() => self.catch_up(),
                 Some((request, answer)) = queue.recv() => drop(answer.send(self.handle(request).await)),
             }
         }

@@ -85,7 +85,13 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
             "sandboxes" if route.starts_with("POST") => json!({ "snapshot": snapshot }),
             "diff" => json!({ "from": snapshot, "to": sandbox.id }),
             // These would make the other team something of its own, and collection shows nobody's data.
-            _ if ["PUT /secrets/{id}", "POST /volumes", "POST /store/gc"].contains(&&*route) => continue,
+            _ if ["PUT /secrets/{id}", "POST /volumes", "POST /store/gc", "POST /secrets/{id}/login"]
+                .contains(&&*route) =>
+            {
+                continue;
+            }
+            // All teams share the authority.
+            "authority" | "rotate" => continue,
             "store" | "verify" => {
                 let reply = server.send(&filled, &[("authorization", "Bearer theirs")], "").ok();
                 let public = fs::read_dir(server.data.join("store/public/snapshots")).unwrap().count();

@@ -1,65 +1,21 @@
-//! What leaves a sandbox, and what does not.
+//! What leaves a sandbox, and what does not. These cases run on both VMMs.
 
-use crate::{assert_same, numbers, sandbox, sha256, small};
-use coppice_store::{Key, Options, Store, objects::Directory};
-use coppice_tests::{RUNTIME, Sandbox, Server, TOKEN, Upstream, pattern, rounds, run, until};
+use crate::{assert_same, granted, numbers, sandbox};
+use aws_lc_rs::digest::{Context, SHA256};
+use coppice_tests::{EVENTS, STAGES, Server, TOKEN, Upstream, download_piece, event, rounds, until};
 use serde_json::{Value, json};
-use std::{fs, process::Command, sync::Arc, thread::scope};
+use std::{env, thread::scope};
 
 const CURL_RESET: i32 = 56;
 
-fn granted(allow: Value) -> Sandbox<'static> {
-    Server::shared().create(json!({ "grant": { "allow": allow } }))
-}
-
-fn set_secret(name: &str, host: &str, scheme: &str) {
-    let mut set = Server::shared().command(&["secret", "set", name, "--host", host, "--as", scheme]);
-    run(&mut set, format!("{}\r\n", *TOKEN).as_bytes()).ok();
-}
-
-/// Each as `VERDICT REASON WHAT`.
-fn decisions(sandbox: &Sandbox<'_>) -> Vec<String> {
-    let listed = sandbox.server.get(&format!("/audit?sandbox={}&page_size=1000", sandbox.id));
-    let describe = |it: &Value| {
-        ["verdict", "reason", "kind", "host", "method", "path", "secret", "outcome"]
-            .map(|field| it[field].as_str().map(String::from))
-    };
-    listed["decisions"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|it| describe(it).into_iter().flatten().collect::<Vec<_>>().join(" "))
-        .collect()
-}
-
-/// Whether each text is in the RAM, and in the disk, of a `small` sandbox.
-fn search_ram_and_disk(sandbox: &Sandbox<'_>, texts: [&str; 2]) -> [[bool; 2]; 2] {
-    let (id, cache) = (sandbox.snapshot(), tempfile::tempdir().unwrap());
-    let key = Key { scope: sandbox.server.team().parse().unwrap(), id: id.parse().unwrap() };
-    let options =
-        Options { cache_folder: cache.path().into(), cache_bytes: 0, encrypt: false, master_key: [0; 32] };
-    let store =
-        Store::open(Arc::new(Directory::open(sandbox.server.data.join("store")).unwrap()), options).unwrap();
-    let snapshot = &RUNTIME.block_on(store.snapshot(&key)).unwrap().contents;
-    [(&snapshot.ram, "memory_bytes"), (&snapshot.disk, "disk_bytes")].map(|(image, size)| {
-        let mut found = [false; 2];
-        for offset in (0..small()[size].as_u64().unwrap()).step_by(4 << 20) {
-            let bytes = RUNTIME.block_on(image.read_at(offset, (4 << 20) + 4096)).unwrap();
-            found = [0, 1]
-                .map(|index| found[index] || memchr::memmem::find(&bytes, texts[index].as_bytes()).is_some());
-        }
-        found
-    })
-}
-
 #[test]
-fn the_gate_adds_a_secret_that_the_guest_never_holds() {
-    set_secret("api", "api.test", "bearer");
-    let mut request = small();
-    request["grant"]["allow"] = json!([{ "host": "api.test", "methods": ["GET"], "paths": ["/private/**", "/echo"], "secret": "api" }]);
-    let sandbox = Server::shared().create(request);
+fn the_gate_adds_a_secret_and_masks_its_echo() {
+    Server::shared().set_secret("api --host api.test --as bearer", &TOKEN);
+    let sandbox = granted(
+        json!([{ "host": "api.test", "methods": ["GET"], "paths": ["/private/**", "/echo"], "secret": "api" }]),
+    );
     assert_eq!(
-        sandbox.sh("curl -sS -H 'Authorization: Bearer placeholder' 'https://api.test/private/a?key=1'"),
+        sandbox.sh(r#"curl -sS -H "Authorization: Bearer ${API_TOKEN?}" 'https://api.test/private/a?key=1'"#),
         "hello"
     );
     let echoed = sandbox.sh("curl -sSi https://api.test/echo");
@@ -84,39 +40,14 @@ fn the_gate_adds_a_secret_that_the_guest_never_holds() {
         (Upstream::shared().count("GET /private/a"), Upstream::shared().count("DELETE /private/a")),
         (1, 0)
     );
-    let seen = decisions(&sandbox);
+    let seen = sandbox.decisions();
     assert_eq!(
         seen[..2],
         ["allow granted resolve api.test", "allow granted http api.test GET /private/a api 200"]
     );
 
-    sandbox.sh("echo planted-$((6 * 7)) > canary; sync");
-    assert_eq!(search_ram_and_disk(&sandbox, ["planted-42", *TOKEN]), [[true, false], [true, false]]);
-    assert!(!sandbox.log().contains(*TOKEN));
-    let mut search = Command::new("grep");
-    search
-        .args(["-rlF", "--exclude-dir=node", "--exclude-dir=store", *TOKEN])
-        .arg(sandbox.server.folder.path());
-    let found = run(&mut search, b"");
-    assert_eq!((found.code, &found.stdout[..]), (1, &b""[..]));
     sandbox.server.cli(&["secret", "rm", "api"]).ok();
     assert!(sandbox.sh("curl -sS https://api.test/private/a").contains("secret_unavailable"));
-}
-
-#[test]
-fn git_clones_from_a_server_that_demands_a_token() {
-    let repository = tempfile::tempdir().unwrap();
-    fs::write(repository.path().join("data"), pattern(300_000)).unwrap();
-    let commit = "git init -q && git add data && git -c user.name=t -c user.email=t@test commit -qm first";
-    run(Command::new("sh").args(["-c", commit]).current_dir(&repository), b"").ok();
-    Upstream::shared().serve_repository(&repository.path().join(".git"));
-    set_secret("git", "git.test", "basic:git");
-
-    let sandbox = granted(json!([{ "host": "git.test", "secret": "git" }]));
-    assert_eq!(
-        sandbox.sh("git clone -q https://git.test/repo.git; sha256sum < repo/data")[..64],
-        sha256(&pattern(300_000))
-    );
 }
 
 #[test]
@@ -124,19 +55,14 @@ fn with_no_grant_nothing_leaves() {
     let sandbox = sandbox();
     assert_eq!(sandbox.sh("curl -s https://api.test/ungranted || echo $?"), "6");
     assert_eq!(sandbox.sh("ls /sys/class/net"), "lo");
-    assert_eq!(decisions(&sandbox), ["deny host_not_granted resolve api.test"]);
+    assert_eq!(sandbox.decisions(), ["deny host_not_granted resolve api.test"]);
     assert_eq!(Upstream::shared().count("GET /ungranted"), 0);
 }
 
 #[test]
 fn a_granted_host_is_reached_untouched_and_only_as_granted() {
     let sandbox = granted(json!([{ "host": "api.test" }]));
-    let put = sandbox.server.send(
-        &sandbox.route("PUT /files?path=upstream.pem"),
-        &[],
-        Upstream::shared().authority().to_owned(),
-    );
-    put.ok();
+    sandbox.put("upstream.pem", Upstream::shared().authority());
     // Only the upstream's own certificate is trusted here, so the gate cannot have opened this.
     assert_eq!(
         sandbox.sh("curl -sS --cacert upstream.pem --capath /none https://api.test/ http://api.test/"),
@@ -152,7 +78,7 @@ fn a_granted_host_is_reached_untouched_and_only_as_granted() {
     );
     assert!(sandbox.sh("(echo > /dev/udp/api.test/123) 2>&1 || true").contains("unreachable"));
 
-    let seen = decisions(&sandbox);
+    let seen = sandbox.decisions();
     for expected in [
         "allow granted connect api.test connected",
         "allow granted http api.test GET / 200",
@@ -175,7 +101,7 @@ fn a_nested_network_namespace_reaches_the_gate_and_its_own_bridge() {
         ip netns exec c curl -s http://172.17.0.1:9/ || echo $?";
     assert_eq!(sandbox.sh_as("root", container), "hello\n6\n7");
     assert_eq!(
-        decisions(&sandbox),
+        sandbox.decisions(),
         [
             "allow granted resolve api.test",
             "allow granted http api.test GET /nested 200",
@@ -185,30 +111,45 @@ fn a_nested_network_namespace_reaches_the_gate_and_its_own_bridge() {
 }
 
 #[test]
-fn a_download_and_a_command_are_not_disturbed_by_snapshots_or_forks() {
-    let sandbox = granted(json!([{ "host": "api.test", "methods": ["GET"] }]));
-    let download = sandbox.start("user", "set -o pipefail; curl -sS https://api.test/download/1 | sha256sum");
+fn a_download_an_event_stream_and_a_command_are_not_disturbed_by_snapshots_or_forks() {
+    let mebibytes = env::var("COPPICE_TEST_DOWNLOAD_MIB").map_or(4, |size| size.parse().unwrap());
+    let (sandbox, upstream) =
+        (granted(json!([{ "host": "api.test", "methods": ["GET"] }])), Upstream::shared());
+    let paths = [format!("/download/{mebibytes}"), "/events/snapshots".into()];
+    let download =
+        sandbox.start("user", &format!("set -o pipefail; curl -sS https://api.test{} | sha256sum", paths[0]));
+    let mut events = sandbox
+        .output(&sandbox.start("user", &format!("curl -sSN --http1.1 https://api.test{}", paths[1])), 0);
     let counter = sandbox.start("user", "read -r _; seq 1000000");
     let mut counting = sandbox.output(&counter, 0);
     sandbox.write_stdin(&counter, "", "go\n").ok();
-    until("the download to start", || Upstream::shared().count("GET /download/1") == 1);
-    for _ in 0..3 {
-        counting.nth(5).unwrap();
+    until("the download to start", || upstream.count(&format!("GET {}", paths[0])) == 1);
+
+    let release = || paths.iter().for_each(|path| upstream.release(path));
+    for stage in 1..STAGES - 1 {
+        // The server has sent nothing more, so the gate cannot be waiting to fill a buffer.
+        events.wait_for(&format!("id: {}\n", stage * EVENTS / STAGES - 1));
+        counting.nth(3).unwrap();
+        release();
         sandbox.snapshot();
     }
     let fork = sandbox.fork(1).remove(0);
-    Upstream::shared().release("/download/1");
-    sandbox.snapshot();
+    release();
 
-    let mut events = sandbox.output(&download, 0);
-    assert_eq!(events.finish()["exit"]["exit_code"], 0);
-    assert_eq!(events.text()[..64], sha256(&pattern(4 << 20)));
-    let last = counting.finish();
-    assert_eq!(last["exit"]["exit_code"], 0, "{last}\n{}", sandbox.log());
-    assert_same(&counting.text(), &numbers(1_000_000));
+    let (mut hashed, mut hash) = (sandbox.output(&download, 0), Context::new(&SHA256));
+    (0..16 * mebibytes).for_each(|index| hash.update(&download_piece(index)));
+    for (output, expected) in [
+        (&mut hashed, format!("{}  -\n", hex::encode(hash.finish()))),
+        (&mut events, String::from_utf8((0..EVENTS).flat_map(event).collect()).unwrap()),
+        (&mut counting, numbers(1_000_000)),
+    ] {
+        let last = output.finish();
+        assert_eq!(last["exit"]["exit_code"], 0, "{last}\n{}", sandbox.log());
+        assert_same(&output.text(), &expected);
+    }
     // The connection stayed with the parent, and the fork's copy was told so.
     assert_eq!(fork.output(&download, 0).finish()["exit"]["exit_code"], CURL_RESET);
-    assert_eq!(Upstream::shared().count("GET /download/1"), 1);
+    assert_eq!(upstream.count(&format!("GET {}", paths[0])), 1);
 }
 
 /// Keeps one connection, and makes another when that fails, as a pooling client does.

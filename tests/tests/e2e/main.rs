@@ -7,19 +7,37 @@ mod diff;
 mod exec;
 mod files;
 mod gate;
+mod grants;
+mod ingress;
 mod kills;
 mod leaks;
 mod lifecycle;
+mod protocols;
 mod restart;
 mod s3;
+mod secrets;
 mod store;
+mod tools;
 mod volumes;
 
-use coppice_tests::{Sandbox, Server};
+use coppice_tests::{Sandbox, Server, sha256};
 use serde_json::{Value, json};
 
 fn sandbox() -> Sandbox<'static> {
     Server::shared().create(json!({}))
+}
+
+fn granted(allow: Value) -> Sandbox<'static> {
+    Server::shared().create(json!({ "grant": { "allow": allow } }))
+}
+
+/// The reason code that the gate gives `curl ARGUMENTS`, or else the body of the reply.
+fn ask(sandbox: &Sandbox<'_>, arguments: &str) -> String {
+    let reply = sandbox.sh(&format!("curl -s {arguments} || echo exit $?"));
+    serde_json::from_str::<Value>(&reply)
+        .ok()
+        .and_then(|it| Some(it["error"]["code"].as_str()?.into()))
+        .unwrap_or(reply)
 }
 
 /// The smallest shape, for tests that fill its memory or disk.
@@ -60,10 +78,6 @@ fn ids_of_snapshots(server: &Server) -> Vec<String> {
         .iter()
         .map(|it| it["id"].as_str().unwrap().into())
         .collect()
-}
-
-fn sha256(bytes: &[u8]) -> String {
-    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes))
 }
 
 /// What `seq 1 LAST` prints.

@@ -211,3 +211,26 @@ fn a_sandbox_with_a_damaged_snapshot_says_so_and_can_be_deleted() {
     sandbox.call("DELETE", json!({})).ok();
     assert_eq!(server.get("/sandboxes")["sandboxes"], json!([]));
 }
+
+#[test]
+fn output_is_whole_when_the_node_is_too_slow_to_read_the_link() {
+    let server = started();
+    let sandbox = server.create(json!({}));
+    sandbox.sh("seq 300000 > numbers");
+    let request = json!({ "argv": ["cat", "numbers", "numbers"] });
+    std::thread::scope(|scope| {
+        let readers = [(); 3].map(|()| scope.spawn(|| sandbox.exec(request.clone()).ok()));
+        while !readers.iter().all(|reader| reader.is_finished()) {
+            for step in [Signal::STOP, Signal::CONT] {
+                signal(server.pid(), step);
+                std::thread::sleep(Duration::from_millis(200));
+            }
+        }
+        for reader in readers {
+            crate::assert_same(
+                reader.join().unwrap()["stdout"].as_str().unwrap(),
+                &numbers(300_000).repeat(2),
+            );
+        }
+    });
+}

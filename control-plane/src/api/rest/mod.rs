@@ -3,12 +3,14 @@
 mod routes;
 mod wire;
 
+pub use wire::Failure;
+
 use crate::Service;
 use axum::{Router, extract::State, http::Method, response::IntoResponse, routing::get};
 use coppice_proto::{Code, api::*};
 use routes::Routes;
 use std::sync::Arc;
-use wire::{Call, Events, Failure, Json, NoInput, Query, Raw, StdinQuery};
+use wire::{Call, Events, Json, NoInput, Query, Raw, StdinQuery};
 
 pub fn router(service: Arc<Service>) -> Router {
     let mut routes = Routes::default();
@@ -185,6 +187,25 @@ fn files(routes: &mut Routes) {
 }
 
 fn gate(routes: &mut Routes) {
+    routes.at(Method::GET, "/sandboxes/{id}/grant", "GetGrant", |call, NoInput| {
+        call.caller.get_grant(SandboxRef { sandbox: call.id })
+    });
+    routes.at(Method::PUT, "/sandboxes/{id}/grant", "SetGrant", |call, Json(request)| {
+        call.caller.set_grant(SetGrantRequest { sandbox: call.id, ..request })
+    });
+    routes.at(Method::POST, "/sandboxes/{id}/expose", "Expose", |call, Json(request)| {
+        call.caller.expose(ExposeRequest { sandbox: call.id, ..request })
+    });
+    routes.at(Method::GET, "/authority", "GetAuthority", |call, NoInput| call.caller.get_authority(Empty {}));
+    routes.at(Method::POST, "/authority/rotate", "RotateAuthority", |call, Json(request)| {
+        call.caller.rotate_authority(request)
+    });
+    routes.at(Method::POST, "/secrets/{id}/login", "BeginLogin", |call, Json(request)| {
+        call.caller.begin_login(BeginLoginRequest { name: call.id, ..request })
+    });
+    routes.at(Method::POST, "/secrets/{id}/login/finish", "FinishLogin", |call, Json(request)| {
+        call.caller.finish_login(FinishLoginRequest { name: call.id, ..request })
+    });
     routes.at(Method::PUT, "/secrets/{id}", "SetSecret", |call, Json(request)| {
         call.caller.set_secret(SetSecretRequest { name: call.id, ..request })
     });

@@ -1,10 +1,14 @@
 //! The command line.
 
+mod gate;
+
+pub use gate::{AuditCommand, CaCommand, GrantCommand, LoginOptions, SecretCommand};
+
 use crate::units;
 use clap::{Args, Parser, Subcommand};
 use coppice_policy::Rule;
 use coppice_proto::api::Mount;
-use std::{path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 /// A self-hosted sandbox cloud for AI agents: microVMs that fork and rewind, behind a gate.
 #[derive(Parser)]
@@ -101,6 +105,29 @@ pub enum Command {
         #[arg(required = true, value_name = "SANDBOX")]
         sandboxes: Vec<String>,
     },
+    /// Pass TCP connections from this machine to a sandbox's port, until Ctrl-C
+    Forward {
+        sandbox: String,
+        /// LOCAL is on 127.0.0.1 unless an address comes before it, and 0 takes a free port
+        #[arg(required = true, value_name = "[ADDRESS:]LOCAL:PORT", value_parser = units::forwarding)]
+        ports: Vec<(SocketAddr, u16)>,
+    },
+    /// Print the URL of a sandbox's HTTP port. That of a private port carries a token
+    Expose {
+        sandbox: String,
+        port: u16,
+        /// Let anyone who can reach the server reach this port
+        #[arg(long, conflicts_with_all = ["private", "ttl"])]
+        public: bool,
+        /// Make a public port private again
+        #[arg(long)]
+        private: bool,
+        /// How long the token lasts [default: 1d]
+        #[arg(long, value_name = "TIME", value_parser = units::duration)]
+        ttl: Option<Duration>,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Take a snapshot of RAM and disk, and print its id
     Snapshot {
         sandbox: String,
@@ -167,6 +194,12 @@ pub enum Command {
     /// Measure, collect or verify the stored data
     #[command(subcommand)]
     Store(StoreCommand),
+    /// Show or change what a sandbox may reach
+    #[command(subcommand)]
+    Grant(GrantCommand),
+    /// Show or rotate the authority that signs the gate's certificates
+    #[command(subcommand)]
+    Ca(CaCommand),
     /// Keep credentials for the gate to add to requests
     #[command(subcommand)]
     Secret(SecretCommand),
@@ -242,38 +275,6 @@ pub enum StoreCommand {
     Gc(Format),
     /// Read everything back and check it. Exits with 1 if anything is damaged
     Verify(Format),
-}
-
-#[derive(Subcommand)]
-pub enum SecretCommand {
-    /// Store or replace a secret, reading its value from stdin
-    Set {
-        name: String,
-        /// A host that it may be sent to
-        #[arg(long = "host", required = true, num_args = 1.., value_name = "HOST")]
-        hosts: Vec<String>,
-        /// bearer, basic:USER or header:NAME
-        #[arg(long = "as", value_name = "SCHEME")]
-        scheme: String,
-    },
-    /// List secrets, without their values
-    Ls(Format),
-    /// Remove secrets
-    Rm {
-        #[arg(required = true, value_name = "NAME")]
-        names: Vec<String>,
-    },
-}
-
-#[derive(Subcommand)]
-pub enum AuditCommand {
-    /// List decisions, oldest first
-    Ls {
-        #[arg(long)]
-        sandbox: Option<String>,
-        #[command(flatten)]
-        format: Format,
-    },
 }
 
 #[derive(Args, Clone, Copy)]

@@ -1,0 +1,196 @@
+//! The ingress face: HTTP to a sandbox's port, by host name or by header. It takes out only what is
+//! Coppice's own, so `Authorization` and the rest are the application's.
+
+use super::rest::Failure;
+use crate::{
+    Result, Service,
+    service::{TOKEN_NAME, Visitor},
+};
+use axum::{
+    Router,
+    body::Body,
+    extract::Request,
+    response::{IntoResponse, Response},
+};
+use coppice_gate::wire;
+use coppice_proto::{Code, Fault};
+use futures_util::{StreamExt, TryStreamExt};
+use hyper::{
+    HeaderMap, Method, StatusCode, Uri, Version,
+    client::conn::{http1, http2},
+    header::{self, HeaderValue},
+    http::uri::Authority,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use std::{future::ready, io, sync::Arc};
+use tokio_util::io::{ReaderStream, StreamReader};
+use tower::ServiceExt;
+
+const SANDBOX: &str = "coppice-sandbox";
+const PORT: &str = "coppice-port";
+const KEY: &str = "coppice-key";
+const BUFFER: usize = 64 << 10;
+
+/// Hands `api` the requests that are for no sandbox.
+pub fn before(api: Router, service: Arc<Service>) -> Router {
+    Router::new().fallback(move |request| dispatch(api, service, request))
+}
+
+async fn dispatch(api: Router, service: Arc<Service>, request: Request) -> Response {
+    let named = authority(&request).and_then(|it| service.ingress_at(it.host()));
+    let has_header = [SANDBOX, PORT].iter().any(|name| request.headers().contains_key(*name));
+    let answer = match named {
+        Some((sandbox, port)) => by_name(&service, &sandbox, port, request).await,
+        None if has_header => by_header(&service, request).await,
+        None => return api.oneshot(request).await.into_response(),
+    };
+    answer.unwrap_or_else(refused)
+}
+
+fn authority(request: &Request) -> Option<Authority> {
+    request
+        .uri()
+        .authority()
+        .cloned()
+        .or_else(|| request.headers().get(header::HOST)?.as_bytes().try_into().ok())
+}
+
+fn take(headers: &mut HeaderMap, name: &str) -> Option<String> {
+    Some(headers.remove(name)?.to_str().ok()?.into())
+}
+
+/// Here the reply comes from the API's own origin, so no browser may get it, nor any cache reuse it.
+async fn by_header(service: &Arc<Service>, mut request: Request) -> Result<Response> {
+    if ["sec-fetch-dest", "sec-fetch-site", "origin"].iter().any(|name| request.headers().contains_key(*name))
+    {
+        return Err(Code::PermissionDenied
+            .because("a browser reaches a sandbox only by the URL that `coppice expose` prints"));
+    }
+    let [sandbox, port, key] = [SANDBOX, PORT, KEY].map(|name| take(request.headers_mut(), name));
+    let (sandbox, port) = sandbox.zip(port.and_then(|port| port.parse().ok())).ok_or_else(|| {
+        Code::InvalidArgument.because("send both `Coppice-Sandbox: ID` and `Coppice-Port: NUMBER`")
+    })?;
+    let mut response = relay(service.admit(&sandbox, port, key.as_deref()).await?, request).await?;
+    response
+        .headers_mut()
+        .append(header::VARY, HeaderValue::from_static("Coppice-Sandbox, Coppice-Port, Coppice-Key"));
+    Ok(response)
+}
+
+async fn by_name(service: &Arc<Service>, sandbox: &str, port: u32, mut request: Request) -> Result<Response> {
+    let (in_query, in_cookie) =
+        (take_from_query(request.uri_mut()), take_from_cookies(request.headers_mut()));
+    // Browsers count all sandboxes as one site, and would send this one's cookie on another's behalf.
+    let own = authority(&request);
+    let is_own = |origin: &HeaderValue| {
+        Uri::try_from(origin.as_bytes()).is_ok_and(|it| it.authority() == own.as_ref())
+    };
+    let in_cookie = in_cookie.filter(|_| request.headers().get(header::ORIGIN).is_none_or(is_own));
+    // A key in a URL would end up in logs and histories, so only a token counts there.
+    let in_query = in_query.filter(|token| token.contains('.') && !token.contains([';', ',']));
+    let credential =
+        take(request.headers_mut(), KEY).or(in_query.clone()).or(in_cookie.filter(|it| it.contains('.')));
+    let visitor = service.admit(sandbox, port, credential.as_deref()).await?;
+
+    let wants_page = request.method() == Method::GET
+        && request
+            .headers()
+            .get(header::ACCEPT)
+            .is_some_and(|accept| accept.as_bytes().starts_with(b"text/html"));
+    match in_query.filter(|_| wants_page) {
+        // The token leaves the address bar, where the page's scripts could read it.
+        Some(token) => {
+            let path =
+                request.uri().path_and_query().map_or("/", |it| it.as_str()).trim_start_matches(['/', '\\']);
+            let cookie = format!("{TOKEN_NAME}={token}; Path=/; HttpOnly; SameSite=Lax");
+            Ok((
+                StatusCode::SEE_OTHER,
+                [(header::LOCATION, format!("/{path}")), (header::SET_COOKIE, cookie)],
+            )
+                .into_response())
+        }
+        None => relay(visitor, request).await,
+    }
+}
+
+/// Splits the token from a list of `NAME=VALUE`.
+fn split_token(list: &str, separator: &str) -> Option<(String, String)> {
+    let value_of =
+        |pair: &str| Some(pair.trim_start().strip_prefix(TOKEN_NAME)?.strip_prefix('=')?.to_owned());
+    let token = list.split(separator).find_map(value_of)?;
+    let rest: Vec<_> = list.split(separator).filter(|pair| value_of(pair).is_none()).collect();
+    Some((token, rest.join(separator).trim_start().into()))
+}
+
+fn take_from_query(uri: &mut Uri) -> Option<String> {
+    let (token, rest) = split_token(uri.query()?, "&")?;
+    let mut parts = uri.clone().into_parts();
+    parts.path_and_query =
+        format!("{}{}{rest}", uri.path(), if rest.is_empty() { "" } else { "?" }).parse().ok();
+    *uri = Uri::from_parts(parts).ok()?;
+    Some(token)
+}
+
+fn take_from_cookies(headers: &mut HeaderMap) -> Option<String> {
+    let cookies: Vec<_> =
+        headers.get_all(header::COOKIE).iter().map(|it| String::from_utf8_lossy(it.as_bytes())).collect();
+    let (token, rest) = split_token(&cookies.join("; "), ";")?;
+    headers.remove(header::COOKIE);
+    headers.extend(
+        HeaderValue::try_from(rest).ok().filter(|rest| !rest.is_empty()).map(|rest| (header::COOKIE, rest)),
+    );
+    Some(token)
+}
+
+/// Each request has a connection of its own: HTTP/2 for gRPC, and HTTP/1.1 for the rest.
+async fn relay(visitor: Visitor, mut request: Request) -> Result<Response> {
+    let (input, writer) = tokio::io::duplex(BUFFER);
+    let input = ReaderStream::with_capacity(input, BUFFER).map_err(|error| Code::Internal.because(error));
+    let output = visitor.connect(input.boxed()).await?.try_take_while(|piece| ready(Ok(!piece.is_empty())));
+    let guest = TokioIo::new(tokio::io::join(StreamReader::new(output.map_err(io::Error::other)), writer));
+
+    let is_grpc = request.version() == Version::HTTP_2
+        && request
+            .headers()
+            .get(header::CONTENT_TYPE)
+            .is_some_and(|it| it == "application/grpc" || it.as_bytes().starts_with(b"application/grpc+"));
+    let client = wire::offered_upgrade(&request).is_some().then(|| hyper::upgrade::on(&mut request));
+    wire::as_http1(&mut request);
+    wire::end_hop(request.headers_mut(), client.is_some());
+    let mut response = if is_grpc {
+        wire::as_http2(&mut request, false).map_err(|error| Code::InvalidArgument.because(error))?;
+        let (mut sender, connection) =
+            http2::handshake(TokioExecutor::new(), guest).await.map_err(no_answer)?;
+        tokio::spawn(connection);
+        sender.send_request(request).await.map_err(no_answer)?
+    } else {
+        let (mut sender, connection) =
+            http1::Builder::new().max_buf_size(2 * BUFFER).handshake(guest).await.map_err(no_answer)?;
+        tokio::spawn(connection.with_upgrades());
+        sender.send_request(request).await.map_err(no_answer)?
+    };
+    if wire::pass_back(&mut response) {
+        let (client, guest) = (
+            client.ok_or_else(|| no_answer("it switched protocols unasked"))?,
+            hyper::upgrade::on(&mut response),
+        );
+        tokio::spawn(async move {
+            let (client, guest) = tokio::try_join!(client, guest).map_err(io::Error::other)?;
+            tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await
+        });
+    }
+    Ok(response.map(Body::new))
+}
+
+fn no_answer(error: impl std::fmt::Display) -> Fault {
+    Code::GuestError.because(format!("the sandbox's port did not answer in HTTP: {error}"))
+}
+
+/// To an HTTP client, a server that is not there is a bad gateway.
+fn refused(fault: Fault) -> Response {
+    let mut response = Failure(fault).into_response();
+    if response.status() == StatusCode::CONFLICT {
+        *response.status_mut() = StatusCode::BAD_GATEWAY;
+    }
+    response
+}

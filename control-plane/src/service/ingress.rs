@@ -1,0 +1,112 @@
+//! Connections into a sandbox's ports, and who may make them.
+
+use super::{
+    Caller, Service, check,
+    guest::{ByteStream, Target, unexpected},
+};
+use crate::{Result, SECOND, now};
+use coppice_proto::{
+    Code, api,
+    guest::{reply::Kind, request::Call},
+};
+use futures_util::{StreamExt, TryStreamExt};
+use std::sync::Arc;
+
+/// Of the query parameter and the cookie that carry a port's token.
+pub const TOKEN_NAME: &str = "coppice_token";
+const DEFAULT_TOKEN_SECONDS: u64 = 86_400;
+
+/// Someone who may reach one port.
+pub struct Visitor {
+    service: Arc<Service>,
+    sandbox: String,
+    port: u16,
+}
+
+fn check_port(port: u32) -> Result<u16> {
+    Ok(check::within("the port", port, 1..=65_535)? as u16)
+}
+
+/// What a token's signature covers.
+fn token_text(sandbox: &str, port: u16, until: &str) -> String {
+    format!("ingress {sandbox} {port} {until}")
+}
+
+impl Caller {
+    pub async fn expose(self, request: api::ExposeRequest) -> Result<api::Exposure> {
+        let (row, service) = (self.sandbox(&request.sandbox).await?, &self.service);
+        let (port, ttl) =
+            (check_port(request.port)?, check::ttl(request.ttl_seconds.unwrap_or(DEFAULT_TOKEN_SECONDS))?);
+        if let Some(public) = request.public {
+            service.catalog.set_public(&row.spec.id, port, public).await?;
+        }
+        let public = request.public.unwrap_or(row.public_ports().contains(&request.port));
+        let until = ((now() + ttl) / SECOND + 1).to_string();
+        let token = (!public)
+            .then(|| format!("{until}.{}", service.vault.sign(&token_text(&row.spec.id, port, &until))));
+        let query = token.as_ref().map(|token| format!("?{TOKEN_NAME}={token}")).unwrap_or_default();
+        Ok(api::Exposure {
+            url: format!("http://{port}-{}.{}/{query}", row.spec.id, service.domain),
+            public,
+            token,
+        })
+    }
+
+    /// An empty piece of the answer ends the sandbox's side.
+    pub async fn forward(self, sandbox: &str, port: u32, input: ByteStream) -> Result<ByteStream> {
+        let sandbox = self.started_sandbox(sandbox).await?.spec.id;
+        Visitor { service: self.service, sandbox, port: check_port(port)? }.connect(input).await
+    }
+}
+
+impl Service {
+    /// The sandbox and port in `PORT-ID.DOMAIN`.
+    pub(crate) fn ingress_at(&self, host: &str) -> Option<(String, u32)> {
+        let host = host.trim_end_matches('.').to_ascii_lowercase();
+        let (label, domain) = host.split_once('.')?;
+        let (port, sandbox) =
+            label.split_once('-').filter(|_| Some(domain) == self.domain.split(':').next())?;
+        Some((sandbox.into(), port.parse().ok()?)).filter(|_| check::is_id(sandbox))
+    }
+
+    /// `credential` is an API key, or a token for that port. Without the right one, a private port
+    /// looks like that of no sandbox.
+    pub(crate) async fn admit(
+        self: &Arc<Self>,
+        sandbox: &str,
+        port: u32,
+        credential: Option<&str>,
+    ) -> Result<Visitor> {
+        let (port, token) = (check_port(port)?, credential.and_then(|it| it.split_once('.')));
+        if let (Some(key), None) = (credential, token) {
+            let caller = self.authenticate(Some(format!("Bearer {key}").as_bytes()), None).await?;
+            return Ok(Visitor {
+                service: self.clone(),
+                sandbox: caller.started_sandbox(sandbox).await?.spec.id,
+                port,
+            });
+        }
+        let has_token = token.is_some_and(|(until, signature)| {
+            until.parse().is_ok_and(|until: i64| now() / SECOND < until)
+                && self.vault.has_signed(&token_text(sandbox, port, until), signature)
+        });
+        let row = if check::is_id(sandbox) { self.catalog.sandbox_of_any_team(sandbox).await? } else { None };
+        match row {
+            Some(row) if has_token || row.public_ports().contains(&port.into()) => Ok(Visitor { service: self.clone(), sandbox: row.spec.id, port }),
+            None if has_token => Err(Code::SandboxNotFound.because(format!("sandbox {sandbox} is gone"))),
+            _ => Err(Code::Unauthenticated.because("this port is private; open the URL that `coppice expose` prints, or send a key as `Coppice-Key: KEY`")),
+        }
+    }
+}
+
+impl Visitor {
+    /// Returns once the sandbox has accepted. An empty piece of the answer ends its side.
+    pub(crate) async fn connect(self, input: ByteStream) -> Result<ByteStream> {
+        let target = Target { sandbox: self.sandbox, generation: None };
+        let replies = self.service.call(target, Call::Dial(self.port.into()), Some(input)).await?;
+        let mut output =
+            replies.map(|reply| if let Kind::Data(data) = reply? { Ok(data) } else { Err(unexpected()) });
+        output.try_next().await?.ok_or_else(unexpected)?;
+        Ok(output.boxed())
+    }
+}

@@ -1,0 +1,67 @@
+//! Envelope encryption: each value has a key of its own, and the master key seals only that.
+
+use crate::Result;
+use aws_lc_rs::{
+    aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey},
+    hmac, rand,
+};
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use coppice_proto::Code;
+use serde::{Serialize, de::DeserializeOwned};
+
+const FORMAT: &str = "v1";
+
+pub struct Vault {
+    wrapping: [u8; 32],
+    signing: hmac::Key,
+}
+
+/// Base64 of the nonce, the AES-256-GCM ciphertext and its tag.
+fn encrypt(key: &[u8], context: &str, mut bytes: Vec<u8>) -> Option<String> {
+    let nonce = RandomizedNonceKey::new(&AES_256_GCM, key)
+        .ok()?
+        .seal_in_place_append_tag(Aad::from(context), &mut bytes)
+        .ok()?;
+    Some(BASE64_URL_SAFE_NO_PAD.encode([&nonce.as_ref()[..], &bytes].concat()))
+}
+
+fn decrypt(key: &[u8], context: &str, text: &str) -> Option<Vec<u8>> {
+    let mut sealed = BASE64_URL_SAFE_NO_PAD.decode(text).ok()?;
+    let (nonce, bytes) = sealed.split_first_chunk_mut::<NONCE_LEN>()?;
+    let key = RandomizedNonceKey::new(&AES_256_GCM, key).ok()?;
+    Some(key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(context), bytes).ok()?.to_vec())
+}
+
+impl Vault {
+    pub fn new(master_key: &[u8; 32]) -> Vault {
+        let derive =
+            |purpose: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, master_key), purpose.as_bytes());
+        let mut wrapping = [0; 32];
+        wrapping.copy_from_slice(derive("coppice envelopes").as_ref());
+        Vault { wrapping, signing: hmac::Key::new(hmac::HMAC_SHA256, derive("coppice tokens").as_ref()) }
+    }
+
+    /// It opens only with the same `context`, so editing the database cannot put it to another use.
+    pub fn seal(&self, context: &str, value: &impl Serialize) -> Result<String> {
+        let seal = || {
+            let mut key = [0; 32];
+            rand::fill(&mut key).ok()?;
+            let wrapped = encrypt(&self.wrapping, context, key.into())?;
+            Some(format!("{FORMAT}.{wrapped}.{}", encrypt(&key, context, serde_json::to_vec(value).ok()?)?))
+        };
+        seal().ok_or_else(|| Code::Internal.because("cannot encrypt"))
+    }
+
+    pub fn open<T: DeserializeOwned>(&self, context: &str, sealed: &str) -> Option<T> {
+        let (wrapped, value) = sealed.strip_prefix(FORMAT)?.strip_prefix('.')?.split_once('.')?;
+        serde_json::from_slice(&decrypt(&decrypt(&self.wrapping, context, wrapped)?, context, value)?).ok()
+    }
+
+    pub fn sign(&self, text: &str) -> String {
+        hex::encode(hmac::sign(&self.signing, text.as_bytes()))
+    }
+
+    pub fn has_signed(&self, text: &str, signature: &str) -> bool {
+        hex::decode(signature).is_ok_and(|tag| hmac::verify(&self.signing, text.as_bytes(), &tag).is_ok())
+    }
+}

@@ -1,0 +1,86 @@
+//! Looking names up. The guest's word for where one leads is never taken.
+
+use crate::{
+    Gate,
+    audit::{Action, Kind},
+    record::Refusal,
+};
+use coppice_policy::{Denial, Effect, Host};
+use lru::LruCache;
+use parking_lot::Mutex;
+use std::{
+    net::IpAddr,
+    num::NonZeroUsize,
+    time::{Duration, SystemTime},
+};
+use tokio::{sync::Semaphore, time::Instant};
+
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const LIFETIME: Duration = Duration::from_secs(30);
+/// Each holds a thread of the pool that the whole node shares.
+const AT_ONCE: usize = 4;
+const WAITING: usize = 256;
+
+/// `None` where a proxy resolves the name.
+pub(crate) type Addresses = Option<Vec<IpAddr>>;
+
+pub(crate) struct Names {
+    known: Mutex<LruCache<String, (Instant, Addresses)>>,
+    resolving: Semaphore,
+    asking: Semaphore,
+}
+
+impl Default for Names {
+    fn default() -> Names {
+        let known = LruCache::sparse(REMEMBERED).into();
+        Names { known, resolving: Semaphore::new(AT_ONCE), asking: Semaphore::new(WAITING) }
+    }
+}
+
+impl Names {
+    fn remembered(&self, name: &str) -> Option<Addresses> {
+        let mut known = self.known.lock();
+        known.get(name).filter(|(at, _)| at.elapsed() < LIFETIME).map(|(_, addresses)| addresses.clone())
+    }
+}
+
+impl Gate {
+    /// Whether the guest may be told that `name` exists. `None` if it is asking too much at once.
+    pub async fn admits_name(&self, name: &str) -> Option<bool> {
+        let _place = self.names.asking.try_acquire().ok()?;
+        let Ok(Host::Name(name)) = name.parse() else {
+            self.refuse(Action::new(Kind::Resolve, name), Denial::Malformed).await;
+            return Some(false);
+        };
+        Some(self.look_up(&name).await.is_ok_and(|found| found.is_none_or(|found| !found.is_empty())))
+    }
+
+    pub(crate) async fn addresses_of(&self, host: &Host) -> Result<Addresses, Refusal> {
+        match host {
+            Host::Address(address) => Ok(Some(vec![*address])),
+            Host::Name(name) => match self.names.remembered(name) {
+                Some(addresses) => Ok(addresses),
+                None => self.look_up(name).await,
+            },
+        }
+    }
+
+    async fn look_up(&self, name: &str) -> Result<Addresses, Refusal> {
+        let action = Action::new(Kind::Resolve, name);
+        let cleared = match self.grant().decide_lookup(name, SystemTime::now()) {
+            Ok(lookup) => self.clear(action, lookup, Effect::Read, None).await?,
+            Err(denial) => return Err(self.refuse(action, denial).await),
+        };
+        let _turn = self.names.resolving.acquire().await;
+        if let Some(addresses) = self.names.remembered(name) {
+            return Ok(addresses);
+        }
+        let addresses = self.node.upstream.resolve(&cleared).await;
+        if addresses.as_ref().is_some_and(Vec::is_empty) {
+            self.node.spool.outcome(&cleared.decision, Denial::NameNotFound.code());
+        } else {
+            self.names.known.lock().put(name.into(), (Instant::now(), addresses.clone()));
+        }
+        Ok(addresses)
+    }
+}

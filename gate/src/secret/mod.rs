@@ -1,0 +1,156 @@
+//! Secrets as a gate holds them, and how one is put on a request.
+
+mod mask;
+mod sigv4;
+
+pub(crate) use mask::Echoes;
+
+use crate::http::Body;
+use aws_credential_types::Credentials;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use coppice_policy::{AwsKey, Denial, Scheme, Terms};
+use futures_util::future::BoxFuture;
+use hyper::{
+    Request,
+    header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderName, HeaderValue, SEC_WEBSOCKET_EXTENSIONS},
+};
+use parking_lot::Mutex;
+use std::{collections::HashMap, io, sync::Arc, time::Duration};
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::Instant,
+};
+
+/// How long a gate goes on without a secret that it could not get.
+const RETRY: Duration = Duration::from_secs(1);
+
+/// It has no `Debug`, so that it cannot be logged.
+pub struct Secret {
+    pub(crate) terms: Terms,
+    version: u64,
+    /// How long a gate may use it before it asks again.
+    lifetime: Duration,
+    credential: Credential,
+    echoes: Arc<Echoes>,
+}
+
+enum Credential {
+    Header(HeaderName, HeaderValue),
+    Aws(Credentials),
+}
+
+impl Secret {
+    /// `None` if the value does not fit the scheme.
+    pub fn new(
+        terms: Terms,
+        scheme: &Scheme,
+        value: &str,
+        version: u64,
+        lifetime: Duration,
+    ) -> Option<Secret> {
+        let header = |name, text: &str| {
+            let mut value = HeaderValue::from_str(text).ok()?;
+            value.set_sensitive(true);
+            Some(Credential::Header(name, value))
+        };
+        let (credential, echoes) = match scheme {
+            Scheme::Bearer => (header(AUTHORIZATION, &format!("Bearer {value}"))?, Echoes::of(&[], [value])),
+            Scheme::Header { name } => (header(name.parse().ok()?, value)?, Echoes::of(&[], [value])),
+            Scheme::Basic { user } => {
+                let encoded = BASE64_STANDARD.encode(format!("{user}:{value}"));
+                (header(AUTHORIZATION, &format!("Basic {encoded}"))?, Echoes::of(&[&encoded], [value]))
+            }
+            Scheme::SigV4 => {
+                let AwsKey { id, secret, session_token } = AwsKey::parse(value).ok()?;
+                let credentials = Credentials::new(id, secret, session_token.map(String::from), None, "gate");
+                (Credential::Aws(credentials), Echoes::of(&[], session_token.into_iter().chain([secret])))
+            }
+        };
+        Some(Secret { terms, version, lifetime, credential, echoes: echoes.into() })
+    }
+}
+
+/// Fetches a secret by name.
+pub type Secrets = Box<dyn Fn(String) -> BoxFuture<'static, Option<Secret>> + Send + Sync>;
+
+/// When it goes stale, and what was fetched.
+type Fetched = OnceCell<(Instant, Option<Arc<Secret>>)>;
+
+pub(crate) struct Cache {
+    fetch: Secrets,
+    known: Mutex<HashMap<String, Arc<Fetched>>>,
+    /// Bytes of the bodies that are held to be hashed.
+    room: Semaphore,
+}
+
+impl Cache {
+    pub fn new(fetch: Secrets) -> Cache {
+        Cache { fetch, known: Mutex::default(), room: Semaphore::new(2 * sigv4::MAX_HASHED) }
+    }
+
+    pub fn clear(&self) {
+        self.known.lock().clear();
+    }
+
+    pub async fn get(&self, name: &str) -> Option<Arc<Secret>> {
+        let fetched = {
+            let mut known = self.known.lock();
+            match known.get(name).filter(|it| it.get().is_none_or(|(stale, _)| Instant::now() < *stale)) {
+                Some(fetched) => fetched.clone(),
+                None => known.entry(name.into()).insert_entry(Arc::default()).get().clone(),
+            }
+        };
+        let fetch = async || {
+            let secret = (self.fetch)(name.into()).await;
+            (Instant::now() + secret.as_ref().map_or(RETRY, |it| it.lifetime), secret.map(Arc::new))
+        };
+        fetched.get_or_init(fetch).await.1.clone()
+    }
+
+    /// Does all that can be refused, before the decision is recorded. `None` for a request that goes
+    /// without the secret: one to AWS that its client did not sign.
+    pub async fn prepare<'a>(
+        &'a self,
+        secret: &'a Secret,
+        request: &mut Request<Body>,
+    ) -> Result<Option<Prepared<'a>>, Denial> {
+        let step = match &secret.credential {
+            Credential::Header(name, value) => Some(Step::Set(name, value)),
+            Credential::Aws(key) => {
+                Box::pin(sigv4::Plan::read(request, &self.room)).await?.map(|plan| Step::Sign(key, plan))
+            }
+        };
+        Ok(step.map(|step| Prepared { secret, step }))
+    }
+}
+
+pub(crate) struct Prepared<'a> {
+    secret: &'a Secret,
+    step: Step<'a>,
+}
+
+enum Step<'a> {
+    Set(&'a HeaderName, &'a HeaderValue),
+    Sign(&'a Credentials, sigv4::Plan<'a>),
+}
+
+impl Prepared<'_> {
+    pub fn version(&self) -> u64 {
+        self.secret.version
+    }
+
+    /// It replaces whatever the guest put in the same header.
+    pub fn add_to(&self, request: &mut Request<Body>) -> io::Result<Arc<Echoes>> {
+        // An echo could not be found in a compressed reply.
+        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        request.headers_mut().remove(SEC_WEBSOCKET_EXTENSIONS);
+        request.headers_mut().remove("grpc-accept-encoding");
+        match &self.step {
+            Step::Set(name, value) => drop(request.headers_mut().insert(*name, (*value).clone())),
+            Step::Sign(key, plan) => {
+                plan.sign(key, request).map_err(|_| io::Error::other("it could not be signed"))?
+            }
+        }
+        Ok(self.secret.echoes.clone())
+    }
+}

@@ -1,0 +1,164 @@
+//! The only code that reaches the outside world. Each way to it takes a recorded allow.
+
+mod proxy;
+
+pub use proxy::Proxy;
+
+use crate::{Duplex, SetupError, names::Addresses, record::Cleared};
+use coppice_policy::{Host, Lookup};
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use hyper::header::HeaderValue;
+use rustls::{
+    ClientConfig, RootCertStore,
+    pki_types::{CertificateDer, ServerName, pem::PemObject},
+};
+use std::{
+    collections::HashMap,
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+use tokio::{net::TcpStream, sync::Semaphore, time::timeout};
+use tokio_rustls::TlsConnector;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long one address is tried alone, so that a broken IPv6 route costs little.
+const HEAD_START: Duration = Duration::from_millis(250);
+/// Of each family.
+const MAX_ADDRESSES: usize = 4;
+/// Leaves most of the blocking pool to the rest of the node.
+const MAX_LOOKUPS: usize = 128;
+
+type Stream = Box<dyn Duplex>;
+
+pub struct Upstream {
+    fixed: HashMap<Host, IpAddr>,
+    proxy: Option<Proxy>,
+    /// Without HTTP/2, and with it.
+    tls: [TlsConnector; 2],
+    lookups: Semaphore,
+}
+
+impl Upstream {
+    /// `fixed` answers come before DNS. `extra_ca` is PEM, trusted beside the system's roots.
+    pub fn new(
+        fixed: HashMap<Host, IpAddr>,
+        extra_ca: Option<&[u8]>,
+        proxy: Option<Proxy>,
+    ) -> Result<Upstream, SetupError> {
+        let mut roots = RootCertStore::empty();
+        if let Some(pem) = extra_ca
+            && roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten()).0 == 0
+        {
+            return Err(SetupError::ExtraCa);
+        }
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        let config =
+            ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+                .with_safe_default_protocol_versions()?
+                .with_root_certificates(roots)
+                .with_no_client_auth();
+        let tls = [&["http/1.1"][..], &["h2", "http/1.1"]].map(|protocols| {
+            let mut config = config.clone();
+            config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
+            Arc::new(config).into()
+        });
+        Ok(Upstream { fixed, proxy, tls, lookups: Semaphore::new(MAX_LOOKUPS) })
+    }
+
+    pub(crate) async fn resolve(&self, cleared: &Cleared<Lookup<'_>>) -> Addresses {
+        let host = Host::Name(cleared.permit().name().into());
+        let is_left = |proxy: &Proxy| proxy.resolves && proxy.carries(&host, &[]);
+        if !self.fixed.contains_key(&host) && self.proxy.as_ref().is_some_and(is_left) {
+            return None;
+        }
+        Some(self.addresses_of(&host).await)
+    }
+
+    async fn addresses_of(&self, host: &Host) -> Vec<IpAddr> {
+        let name = match (host, self.fixed.get(host)) {
+            (Host::Address(address), _) | (_, Some(address)) => return vec![*address],
+            (Host::Name(name), None) => name.as_str(),
+        };
+        let _turn = self.lookups.acquire().await;
+        let (found, mut counts) = (tokio::net::lookup_host((name, 0)).await.into_iter().flatten(), [0; 2]);
+        let has_room = |address: &IpAddr| {
+            counts[usize::from(address.is_ipv6())] += 1;
+            counts[usize::from(address.is_ipv6())] <= MAX_ADDRESSES
+        };
+        found.map(|address| address.ip()).filter(has_room).collect()
+    }
+
+    /// Also returns the address that answered, unless a proxy did.
+    pub(crate) async fn dial(
+        &self,
+        cleared: &Cleared,
+        host: &Host,
+        port: u16,
+    ) -> io::Result<(Stream, Option<SocketAddr>)> {
+        match self.dial_proxy(cleared, host).await? {
+            Some((stream, authorization)) => {
+                let tunnel = proxy::tunnel(stream, host.with_port(port), authorization);
+                Ok((timeout(CONNECT_TIMEOUT, tunnel).await??, None))
+            }
+            None => {
+                connect(cleared.permit().addresses()).await.map(|(stream, address)| (stream, Some(address)))
+            }
+        }
+    }
+
+    /// A connection to the proxy and its `Proxy-Authorization`, if `host` is reached through one.
+    pub(crate) async fn dial_proxy(
+        &self,
+        cleared: &Cleared,
+        host: &Host,
+    ) -> io::Result<Option<(Stream, Option<HeaderValue>)>> {
+        let Some(proxy) =
+            self.proxy.as_ref().filter(|proxy| proxy.carries(host, cleared.permit().addresses()))
+        else {
+            return Ok(None);
+        };
+        let dialled = async {
+            let addresses =
+                self.addresses_of(&proxy.host).await.into_iter().map(|it| (it, proxy.port).into());
+            let (stream, _) = connect(&addresses.collect::<Vec<_>>()).await?;
+            if proxy.tls { Ok(self.secure(stream, &proxy.host, false).await?.0) } else { Ok(stream) }
+        };
+        let stream =
+            dialled.await.map_err(|error: io::Error| io::Error::other(format!("the proxy: {error}")))?;
+        Ok(Some((stream, proxy.authorization.clone())))
+    }
+
+    /// Verifies that the server is `name`. Also returns whether it took the offer of HTTP/2.
+    pub(crate) async fn secure(
+        &self,
+        stream: Stream,
+        name: &Host,
+        http2: bool,
+    ) -> io::Result<(Stream, bool)> {
+        let name = ServerName::try_from(name.to_string()).map_err(io::Error::other)?;
+        let stream = timeout(CONNECT_TIMEOUT, self.tls[usize::from(http2)].connect(name, stream)).await??;
+        let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+        Ok((Box::new(stream), http2))
+    }
+}
+
+/// Starts on the next address when one fails or is slow, and keeps the first that answers.
+async fn connect(addresses: &[SocketAddr]) -> io::Result<(Stream, SocketAddr)> {
+    let (mut waiting, mut trying) = (addresses.iter().copied(), FuturesUnordered::new());
+    let mut failure = io::ErrorKind::AddrNotAvailable.into();
+    loop {
+        trying.extend(waiting.next().map(async |address| {
+            let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
+            stream.set_nodelay(true)?;
+            io::Result::Ok((Box::new(stream) as Stream, address))
+        }));
+        match timeout(HEAD_START, trying.next()).await {
+            Ok(Some(Ok(connected))) => return Ok(connected),
+            Ok(Some(Err(error))) => failure = error,
+            Ok(None) => return Err(failure),
+            Err(_) => {}
+        }
+    }
+}
