@@ -59,7 +59,11 @@ fn real_tools_work_unmodified_and_leave_no_secret_anywhere() {
         server.set_secret(&format!("{name} --host {host} --as {scheme}"), &TOKEN);
         allow.push(json!({ "host": host, "secret": name }));
     }
-    let (env, labels) = (json!({ "PYTHONPATH": "/opt/python" }), json!({ "note": CANARY }));
+    // The image is not where its programs were installed, so they are told where their own files are.
+    let (env, labels) = (
+        json!({ "PYTHONPATH": "/opt/python", "OPENSSL_CONF": "/opt/ssl/openssl.cnf" }),
+        json!({ "note": CANARY }),
+    );
     let sandbox = server
         .create(json!({ "disk_bytes": 1 << 30, "env": env, "labels": labels, "grant": { "allow": allow } }));
     equip(&sandbox);
