@@ -4,12 +4,20 @@ use coppice_policy::Effect;
 use coppice_proto::Id;
 use parking_lot::Mutex;
 use serde::Serialize;
-use std::{fs::File, io, os::unix::fs::FileExt, path::Path, sync::Arc, time::SystemTime};
+use std::{
+    fs::File,
+    io,
+    os::unix::fs::FileExt,
+    path::Path,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 /// No record is longer, since a guest's text in one is cut to [`MAX_TEXT`].
 const MAX_RECORD: u64 = 64 << 10;
 const MAX_TEXT: usize = 1024;
 const BATCH: u64 = 1 << 20;
+const OUTCOME_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -87,15 +95,47 @@ struct Record<'a> {
 
 pub struct Spool {
     file: Arc<File>,
-    /// Where the last whole record ends, and its hash.
-    tail: Mutex<(u64, blake3::Hash)>,
+    tail: Arc<Mutex<Tail>>,
     /// How much is on disk. Locked during an fsync, so that those who wait share the next one.
     synced: tokio::sync::Mutex<u64>,
 }
 
+struct Tail {
+    file: Arc<File>,
+    /// Where the last record that was written ends.
+    end: u64,
+    /// Records that follow it. Nothing waits for an outcome, so those share the next write.
+    unwritten: Vec<u8>,
+    /// Of the last record, written or not.
+    hash: blake3::Hash,
+    is_write_due: bool,
+}
+
+impl Tail {
+    fn push(&mut self, id: &str, entry: Entry<'_>) -> io::Result<()> {
+        let (start, time) =
+            (self.unwritten.len(), humantime::format_rfc3339_micros(SystemTime::now()).to_string());
+        serde_json::to_writer(
+            &mut self.unwritten,
+            &Record { previous: &self.hash.to_hex(), time, id, entry },
+        )?;
+        self.unwritten.push(b'\n');
+        self.hash = blake3::hash(&self.unwritten[start..]);
+        Ok(())
+    }
+
+    /// Returns where the records end.
+    fn write(&mut self) -> io::Result<u64> {
+        self.file.write_all_at(&self.unwritten, self.end)?;
+        self.end += self.unwritten.len() as u64;
+        self.unwritten.clear();
+        Ok(self.end)
+    }
+}
+
 impl Spool {
     pub fn open(path: &Path) -> io::Result<Spool> {
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        let file = Arc::new(File::options().read(true).write(true).create(true).truncate(false).open(path)?);
         path.parent().map(|folder| File::open(folder)?.sync_all()).transpose()?;
         let length = file.metadata()?.len();
         let start = length.saturating_sub(2 * MAX_RECORD);
@@ -103,48 +143,52 @@ impl Spool {
         // A crash can tear the last record, and then its request was never sent.
         let end = start + whole.len() as u64;
         file.set_len(end)?;
-        let last = whole.split_inclusive(|byte| *byte == b'\n').next_back().unwrap_or_default();
-        Ok(Spool { file: file.into(), tail: (end, blake3::hash(last)).into(), synced: 0.into() })
+        let hash = blake3::hash(whole.split_inclusive(|byte| *byte == b'\n').next_back().unwrap_or_default());
+        let tail = Tail { file: file.clone(), end, unwritten: Vec::new(), hash, is_write_due: false };
+        Ok(Spool { file, tail: Arc::new(tail.into()), synced: 0.into() })
     }
 
+    /// If it fails, the decision is not in the chain.
     pub(crate) fn decision(&self, id: &Id, decision: Decision<'_>) -> io::Result<()> {
-        self.append(id, Entry::Decision(decision))
+        let mut tail = self.tail.lock();
+        let (length, hash) = (tail.unwritten.len(), tail.hash);
+        tail.push(id, Entry::Decision(decision)).and_then(|()| tail.write()).map(drop).inspect_err(|_| {
+            tail.unwritten.truncate(length);
+            tail.hash = hash;
+        })
     }
 
     pub(crate) fn outcome(&self, decision: &Id, outcome: &str) {
-        if let Err(error) = self.append(decision, Entry::Outcome(cut(outcome))) {
-            tracing::error!("cannot write the audit log: {error}");
+        let mut tail = self.tail.lock();
+        if tail.push(decision, Entry::Outcome(cut(outcome))).is_ok()
+            && !std::mem::replace(&mut tail.is_write_due, true)
+        {
+            let tail = self.tail.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(OUTCOME_DELAY).await;
+                let mut tail = tail.lock();
+                tail.is_write_due = false;
+                tail.write().inspect_err(|error| tracing::error!("cannot write the audit log: {error}"))
+            });
         }
     }
 
-    fn append(&self, id: &str, entry: Entry<'_>) -> io::Result<()> {
-        let (end, hash) = &mut *self.tail.lock();
-        let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-        let mut line = Vec::with_capacity(512);
-        serde_json::to_writer(&mut line, &Record { previous: &hash.to_hex(), time, id, entry })?;
-        line.push(b'\n');
-        self.file.write_all_at(&line, *end)?;
-        (*end, *hash) = (*end + line.len() as u64, blake3::hash(&line));
-        Ok(())
-    }
-
-    /// Returns once all that was written before the call is on disk.
-    pub(crate) async fn sync(&self) -> io::Result<()> {
-        let wanted = self.tail.lock().0;
+    /// Returns once all that was recorded before the call is on disk, with where that ends.
+    pub(crate) async fn sync(&self) -> io::Result<u64> {
+        let wanted = self.tail.lock().write()?;
         let mut synced = self.synced.lock().await;
         if *synced < wanted {
-            let (end, file) = (self.tail.lock().0, self.file.clone());
+            let (end, file) = (self.tail.lock().end, self.file.clone());
             tokio::task::spawn_blocking(move || file.sync_data()).await??;
             *synced = end;
         }
-        Ok(())
+        Ok(wanted)
     }
 
     /// Some records from `offset` on, and the offset after them. They are on disk, so that a reader's
     /// offset stays right across a crash.
     pub async fn read(&self, offset: u64) -> io::Result<(Vec<String>, u64)> {
-        let end = self.tail.lock().0;
-        self.sync().await?;
+        let end = self.sync().await?;
         // An offset past the end is from a spool that has since been removed.
         let offset = if offset > end { 0 } else { offset };
         let whole = whole_lines(&self.file, offset, end.min(offset + BATCH))?;
@@ -168,7 +212,9 @@ mod tests {
     async fn the_chain_goes_on_after_a_torn_record() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("audit");
-        Spool::open(&path).unwrap().outcome(&Id::random("d"), "200");
+        let spool = Spool::open(&path).unwrap();
+        spool.outcome(&Id::random("d"), "200");
+        spool.sync().await.unwrap();
         File::options().append(true).open(&path).unwrap().write_all(b"{\"previous\":\"to").unwrap();
 
         let spool = Spool::open(&path).unwrap();

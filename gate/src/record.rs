@@ -47,7 +47,7 @@ impl Gate {
         };
         let mut recorded = self.node.spool.decision(&id, decision);
         if recorded.is_ok() && effect != Effect::Read {
-            recorded = self.node.spool.sync().await;
+            recorded = self.node.spool.sync().await.map(drop);
         }
         match recorded {
             Ok(()) => Ok(Cleared { decision: id, permit }),
@@ -83,7 +83,7 @@ impl Gate {
         let hosts: Vec<_> = grant.allow.iter().map(|rule| rule.host.to_string()).collect();
         let action = Action::new(Kind::Grant, &hosts.join(","));
         self.node.spool.decision(&Id::random("d"), self.decision(action, "allow", reason))?;
-        self.node.spool.sync().await
+        self.node.spool.sync().await.map(drop)
     }
 
     fn decision<'a>(&'a self, action: Action, verdict: &'a str, reason: &'a str) -> Decision<'a> {

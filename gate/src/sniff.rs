@@ -46,6 +46,9 @@ impl Sniffer {
         if self.port == HTTP_PORT {
             return Some(Protocol::Http1);
         }
+        // Servers skip empty lines before a request.
+        let is_full = bytes.len() == MAX_OPENING;
+        let bytes = &bytes[bytes.iter().take_while(|byte| b"\r\n".contains(byte)).count()..];
         let starts_like =
             |method: &str| bytes.iter().copied().zip(method.bytes().chain(*b" ")).all(|(a, b)| a == b);
         if !Method::known().any(starts_like) {
@@ -53,7 +56,7 @@ impl Sniffer {
         }
         let from = std::mem::replace(&mut self.seen, bytes.len());
         let Some(end) = memchr::memchr(b'\n', &bytes[from..]) else {
-            return (bytes.len() == MAX_OPENING).then_some(Protocol::Http1);
+            return is_full.then_some(Protocol::Http1);
         };
         let version = bytes[..from + end].trim_ascii_end().rsplit(|byte| *byte == b' ').next()?;
         Some(if version.starts_with(b"HTTP/1.") { Protocol::Http1 } else { Protocol::Other })
@@ -95,7 +98,7 @@ mod tests {
     #[test]
     fn openings_are_told_apart_however_they_arrive() {
         let cases: [(u16, &[u8], Protocol); 10] = [
-            (8080, b"GET /a b HTTP/1.1\r\n", Http1),
+            (8080, b"\r\nGET /a b HTTP/1.1\r\n", Http1),
             (80, b"\r\nget / HTTP/1.1\r\n", Http1),
             (50051, b"PRI * HTTP/2.0\r\n", Http2),
             (6379, b"GET key\r\n", Other),

@@ -30,5 +30,6 @@ denials! {
     AuditUnavailable = "audit_unavailable", "The request could not be recorded, so it was not sent. Try again later.";
     AmbiguousRequest = "ambiguous_request", "A header such as X-HTTP-Method-Override could make the server read another method or path. Send the request without it.";
     SignatureUnsupported = "signature_unsupported", "The gate cannot sign this request again. Use AWS Signature Version 4 with chunk signing turned off, and a body of at most 32 MiB unless the request gives its hash.";
+    SecretCouldMintKeys = "secret_could_mint_keys", "STS and IAM hand out keys, so the gate signs for them only if the secret lists that very host.";
     TooManyConnections = "too_many_connections", "This sandbox has as many connections or requests open as its limit allows. Try again when one ends.";
 }

@@ -50,6 +50,11 @@ pub struct Terms {
 }
 
 impl Terms {
+    /// Whether the owner listed this very host, and not only a wildcard over it.
+    pub fn names(&self, host: &Host) -> bool {
+        self.hosts.iter().any(|pattern| !matches!(pattern, HostPattern::Under(_)) && pattern.matches(host))
+    }
+
     /// `named` is the `Host` header. It counts too, since one address can serve many sites.
     pub fn check(&self, dialled: &Host, named: &Host, tls: bool) -> Result<(), Denial> {
         if ![dialled, named].iter().all(|host| self.hosts.iter().any(|pattern| pattern.matches(host))) {

@@ -97,7 +97,8 @@ impl Server {
             gate,
             domain,
             templates,
-            node: socket::channel(node_socket),
+            node: socket::channel(node_socket.clone()),
+            ingress: socket::channel(node_socket),
             gc_interval: store.gc_interval,
         };
         let service = match Service::start(control).await {

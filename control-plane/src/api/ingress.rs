@@ -70,7 +70,7 @@ async fn by_header(service: &Arc<Service>, mut request: Request) -> Result<Respo
     let (sandbox, port) = sandbox.zip(port.and_then(|port| port.parse().ok())).ok_or_else(|| {
         Code::InvalidArgument.because("send both `Coppice-Sandbox: ID` and `Coppice-Port: NUMBER`")
     })?;
-    let mut response = relay(service.admit(&sandbox, port, key.as_deref()).await?, request).await?;
+    let mut response = relay(service.admit(&sandbox, port, key.as_deref(), &[]).await?, request).await?;
     response
         .headers_mut()
         .append(header::VARY, HeaderValue::from_static("Coppice-Sandbox, Coppice-Port, Coppice-Key"));
@@ -78,19 +78,14 @@ async fn by_header(service: &Arc<Service>, mut request: Request) -> Result<Respo
 }
 
 async fn by_name(service: &Arc<Service>, sandbox: &str, port: u32, mut request: Request) -> Result<Response> {
-    let (in_query, in_cookie) =
+    let (in_query, mut tokens) =
         (take_from_query(request.uri_mut()), take_from_cookies(request.headers_mut()));
-    // Browsers count all sandboxes as one site, and would send this one's cookie on another's behalf.
-    let own = authority(&request);
-    let is_own = |origin: &HeaderValue| {
-        Uri::try_from(origin.as_bytes()).is_ok_and(|it| it.authority() == own.as_ref())
-    };
-    let in_cookie = in_cookie.filter(|_| request.headers().get(header::ORIGIN).is_none_or(is_own));
-    // A key in a URL would end up in logs and histories, so only a token counts there.
-    let in_query = in_query.filter(|token| token.contains('.') && !token.contains([';', ',']));
-    let credential =
-        take(request.headers_mut(), KEY).or(in_query.clone()).or(in_cookie.filter(|it| it.contains('.')));
-    let visitor = service.admit(sandbox, port, credential.as_deref()).await?;
+    if is_from_another_site(&request) {
+        tokens.clear();
+    }
+    tokens.splice(..0, in_query.clone());
+    let key = take(request.headers_mut(), KEY);
+    let visitor = service.admit(sandbox, port, key.as_deref(), &tokens).await?;
 
     let wants_page = request.method() == Method::GET
         && request
@@ -113,33 +108,50 @@ async fn by_name(service: &Arc<Service>, sandbox: &str, port: u32, mut request: 
     }
 }
 
-/// Splits the token from a list of `NAME=VALUE`.
-fn split_token(list: &str, separator: &str) -> Option<(String, String)> {
+/// Browsers count all sandboxes as one site, and would send this one's cookie on another's behalf.
+fn is_from_another_site(request: &Request) -> bool {
+    let text = |name| request.headers().get(name).map(HeaderValue::as_bytes);
+    match (text("sec-fetch-site"), text("origin")) {
+        (Some(b"same-origin" | b"none"), _) | (None, None) => false,
+        (Some(_), _) => request.method() != Method::GET || text("sec-fetch-dest") != Some(b"document"),
+        (None, Some(origin)) => {
+            !Uri::try_from(origin).is_ok_and(|it| it.authority() == authority(request).as_ref())
+        }
+    }
+}
+
+/// Splits the tokens from a list of `NAME=VALUE`. Another sandbox's page can add a cookie of that name.
+fn split_tokens(list: &str, separator: &str) -> (Vec<String>, String) {
     let value_of =
         |pair: &str| Some(pair.trim_start().strip_prefix(TOKEN_NAME)?.strip_prefix('=')?.to_owned());
-    let token = list.split(separator).find_map(value_of)?;
     let rest: Vec<_> = list.split(separator).filter(|pair| value_of(pair).is_none()).collect();
-    Some((token, rest.join(separator).trim_start().into()))
+    (list.split(separator).filter_map(value_of).collect(), rest.join(separator).trim_start().into())
 }
 
 fn take_from_query(uri: &mut Uri) -> Option<String> {
-    let (token, rest) = split_token(uri.query()?, "&")?;
-    let mut parts = uri.clone().into_parts();
+    let (mut tokens, rest) = split_tokens(uri.query()?, "&");
+    let (token, mut parts) = (tokens.pop()?, uri.clone().into_parts());
     parts.path_and_query =
         format!("{}{}{rest}", uri.path(), if rest.is_empty() { "" } else { "?" }).parse().ok();
     *uri = Uri::from_parts(parts).ok()?;
-    Some(token)
+    // It may become a cookie.
+    Some(token).filter(|token| token.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'.'))
 }
 
-fn take_from_cookies(headers: &mut HeaderMap) -> Option<String> {
+fn take_from_cookies(headers: &mut HeaderMap) -> Vec<String> {
     let cookies: Vec<_> =
         headers.get_all(header::COOKIE).iter().map(|it| String::from_utf8_lossy(it.as_bytes())).collect();
-    let (token, rest) = split_token(&cookies.join("; "), ";")?;
-    headers.remove(header::COOKIE);
-    headers.extend(
-        HeaderValue::try_from(rest).ok().filter(|rest| !rest.is_empty()).map(|rest| (header::COOKIE, rest)),
-    );
-    Some(token)
+    let (tokens, rest) = split_tokens(&cookies.join("; "), ";");
+    if !tokens.is_empty() {
+        headers.remove(header::COOKIE);
+        headers.extend(
+            HeaderValue::try_from(rest)
+                .ok()
+                .filter(|rest| !rest.is_empty())
+                .map(|rest| (header::COOKIE, rest)),
+        );
+    }
+    tokens
 }
 
 /// Each request has a connection of its own: HTTP/2 for gRPC, and HTTP/1.1 for the rest.

@@ -30,6 +30,7 @@ pub(super) struct Target {
 
 impl Service {
     pub(super) async fn call(&self, target: Target, call: Call, body: Option<ByteStream>) -> Result<Replies> {
+        let mut node = if matches!(call, Call::Dial(_)) { self.ingress.clone() } else { self.node() };
         let head = CallHead {
             sandbox: target.sandbox,
             generation: target.generation,
@@ -50,7 +51,6 @@ impl Service {
             .take_while(|kind: &Result<Kind>| ready(kind.is_ok()))
             .map(|kind| CallInput { kind: kind.ok() })
             .boxed();
-        let mut node = self.node();
         // Boxed, because the compiler cannot show that a future generic over a boxed stream is `Send`.
         let replies = node.call(input).boxed().await?.into_inner();
         Ok(replies.map(|reply| reply?.kind.ok_or_else(unexpected)).boxed())

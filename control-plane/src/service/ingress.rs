@@ -69,24 +69,23 @@ impl Service {
         Some((sandbox.into(), port.parse().ok()?)).filter(|_| check::is_id(sandbox))
     }
 
-    /// `credential` is an API key, or a token for that port. Without the right one, a private port
-    /// looks like that of no sandbox.
+    /// `key` is an API key or one more token. Without the right one, a private port looks like that of no sandbox.
     pub(crate) async fn admit(
         self: &Arc<Self>,
         sandbox: &str,
         port: u32,
-        credential: Option<&str>,
+        key: Option<&str>,
+        tokens: &[String],
     ) -> Result<Visitor> {
-        let (port, token) = (check_port(port)?, credential.and_then(|it| it.split_once('.')));
-        if let (Some(key), None) = (credential, token) {
+        let port = check_port(port)?;
+        if let Some(key) = key.filter(|key| !key.contains('.')) {
             let caller = self.authenticate(Some(format!("Bearer {key}").as_bytes()), None).await?;
-            return Ok(Visitor {
-                service: self.clone(),
-                sandbox: caller.started_sandbox(sandbox).await?.spec.id,
-                port,
-            });
+            let sandbox = caller.started_sandbox(sandbox).await?.spec.id;
+            return Ok(Visitor { service: self.clone(), sandbox, port });
         }
-        let has_token = token.is_some_and(|(until, signature)| {
+        let mut tokens =
+            key.into_iter().chain(tokens.iter().map(String::as_str)).filter_map(|it| it.split_once('.'));
+        let has_token = tokens.any(|(until, signature)| {
             until.parse().is_ok_and(|until: i64| now() / SECOND < until)
                 && self.vault.has_signed(&token_text(sandbox, port, until), signature)
         });

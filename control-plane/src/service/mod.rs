@@ -50,6 +50,8 @@ pub struct Config {
     pub domain: String,
     pub templates: Vec<Template>,
     pub node: Channel,
+    /// Another connection to the node, so that stalled visitors hold up no other call.
+    pub ingress: Channel,
     /// The time between collections of the store.
     pub gc_interval: Option<Duration>,
 }
@@ -57,6 +59,7 @@ pub struct Config {
 pub struct Service {
     catalog: Catalog,
     node: NodeClient<Channel>,
+    ingress: NodeClient<Channel>,
     templates: Vec<Template>,
     vault: vault::Vault,
     gate: Arc<coppice_gate::Node>,
@@ -87,6 +90,7 @@ impl Service {
         let service = Arc::new(Service {
             catalog: config.records.catalog,
             node: NodeClient::new(config.node).max_decoding_message_size(MAX_MESSAGE * 4),
+            ingress: NodeClient::new(config.ingress),
             templates: config.templates,
             vault: config.records.vault,
             gate: config.gate,

@@ -221,8 +221,15 @@ impl Service {
             .filter(|row| named_by(&from_json(&row.spec.grant_json)).contains(request.name.as_str()))
             .ok_or_else(|| Code::PermissionDenied.because("the sandbox's grant does not name that secret"))?;
         let (mut row, mut contents) = self.open_secret(&sandbox.spec.team, &request.name).await?;
-        if contents.renewal.as_ref().is_some_and(Renewal::is_due) {
-            (row, contents) = self.refresh(row.team, row.name).await?;
+        match contents.renewal.as_mut().filter(|renewal| renewal.is_due()) {
+            // A slow provider must not hold up requests while the old token is good.
+            Some(renewal) if renewal.expires_at - now() > GATE_LIFETIME => {
+                let (service, team, name) = (self.clone(), row.team.clone(), row.name.clone());
+                tokio::spawn(async move { service.refresh(team, name).await.map(drop) });
+                renewal.due_at = now() + SECOND;
+            }
+            Some(_) => (row, contents) = self.refresh(row.team, row.name).await?,
+            None => {}
         }
         if contents.renewal.as_ref().is_some_and(|renewal| renewal.expires_at <= now()) {
             return Err(Code::LoginFailed.because("the login has ended"));

@@ -67,13 +67,13 @@ struct Opened {
     tunnel: Mutex<Option<BoxFuture<'static, io::Result<()>>>>,
 }
 
-/// Runs the streams of an HTTP/2 connection, and ends them with it.
+/// Runs the tasks of one connection, until its token is cancelled.
 #[derive(Clone, Default)]
-struct Streams(CancellationToken);
+struct Tasks(CancellationToken);
 
-impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Streams {
-    fn execute(&self, stream: F) {
-        tokio::spawn(self.0.clone().run_until_cancelled_owned(stream));
+impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Tasks {
+    fn execute(&self, task: F) {
+        tokio::spawn(self.0.clone().run_until_cancelled_owned(task));
     }
 }
 
@@ -92,9 +92,9 @@ pub(crate) async fn serve(
             .boxed()
     });
     if http2 {
-        let streams = Streams::default();
-        let _ending = streams.0.clone().drop_guard();
-        let mut server = http2::Builder::new(streams);
+        let tasks = Tasks::default();
+        let _ending = tasks.0.clone().drop_guard();
+        let mut server = http2::Builder::new(tasks);
         server.max_concurrent_streams(STREAMS).max_header_list_size(BUFFER as u32).max_send_buf_size(BUFFER);
         server.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(2 * STREAM_WINDOW);
         let serving =
@@ -136,7 +136,7 @@ impl Opened {
         let mut request =
             request.map(|body| if body.is_end_stream() { whole("") } else { keeping(body, in_use.clone()) });
         let prepared = match &secret {
-            Some(secret) => match gate.secrets.prepare(secret, &mut request).await {
+            Some(secret) => match gate.secrets.prepare(secret, host, &mut request).await {
                 Ok(prepared) => prepared,
                 Err(denial) => return Err(gate.refuse(action, denial).await),
             },

@@ -1,15 +1,16 @@
 //! One sandbox's upstream HTTP connections. Servers tie logins to connections, so sandboxes share none.
 
-use super::{BUFFER, Body, STREAM_WINDOW, whole, wire};
-use crate::{Upstream, record::Cleared};
+use super::{BUFFER, Body, STREAM_WINDOW, Tasks, keeping, whole, wire};
+use crate::{Upstream, record::Cleared, upstream::Login};
 use coppice_policy::Host;
 use hyper::{
     Request, Response,
     body::{Body as _, Incoming},
     client::conn::{TrySendError, http1, http2},
-    header::{HeaderValue, PROXY_AUTHORIZATION, UPGRADE},
+    header::{PROXY_AUTHORIZATION, UPGRADE},
+    rt::Executor,
 };
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use std::{
     collections::VecDeque,
@@ -20,6 +21,7 @@ use std::{
     time::Duration,
 };
 use tokio::time::Instant;
+use tokio_util::sync::DropGuard;
 
 const KEPT: usize = 128;
 /// A connection is kept for one to two times this long after its last request.
@@ -39,16 +41,17 @@ pub(crate) struct Route {
 
 enum Sender {
     Http1(http1::SendRequest<Body>),
-    /// To a proxy, with what it wants for `Proxy-Authorization`.
-    Proxied(http1::SendRequest<Body>, Option<HeaderValue>),
+    Proxied(http1::SendRequest<Body>, Option<Login>),
     Http2(http2::SendRequest<Body>),
 }
 
 struct Kept {
     route: Route,
-    /// `None` through a proxy.
+    /// `None` if a proxy chose it.
     address: Option<SocketAddr>,
     sender: Sender,
+    /// The connection closes, with whatever it has not sent, once neither the pool nor a reply has this.
+    alive: Arc<DropGuard>,
     used: Instant,
 }
 
@@ -72,7 +75,7 @@ impl Pool {
         cleared: &Cleared,
         route: Route,
         mut request: Request<Body>,
-    ) -> io::Result<Response<Incoming>> {
+    ) -> io::Result<Response<Body>> {
         let upgrade = request.headers().contains_key(UPGRADE);
         if let Some(mut kept) = (!upgrade).then(|| self.take(&route, cleared)).flatten() {
             // A server can close an idle connection just as it is used. A request is sent again only if
@@ -92,7 +95,12 @@ impl Pool {
         }
         let mut fresh = Box::pin(connect(upstream, cleared, route, upgrade)).await?;
         if let Sender::Http2(sender) = &fresh.sender {
-            self.put(Kept { route: fresh.route.clone(), sender: Sender::Http2(sender.clone()), ..fresh });
+            self.put(Kept {
+                route: fresh.route.clone(),
+                sender: Sender::Http2(sender.clone()),
+                alive: fresh.alive.clone(),
+                ..fresh
+            });
         }
         let response = fresh.send(request).await?.map_err(|error| described(error.into_error()))?;
         Ok(self.keep(fresh, response))
@@ -113,10 +121,20 @@ impl Pool {
         let kept = &mut pool[index];
         let Sender::Http2(sender) = &kept.sender else { return pool.remove(index) };
         kept.used = Instant::now();
-        Some(Kept { route: kept.route.clone(), sender: Sender::Http2(sender.clone()), ..*kept })
+        Some(Kept {
+            route: kept.route.clone(),
+            sender: Sender::Http2(sender.clone()),
+            alive: kept.alive.clone(),
+            ..*kept
+        })
     }
 
-    fn keep(&self, kept: Kept, response: Response<Incoming>) -> Response<Incoming> {
+    fn keep(&self, kept: Kept, response: Response<Incoming>) -> Response<Body> {
+        let mut response = response.map(|body| keeping(body, kept.alive.clone()));
+        // A proxy's own pages can quote the request.
+        if let Sender::Proxied(_, Some(login)) = &kept.sender {
+            response = login.echoes.clone().hide_in(response);
+        }
         if !matches!(kept.sender, Sender::Http2(_)) {
             self.put(Kept { used: Instant::now(), ..kept });
         }
@@ -151,9 +169,9 @@ impl Kept {
     ) -> io::Result<Result<Response<Incoming>, TrySendError<Request<Body>>>> {
         Ok(match &mut self.sender {
             Sender::Http1(sender) => sender.try_send_request(request).await,
-            Sender::Proxied(sender, authorization) => {
+            Sender::Proxied(sender, login) => {
                 wire::as_absolute(&mut request, false).map_err(io::Error::other)?;
-                request.headers_mut().extend(authorization.clone().map(|value| (PROXY_AUTHORIZATION, value)));
+                request.headers_mut().extend(login.clone().map(|login| (PROXY_AUTHORIZATION, login.header)));
                 sender.try_send_request(request).await
             }
             Sender::Http2(sender) => {
@@ -165,14 +183,16 @@ impl Kept {
 }
 
 async fn connect(upstream: &Upstream, cleared: &Cleared, route: Route, upgrade: bool) -> io::Result<Kept> {
+    let tasks = Tasks::default();
+    let alive = Arc::new(tasks.0.clone().drop_guard());
     // Most proxies tunnel only to port 443, and take plain requests themselves.
-    if route.tls.is_none()
-        && !route.http2
-        && !upgrade
-        && let Some((stream, authorization)) = upstream.dial_proxy(cleared, &route.host).await?
-    {
-        let sender = Sender::Proxied(handshake(stream).await?, authorization);
-        return Ok(Kept { route, address: None, sender, used: Instant::now() });
+    let is_plain = route.tls.is_none() && !route.http2 && !upgrade;
+    if is_plain && let Some(proxy) = upstream.proxy_by_name(cleared, &route.host) {
+        let sender = Sender::Proxied(
+            handshake(upstream.dial_proxy(cleared, proxy).await?, &tasks).await?,
+            proxy.login.clone(),
+        );
+        return Ok(Kept { route, address: None, sender, alive, used: Instant::now() });
     }
     let (mut stream, address) = upstream.dial(cleared, &route.host, route.port).await?;
     let mut http2 = route.http2;
@@ -180,23 +200,23 @@ async fn connect(upstream: &Upstream, cleared: &Cleared, route: Route, upgrade: 
         (stream, http2) = upstream.secure(stream, name, http2).await?;
     }
     let sender = if http2 {
-        let mut client = http2::Builder::new(TokioExecutor::new());
+        let mut client = http2::Builder::new(tasks.clone());
         client.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
         client.max_header_list_size(BUFFER as u32).max_send_buf_size(BUFFER);
         let (sender, connection) = client.handshake(TokioIo::new(stream)).await.map_err(described)?;
-        tokio::spawn(connection);
+        tasks.execute(connection);
         Sender::Http2(sender)
     } else {
-        Sender::Http1(handshake(stream).await?)
+        Sender::Http1(handshake(stream, &tasks).await?)
     };
-    Ok(Kept { route, address, sender, used: Instant::now() })
+    Ok(Kept { route, address, sender, alive, used: Instant::now() })
 }
 
-async fn handshake(stream: Box<dyn crate::Duplex>) -> io::Result<http1::SendRequest<Body>> {
+async fn handshake(stream: Box<dyn crate::Duplex>, tasks: &Tasks) -> io::Result<http1::SendRequest<Body>> {
     let mut client = http1::Builder::new();
     client.max_buf_size(BUFFER).preserve_header_case(true).max_headers(256);
     let (sender, connection) = client.handshake(TokioIo::new(stream)).await.map_err(described)?;
-    tokio::spawn(connection.with_upgrades());
+    tasks.execute(connection.with_upgrades());
     Ok(sender)
 }
 

@@ -1,5 +1,8 @@
 //! Overwrites an echo of a secret with as many asterisks. It is a best effort: an upstream can encode
 //! its echo in other ways.
+//!
+//! The end of each piece is held back, in case an echo starts there. How much must not depend on whether
+//! it matches the secret, or a guest could have its guesses sent back and learn the secret a byte at a time.
 
 use crate::http::Body;
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
@@ -8,9 +11,9 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::{
     HeaderMap, Response,
-    body::{Body as _, Frame, Incoming},
+    body::{Body as _, Frame},
     ext::ReasonPhrase,
-    header::HeaderValue,
+    header::{CONTENT_TYPE, HeaderValue},
 };
 use memchr::memmem::Finder;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -20,13 +23,18 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 /// A shorter value would be found in honest replies.
 const MIN_MASKED: usize = 8;
-/// A message can end in the first few bytes of a secret by chance, and its reader must not wait for the
-/// next message. So that few are held back only for this long.
-const CHANCE: (usize, Duration) = (4, Duration::from_millis(50));
+/// How long the end of a piece is held for the next: where a peer may be waiting for it, and in other
+/// replies of unknown length.
+const CONVERSATION_WAIT: Duration = Duration::from_millis(20);
+const STREAM_WAIT: Duration = Duration::from_millis(500);
 const ESCAPED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// The forms in which a secret is looked for.
-pub(crate) struct Echoes(Vec<Finder<'static>>);
+pub(crate) struct Echoes {
+    forms: Vec<Finder<'static>>,
+    /// None has a space, quote or bracket, so most messages end in a byte that need not be held.
+    is_token: bool,
+}
 
 impl Echoes {
     /// `sent` as they are, and each of `values` also as a URL, JSON or base64 would hold it.
@@ -48,37 +56,51 @@ impl Echoes {
         // The longest goes first, since it can hold a shorter one.
         forms.sort_by(|a, b| b.len().cmp(&a.len()).then(a.cmp(b)));
         forms.dedup();
-        Echoes(forms.iter().map(|form| Finder::new(form).into_owned()).collect())
+        let is_token = forms.iter().all(|form| form.as_bytes().iter().all(is_token));
+        Echoes { forms: forms.iter().map(|form| Finder::new(form).into_owned()).collect(), is_token }
     }
 
-    pub fn hide_in(self: Arc<Self>, response: Response<Incoming>) -> Response<Body> {
+    pub fn hide_in(self: Arc<Self>, response: Response<Body>) -> Response<Body> {
         let (mut head, body) = response.into_parts();
         head.extensions.remove::<ReasonPhrase>();
         self.hide_in_headers(&mut head.headers);
         // A reply with no body must stay one: gRPC tells an error by that.
         if body.is_end_stream() {
-            return Response::from_parts(head, body.boxed_unsync());
+            return Response::from_parts(head, body);
         }
-        Response::from_parts(head, StreamBody::new(self.hide_in_frames(BodyStream::new(body))).boxed_unsync())
+        let is_grpc =
+            head.headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"));
+        let wait = body.size_hint().exact().is_none().then_some(if is_grpc {
+            CONVERSATION_WAIT
+        } else {
+            STREAM_WAIT
+        });
+        Response::from_parts(
+            head,
+            StreamBody::new(self.hide_in_frames(BodyStream::new(body), wait)).boxed_unsync(),
+        )
     }
 
     /// For WebSocket, whose frames from the server hold their text as it is.
     pub fn hide_from(self: Arc<Self>, reader: impl AsyncRead + Unpin) -> impl AsyncBufRead {
-        let frames = self.hide_in_frames(ReaderStream::with_capacity(reader, 16 << 10).map_ok(Frame::data));
+        let frames = self.hide_in_frames(
+            ReaderStream::with_capacity(reader, 16 << 10).map_ok(Frame::data),
+            Some(CONVERSATION_WAIT),
+        );
         StreamReader::new(frames.map_ok(|frame| frame.into_data().unwrap_or_default()))
     }
 
     fn hide_in_frames<E>(
         self: Arc<Self>,
         frames: impl Stream<Item = Result<Frame<Bytes>, E>> + Unpin,
+        wait: Option<Duration>,
     ) -> impl Stream<Item = Result<Frame<Bytes>, E>> {
-        let mask = Mask { echoes: self, tail: Vec::new(), released: 0 };
+        let mask = Mask { echoes: self, wait, tail: Vec::new(), released: 0 };
         stream::unfold((mask, frames.fuse(), None), async |(mut mask, mut frames, mut last)| {
             while last.is_none() && !frames.is_done() {
-                let next = if mask.holds_by_chance() {
-                    tokio::time::timeout(CHANCE.1, frames.next()).await
-                } else {
-                    Ok(frames.next().await)
+                let next = match mask.wait.filter(|_| mask.released < mask.tail.len()) {
+                    Some(wait) => tokio::time::timeout(wait, frames.next()).await,
+                    None => Ok(frames.next().await),
                 };
                 let data = match next.map(|next| next.map(|frame| frame.map(Frame::into_data))) {
                     Ok(Some(Ok(Ok(data)))) => mask.pass(data),
@@ -109,7 +131,7 @@ impl Echoes {
     /// `None` if there is no echo in it.
     fn hidden(&self, bytes: &[u8]) -> Option<Vec<u8>> {
         let mut hidden = None;
-        for form in &self.0 {
+        for form in &self.forms {
             for at in form.find_iter(bytes) {
                 hidden.get_or_insert_with(|| bytes.to_vec())[at..][..form.needle().len()].fill(b'*');
             }
@@ -117,20 +139,22 @@ impl Echoes {
         hidden
     }
 
-    /// How much of the end of `bytes` could be the start of an echo.
+    /// How much of the end of `bytes` could be the start of an echo of any secret of this kind and length.
     fn unfinished(&self, bytes: &[u8]) -> usize {
-        let longest = |form: &[u8]| {
-            let end = &bytes[bytes.len().saturating_sub(form.len() - 1)..];
-            memchr::memchr_iter(form[0], end)
-                .find(|at| form.starts_with(&end[*at..]))
-                .map(|at| end.len() - at)
-        };
-        self.0.iter().filter_map(|form| longest(form.needle())).max().unwrap_or(0)
+        let longest = self.forms.first().map_or(0, |form| form.needle().len() - 1);
+        let fits = |byte: &&u8| if self.is_token { is_token(byte) } else { !byte.is_ascii_control() };
+        bytes.iter().rev().take(longest).take_while(fits).count()
     }
+}
+
+fn is_token(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"-_.~+/=%:\\".contains(byte)
 }
 
 struct Mask {
     echoes: Arc<Echoes>,
+    /// `None` holds the tail for as long as it takes.
+    wait: Option<Duration>,
     /// The end of the body so far, if that could be the start of an echo.
     tail: Vec<u8>,
     /// How much of `tail` has been passed on all the same.
@@ -145,10 +169,6 @@ impl Mask {
         let start = self.released.min(end);
         (self.tail, self.released) = (bytes[end..].to_vec(), self.released - start);
         bytes.slice(start..end)
-    }
-
-    fn holds_by_chance(&self) -> bool {
-        (self.released + 1..=CHANCE.0).contains(&self.tail.len())
     }
 
     fn release(&mut self) -> Bytes {
@@ -177,6 +197,18 @@ mod tests {
             Box::pin(echoes().hide_from(StreamReader::new(pieces))).read_to_string(&mut seen).await.unwrap();
             assert_eq!(seen, expected);
         }
+    }
+
+    #[test]
+    fn a_right_guess_at_the_start_of_a_secret_is_passed_on_as_a_wrong_one_is() {
+        let passed = |text: &str| {
+            let mut mask = Mask { echoes: echoes(), wait: None, tail: Vec::new(), released: 0 };
+            mask.pass(text.to_owned().into()).len()
+        };
+        for (right, wrong) in [("a h", "a x"), ("a hunter2/h", "a hunter2/x"), ("a dTpodW", "a qqqqqq")] {
+            assert_eq!(passed(right), passed(wrong));
+        }
+        assert_eq!((passed("data: hunter\n\n"), passed("{\"a\":1}")), (14, 7));
     }
 
     #[tokio::test(start_paused = true)]

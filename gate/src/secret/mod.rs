@@ -8,7 +8,7 @@ pub(crate) use mask::Echoes;
 use crate::http::Body;
 use aws_credential_types::Credentials;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use coppice_policy::{AwsKey, Denial, Scheme, Terms};
+use coppice_policy::{AwsKey, Denial, Host, Scheme, Terms};
 use futures_util::future::BoxFuture;
 use hyper::{
     Request,
@@ -112,6 +112,7 @@ impl Cache {
     pub async fn prepare<'a>(
         &'a self,
         secret: &'a Secret,
+        host: &Host,
         request: &mut Request<Body>,
     ) -> Result<Option<Prepared<'a>>, Denial> {
         let step = match &secret.credential {
@@ -120,6 +121,9 @@ impl Cache {
                 Box::pin(sigv4::Plan::read(request, &self.room)).await?.map(|plan| Step::Sign(key, plan))
             }
         };
+        if matches!(&step, Some(Step::Sign(_, plan)) if plan.could_mint_keys() && !secret.terms.names(host)) {
+            return Err(Denial::SecretCouldMintKeys);
+        }
         Ok(step.map(|step| Prepared { secret, step }))
     }
 }

@@ -10,18 +10,27 @@ use aws_sigv4::{
     },
     sign::v4::SigningParams,
 };
+use bytes::Bytes;
 use coppice_policy::Denial;
-use http_body_util::{BodyExt, Limited};
+use http_body_util::BodyExt;
 use hyper::{
     Request,
     body::Body as _,
     header::{AUTHORIZATION, HOST, TRANSFER_ENCODING},
 };
-use std::{error::Error, time::SystemTime};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use std::{
+    error::Error,
+    time::{Duration, SystemTime},
+};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::timeout,
+};
 
 /// The largest body that is held in memory to be hashed. S3's clients state the hash, so theirs stream.
 pub const MAX_HASHED: usize = 32 << 20;
+
+const BODY_WAIT: Duration = Duration::from_secs(120);
 
 pub struct Plan<'a> {
     region: String,
@@ -50,14 +59,19 @@ impl Plan<'_> {
                     return Err(Denial::SignatureUnsupported);
                 }
                 let room = room.acquire_many(size as u32).await.ok();
-                let body = Limited::new(std::mem::replace(request.body_mut(), whole("")), MAX_HASHED);
-                let bytes = body.collect().await.map_err(|_| Denial::SignatureUnsupported)?.to_bytes();
+                let gathered = timeout(BODY_WAIT, gather(request.body_mut(), size as usize)).await;
+                let bytes = gathered.ok().flatten().ok_or(Denial::SignatureUnsupported)?;
                 request.headers_mut().remove(TRANSFER_ENCODING);
                 *request.body_mut() = whole(bytes.clone());
                 (hex::encode(digest(&SHA256, &bytes)), room)
             }
         };
         Ok(Some(Plan { region, service, headers, payload, _room }))
+    }
+
+    /// These services hand out keys, which would then be in the guest.
+    pub fn could_mint_keys(&self) -> bool {
+        ["sts", "iam"].iter().any(|name| name.eq_ignore_ascii_case(&self.service))
     }
 
     pub fn sign(&self, key: &Credentials, request: &mut Request<Body>) -> Result<(), Box<dyn Error>> {
@@ -84,6 +98,16 @@ impl Plan<'_> {
         sign(signable, &parameters)?.into_parts().0.apply_to_request_http1x(request);
         Ok(())
     }
+}
+
+/// It copies each piece, since one of a single byte can keep a whole buffer alive.
+async fn gather(body: &mut Body, limit: usize) -> Option<Bytes> {
+    let mut bytes = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let data = frame.ok()?.into_data().ok().filter(|data| bytes.len() + data.len() <= limit)?;
+        bytes.extend_from_slice(&data);
+    }
+    Some(bytes.into())
 }
 
 /// The region, service and signed headers of `AWS4-HMAC-SHA256 Credential=ID/DATE/REGION/SERVICE/aws4_request, …`.

@@ -2,12 +2,13 @@
 
 mod proxy;
 
+pub(crate) use proxy::Login;
 pub use proxy::Proxy;
 
 use crate::{Duplex, SetupError, names::Addresses, record::Cleared};
 use coppice_policy::{Host, Lookup};
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use hyper::header::HeaderValue;
+use rustix::net::sockopt;
 use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, ServerName, pem::PemObject},
@@ -25,6 +26,9 @@ use tokio_rustls::TlsConnector;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long one address is tried alone, so that a broken IPv6 route costs little.
 const HEAD_START: Duration = Duration::from_millis(250);
+const KEEPALIVE: Duration = Duration::from_secs(30);
+/// How long a server may leave what it is sent unacknowledged or unread.
+const UNACKNOWLEDGED_MS: u32 = 120_000;
 /// Of each family.
 const MAX_ADDRESSES: usize = 4;
 /// Leaves most of the blocking pool to the rest of the node.
@@ -90,44 +94,47 @@ impl Upstream {
         found.map(|address| address.ip()).filter(has_room).collect()
     }
 
-    /// Also returns the address that answered, unless a proxy did.
+    /// Also returns the address that answered, unless a proxy chose it.
     pub(crate) async fn dial(
         &self,
         cleared: &Cleared,
         host: &Host,
         port: u16,
     ) -> io::Result<(Stream, Option<SocketAddr>)> {
-        match self.dial_proxy(cleared, host).await? {
-            Some((stream, authorization)) => {
-                let tunnel = proxy::tunnel(stream, host.with_port(port), authorization);
-                Ok((timeout(CONNECT_TIMEOUT, tunnel).await??, None))
-            }
-            None => {
-                connect(cleared.permit().addresses()).await.map(|(stream, address)| (stream, Some(address)))
+        let addresses = cleared.permit().addresses();
+        let Some(proxy) = self.proxy.as_ref().filter(|proxy| proxy.carries(host, addresses)) else {
+            return connect(addresses).await.map(|(stream, address)| (stream, Some(address)));
+        };
+        let mut targets: Vec<_> =
+            if proxy.resolves { vec![None] } else { addresses.iter().copied().map(Some).collect() };
+        targets.sort_by_key(|target| target.is_some_and(|address| address.is_ipv6()));
+        let mut failure = io::ErrorKind::AddrNotAvailable.into();
+        for address in targets {
+            let target = address.map_or_else(|| host.with_port(port), |address| address.to_string());
+            let tunnel = proxy.tunnel(self.dial_proxy(cleared, proxy).await?, target);
+            match timeout(CONNECT_TIMEOUT, tunnel).await.unwrap_or_else(|late| Err(late.into())) {
+                Ok(stream) => return Ok((stream, address)),
+                Err(error) => failure = error,
             }
         }
+        Err(failure)
     }
 
-    /// A connection to the proxy and its `Proxy-Authorization`, if `host` is reached through one.
-    pub(crate) async fn dial_proxy(
-        &self,
-        cleared: &Cleared,
-        host: &Host,
-    ) -> io::Result<Option<(Stream, Option<HeaderValue>)>> {
-        let Some(proxy) =
-            self.proxy.as_ref().filter(|proxy| proxy.carries(host, cleared.permit().addresses()))
-        else {
-            return Ok(None);
-        };
+    /// The proxy, if `host` is reached through it and the operator lets it resolve names.
+    pub(crate) fn proxy_by_name(&self, cleared: &Cleared, host: &Host) -> Option<&Proxy> {
+        self.proxy
+            .as_ref()
+            .filter(|proxy| proxy.resolves && proxy.carries(host, cleared.permit().addresses()))
+    }
+
+    pub(crate) async fn dial_proxy(&self, _: &Cleared, proxy: &Proxy) -> io::Result<Stream> {
         let dialled = async {
             let addresses =
                 self.addresses_of(&proxy.host).await.into_iter().map(|it| (it, proxy.port).into());
             let (stream, _) = connect(&addresses.collect::<Vec<_>>()).await?;
             if proxy.tls { Ok(self.secure(stream, &proxy.host, false).await?.0) } else { Ok(stream) }
         };
-        let stream =
-            dialled.await.map_err(|error: io::Error| io::Error::other(format!("the proxy: {error}")))?;
-        Ok(Some((stream, proxy.authorization.clone())))
+        dialled.await.map_err(|error: io::Error| io::Error::other(format!("the proxy: {error}")))
     }
 
     /// Verifies that the server is `name`. Also returns whether it took the offer of HTTP/2.
@@ -152,6 +159,11 @@ async fn connect(addresses: &[SocketAddr]) -> io::Result<(Stream, SocketAddr)> {
         trying.extend(waiting.next().map(async |address| {
             let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
             stream.set_nodelay(true)?;
+            // A connection whose path has died must leave the pool.
+            sockopt::set_socket_keepalive(&stream, true)?;
+            sockopt::set_tcp_keepidle(&stream, KEEPALIVE)?;
+            sockopt::set_tcp_keepintvl(&stream, KEEPALIVE)?;
+            sockopt::set_tcp_user_timeout(&stream, UNACKNOWLEDGED_MS)?;
             io::Result::Ok((Box::new(stream) as Stream, address))
         }));
         match timeout(HEAD_START, trying.next()).await {

@@ -84,6 +84,10 @@ fn a_port_is_reached_by_name_or_header_and_is_private_until_it_is_made_public() 
         code(&["-b", &cookie, "-H", "Origin: http://8000-another.localhost", bare]),
         "unauthenticated"
     );
+    for (site, expected) in [("same-origin", "ok"), ("same-site", "unauthenticated")] {
+        let (site, cookies) = (format!("Sec-Fetch-Site: {site}"), format!("coppice_token=1.00; {cookie}"));
+        assert_eq!(code(&["-b", &cookies, "-H", "Origin: null", "-H", &site, bare]), expected);
+    }
     assert_eq!(code(&[&url.replace("//8000-", "//9000-")]), "unauthenticated");
     assert_eq!(code(&[&url.replace("token=", "token=9")]), "unauthenticated");
     assert_eq!(code(&["-H", &key, &bare.replace("//8000-", "//8001-")]), "port_closed");

@@ -114,6 +114,18 @@ fn the_gate_goes_through_a_company_proxy_that_guests_cannot_reach() {
     assert_eq!(ask(&sandbox, "http://near.test:3128/"), "address_closed");
     sandbox.sh(&format!("cat < /dev/tcp/far.test/{GREETER_PORT} || true"));
     sandbox.assert_decided(&["allow granted connect far.test the proxy answered 403 Forbidden"]);
+
+    // Unless it is trusted with names, it gets the address that the gate checked.
+    drop(sandbox);
+    server.stop(rustix::process::Signal::INT);
+    let mut up = server.up();
+    up.env("COPPICE_GATE_PROXY_RESOLVES", "false");
+    server.start_as(up);
+    assert_eq!(
+        ask(&server.create(json!({ "grant": { "allow": allow } })), "https://opened.test/private/a"),
+        "hello"
+    );
+    until("a tunnel by address", || fs::read_to_string(&log).unwrap().contains("CONNECT 127.0.0.1:443"));
 }
 
 #[test]

@@ -43,6 +43,13 @@ fn a_secret_rotates_at_once_and_goes_nowhere_that_its_owner_did_not_name() {
     ] {
         assert_eq!(ask(&sandbox, arguments), expected, "{arguments}");
     }
+    server.set_secret("cloud --host *.cloud.test --as sigv4", "id:a-secret-access-key");
+    let cloud = granted(json!([{ "host": "*.cloud.test", "secret": "cloud" }]));
+    for (service, expected) in [("sqs", "hello"), ("sts", "secret_could_mint_keys")] {
+        let signed =
+            format!("--aws-sigv4 aws:amz:eu-west-1:{service} -u $AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY");
+        assert_eq!(ask(&cloud, &format!("{signed} -d body https://{service}.cloud.test/")), expected);
+    }
     server.set_secret("turning", "the second value");
     assert_eq!(ask(&sandbox, "https://api.test/digest"), digest_of("the second value"));
     let (secret, audit) = (listed(server, "turning"), server.get(&format!("/audit?sandbox={}", sandbox.id)));

@@ -38,6 +38,7 @@ def use_anthropic():
 def use_boto3():
     import boto3
     import botocore.config
+    import botocore.exceptions
 
     config = botocore.config.Config(read_timeout=600)
     session = boto3.Session(region_name="us-east-1")
@@ -51,6 +52,12 @@ def use_boto3():
     back = s3.get_object(Bucket="bucket", Key=large)["Body"].read()
     assert hashlib.md5(back).digest() == hashlib.md5(content).digest()
     print(s3.get_object(Bucket="bucket", Key=small)["Body"].read().decode())
+    # Other services leave the body's hash to the gate. MinIO has one of them.
+    sts = session.client("sts", endpoint_url="https://s3.test", config=config)
+    try:
+        sts.assume_role(RoleArn="arn:minio:iam:::role/none", RoleSessionName="test", Policy="not a policy")
+    except botocore.exceptions.ClientError as error:
+        print(error.response["Error"]["Code"])
     s3.delete_objects(Bucket="bucket", Delete={"Objects": [{"Key": small}, {"Key": large}]})
 
 

@@ -85,7 +85,7 @@ fn real_tools_work_unmodified_and_leave_no_secret_anywhere() {
         ("curl -sS https://api.test/private/a https://api.test/echo", format!("hello{masked}")),
         ("psql -h db.test -U postgres -Atc 'SELECT 6 * 7'", "42".into()),
         ("python clients.py openai anthropic", "one two\none two".into()),
-        ("python clients.py boto3", "small".into()),
+        ("python clients.py boto3", "small\nInvalidParameterValue".into()),
         ("python clients.py websockets grpc", format!("{masked}\nsaid {masked}\nUNIMPLEMENTED")),
     ] {
         assert_eq!(sandbox.sh(script), expected);
