@@ -1,7 +1,7 @@
 //! Sizes, durations, pairs and mounts as people type and read them.
 
 use coppice_proto::api::Mount;
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 
@@ -49,6 +49,15 @@ pub fn mount(text: &str) -> Result<Mount, String> {
     Ok(Mount { volume: volume.into(), path: path.into(), read_only, copy: false })
 }
 
+/// `PORT`, `LOCAL:PORT` or `ADDRESS:LOCAL:PORT`.
+pub fn forwarding(text: &str) -> Result<(SocketAddr, u16), String> {
+    let (local, port) = text.rsplit_once(':').unwrap_or((text, text));
+    let local =
+        local.parse().or_else(|_| format!("127.0.0.1:{}", local.trim_start_matches("localhost:")).parse());
+    let parsed = local.ok().zip(port.parse().ok().filter(|port| *port > 0));
+    parsed.ok_or_else(|| "write LOCAL:PORT, such as 5433:5432, or ADDRESS:LOCAL:PORT".into())
+}
+
 #[cfg(test)]
 mod tests {
     #[test]
@@ -61,13 +70,4 @@ mod tests {
         }
         assert_eq!([0, 1536, 512 << 20].map(super::show_size), ["0B", "1.5KiB", "512MiB"]);
     }
-}
-
-/// `PORT`, `LOCAL:PORT` or `ADDRESS:LOCAL:PORT`.
-pub fn forwarding(text: &str) -> Result<(std::net::SocketAddr, u16), String> {
-    let (local, port) = text.rsplit_once(':').unwrap_or((text, text));
-    let local =
-        local.parse().or_else(|_| format!("127.0.0.1:{}", local.trim_start_matches("localhost:")).parse());
-    let parsed = local.ok().zip(port.parse().ok().filter(|port| *port > 0));
-    parsed.ok_or_else(|| "write LOCAL:PORT, such as 5433:5432, or ADDRESS:LOCAL:PORT".into())
 }

@@ -5,13 +5,13 @@ use parking_lot::Mutex;
 use std::{
     io,
     num::NonZeroU64,
-    pin::Pin,
+    pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
     time::{Instant, Sleep, sleep},
 };
 
@@ -101,7 +101,7 @@ impl Meters {
         (*paid_at - now).saturating_sub(BURST)
     }
 
-    /// The most that one write may take, so that a low limit is kept closely.
+    /// The most that one read or write may take, so that a low limit is kept closely.
     fn piece(&self) -> usize {
         self.0.lock().limits.bytes_per_second.map_or(usize::MAX, |limit| limit.get().div_ceil(4) as usize)
     }
@@ -142,9 +142,9 @@ impl<S: AsyncRead + Unpin> AsyncRead for Paced<S> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let before = buf.filled().len();
+        let (before, piece) = (buf.filled().len(), self.meters.piece() as u64);
         self.poll_paced(cx, Rate::Outward, |stream, cx| {
-            stream.poll_read(cx, buf).map_ok(|()| buf.filled().len() - before)
+            pin!(stream.take(piece)).poll_read(cx, buf).map_ok(|()| buf.filled().len() - before)
         })
         .map_ok(drop)
     }
@@ -168,7 +168,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Paced<S> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::io::AsyncWriteExt;
 
     fn meters(limit: u64) -> Arc<Meters> {
         let limit = NonZeroU64::new(limit);
@@ -182,9 +182,7 @@ mod tests {
             async || Paced::new(tokio::io::sink(), meters.clone()).write_all(&[0; 550_000]).await.unwrap();
         let upload = async {
             let mut stream = Paced::new(tokio::io::repeat(0), meters.clone());
-            for _ in 0..1100 {
-                stream.read_exact(&mut [0; 1000]).await.unwrap();
-            }
+            stream.read_exact(&mut vec![0; 1_100_000]).await.unwrap();
             started.elapsed().as_secs_f64().round()
         };
         let downloads = async {

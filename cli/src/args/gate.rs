@@ -14,6 +14,7 @@ pub enum GrantCommand {
         format: Format,
     },
     /// Replace a sandbox's grant, and close the connections that the new one does not allow
+    #[command(override_usage = "coppice grant set <SANDBOX> [FILE] [--allow <HOST[:PORT]>]...")]
     #[command(group(clap::ArgGroup::new("new").required(true).multiple(true)))]
     Set {
         sandbox: String,

@@ -25,7 +25,11 @@ pub async fn grant(mut client: Client, command: GrantCommand) -> Result<()> {
             // TOML could not add an `[[allow]]` after an `allow = []`.
             let lines =
                 text.split_inclusive('\n').filter(|line| !["allow = []\n", "deny = []\n"].contains(line));
-            return output::show(format, &grant, |_| lines.collect::<String>().trim_start().into());
+            let text =
+                Some(lines.collect::<String>().trim_start().to_owned()).filter(|text| !text.is_empty());
+            return output::show(format, &grant, |_| {
+                text.unwrap_or_else(|| "# Nothing is allowed.\n".into())
+            });
         }
         GrantCommand::Set { sandbox, file, grant, allow } => {
             let mut grant = file.or(grant).as_deref().map(read_grant).transpose()?.unwrap_or_default();
@@ -136,6 +140,7 @@ pub fn table(decisions: &[Decision]) -> String {
             it.method.as_ref().unwrap_or(&it.kind),
             it.port.map(|port| format!(":{port}")).unwrap_or_default(),
         );
+        let outcome = or_dash(&it.outcome);
         let request = format!("{verb} {}{port}{}", it.host, it.path.as_deref().unwrap_or_default());
         [
             output::time(&it.time),
@@ -143,8 +148,8 @@ pub fn table(decisions: &[Decision]) -> String {
             or_dash(&Some(it.sandbox.clone()).filter(|id| !id.is_empty())),
             it.verdict.clone(),
             it.reason.clone(),
-            or_dash(&it.secret),
-            format!("{:.40}", or_dash(&it.outcome)),
+            or_dash(&it.secret) + &it.secret_version.map(|version| format!("@{version}")).unwrap_or_default(),
+            if outcome.chars().count() > 40 { format!("{outcome:.39}…") } else { outcome },
             request,
         ]
     };

@@ -18,6 +18,12 @@ pub fn read_grant(path: &Path) -> Result<Grant> {
     let read = || {
         let text = std::io::read_to_string(File::open(path)?.take(MAX_GRANT_FILE + 1))?;
         ensure!(text.len() as u64 <= MAX_GRANT_FILE, "it is over the limit of 1 MiB");
+        ensure!(
+            !text.trim_start_matches('\u{feff}').trim().is_empty(),
+            "it is empty; to allow nothing, write `allow = []`"
+        );
+        let is_single = text.lines().any(|line| ["[allow]", "[deny]"].contains(&line.trim()));
+        ensure!(!is_single, "write `[[allow]]` and `[[deny]]`, with two brackets");
         Ok(toml::from_str(&text)?)
     };
     read().with_context(|| format!("the grant in {}", path.display()))

@@ -37,6 +37,8 @@ const KEYS: [&str; 20] = [
     "gate.requests_per_second",
     "gate.bytes_per_second",
 ];
+/// In the environment, these can be separated by commas.
+const LISTS: [&str; 2] = ["gate.reachable_private", "gate.no_proxy"];
 /// In a file, these are relative to it.
 const PATHS: [&str; 5] =
     ["server.master_key", "node.firecracker", "node.kernel", "store.url", "gate.extra_ca"];
@@ -99,7 +101,14 @@ impl Config {
         };
         for key in KEYS {
             if let Ok(text) = env::var(format!("COPPICE_{}", key.replace('.', "_").to_uppercase())) {
-                settings.push((key.into(), text.parse().unwrap_or(Value::String(text))));
+                let value = match text.parse() {
+                    Ok(value) => value,
+                    Err(_) if LISTS.contains(&key) => {
+                        text.split(',').map(str::trim).filter(|it| !it.is_empty()).collect::<Vec<_>>().into()
+                    }
+                    Err(_) => Value::String(text),
+                };
+                settings.push((key.into(), value));
             }
         }
         settings.extend(options.vmm.clone().map(|vmm| ("node.vmm".into(), Value::String(vmm))));

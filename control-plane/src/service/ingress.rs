@@ -66,7 +66,7 @@ impl Service {
         let (label, domain) = host.split_once('.')?;
         let (port, sandbox) =
             label.split_once('-').filter(|_| Some(domain) == self.domain.split(':').next())?;
-        Some((sandbox.into(), port.parse().ok()?)).filter(|_| check::is_id(sandbox))
+        Some((sandbox.into(), port.parse().ok()?))
     }
 
     /// `key` is an API key or one more token. Without the right one, a private port looks like that of no sandbox.
@@ -83,16 +83,22 @@ impl Service {
             let sandbox = caller.started_sandbox(sandbox).await?.spec.id;
             return Ok(Visitor { service: self.clone(), sandbox, port });
         }
+        if !check::is_id(sandbox) {
+            return Err(check::invalid(
+                "without an API key, name the sandbox by its id; `coppice expose` prints the URL",
+            ));
+        }
+        let is_offered = key.is_some() || !tokens.is_empty();
         let mut tokens =
             key.into_iter().chain(tokens.iter().map(String::as_str)).filter_map(|it| it.split_once('.'));
         let has_token = tokens.any(|(until, signature)| {
             until.parse().is_ok_and(|until: i64| now() / SECOND < until)
                 && self.vault.has_signed(&token_text(sandbox, port, until), signature)
         });
-        let row = if check::is_id(sandbox) { self.catalog.sandbox_of_any_team(sandbox).await? } else { None };
-        match row {
+        match self.catalog.sandbox_of_any_team(sandbox).await? {
             Some(row) if has_token || row.public_ports().contains(&port.into()) => Ok(Visitor { service: self.clone(), sandbox: row.spec.id, port }),
             None if has_token => Err(Code::SandboxNotFound.because(format!("sandbox {sandbox} is gone"))),
+            _ if is_offered => Err(Code::Unauthenticated.because("the token has expired, or is not this port's; `coppice expose` prints a new one")),
             _ => Err(Code::Unauthenticated.because("this port is private; open the URL that `coppice expose` prints, or send a key as `Coppice-Key: KEY`")),
         }
     }

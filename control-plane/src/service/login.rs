@@ -267,10 +267,18 @@ impl Service {
             let basic = format!("Basic {}", BASE64_STANDARD.encode(login.join(":")));
             (status, reply) = self.post_form(team, url, &fields, Some(basic)).await?;
         }
-        // Its description is left out, since some quote the token.
+        // Some quote the token or secret that they were sent.
+        let mut reason =
+            reply["error_description"].as_str().map(|text| format!(": {text}")).unwrap_or_default();
+        for (_, value) in
+            in_body.iter().filter(|(name, _)| ["token", "secret", "code"].iter().any(|it| name.ends_with(it)))
+        {
+            reason = reason.replace(value, "…");
+        }
+        let reason = format!("{reason:.200}").replace(char::is_control, " ");
         match reply["error"].as_str() {
             Some(error @ ("authorization_pending" | "slow_down")) => Err(Code::LoginPending.because(error)),
-            Some(error) => Err(failed(format!("the provider refused with {}", check::quoted(error)))),
+            Some(error) => Err(failed(format!("the provider refused with {}{reason}", check::quoted(error)))),
             None if status == 200 && reply.is_object() => Ok(reply),
             None => Err(failed(format!("{url} answered {status}, with no OAuth reply"))),
         }

@@ -81,6 +81,9 @@ impl Caller {
             SecretRow { allow_plaintext: allow_plaintext.into(), ..self.terms(name, &hosts, scheme, &env)? }
         };
         check::within("the length of the value", value.len(), 1..=MAX_VALUE)?;
+        if let Some(token) = value.strip_prefix("Bearer ").filter(|_| row.scheme == "bearer") {
+            value = token.trim_start().into();
+        }
         if row.scheme.parse().is_ok_and(|scheme: Scheme| scheme == Scheme::SigV4) {
             let AwsKey { id, secret, session_token } = AwsKey::parse(&value).map_err(check::invalid)?;
             value = [id, secret].into_iter().chain(session_token).collect::<Vec<_>>().join(":");
@@ -198,8 +201,10 @@ impl Service {
     async fn secret(&self, team: &str, name: &str) -> Result<SecretRow> {
         let found = if check::is_name(name) { self.catalog.find_secret(team, name).await? } else { None };
         found.ok_or_else(|| {
-            Code::SecretNotFound
-                .because(format!("no secret {}; `coppice secret set` makes one", check::quoted(name)))
+            Code::SecretNotFound.because(format!(
+                "no secret {}; `coppice secret ls` lists them, and `secret set` makes one",
+                check::quoted(name)
+            ))
         })
     }
 

@@ -106,6 +106,10 @@ fn a_new_grant_closes_what_it_does_not_allow_and_outlasts_a_restart() {
         "invalid_grant"
     );
     assert_eq!(sandbox.call("PUT /grant", json!({})).code(), "invalid_argument");
+    for (text, saying) in [("\r\n", "it is empty"), ("[allow]\nhost = 'api.test'", "two brackets")] {
+        fs::write(&file, text).unwrap();
+        server.cli(&["grant", "set", &sandbox.id, file.to_str().unwrap()]).fails(1, saying);
+    }
     assert_eq!(server.cli(&["grant", "show", &sandbox.id]).ok(), shown);
 
     let kept = sandbox.keep();

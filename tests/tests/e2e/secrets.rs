@@ -50,7 +50,7 @@ fn a_secret_rotates_at_once_and_goes_nowhere_that_its_owner_did_not_name() {
             format!("--aws-sigv4 aws:amz:eu-west-1:{service} -u $AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY");
         assert_eq!(ask(&cloud, &format!("{signed} -d body https://{service}.cloud.test/")), expected);
     }
-    server.set_secret("turning", "the second value");
+    server.set_secret("turning", "Bearer the second value");
     assert_eq!(ask(&sandbox, "https://api.test/digest"), digest_of("the second value"));
     let (secret, audit) = (listed(server, "turning"), server.get(&format!("/audit?sandbox={}", sandbox.id)));
     assert_eq!(
