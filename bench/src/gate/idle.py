@@ -18,11 +18,11 @@ if protocol == "h2":
 
 held = []
 for _ in range(int(count)):
-    connection = context.wrap_socket(socket.create_connection(("127.0.0.1", int(port))), server_hostname=name)
+    connection = context.wrap_socket(socket.create_connection(("127.0.0.1", int(port)), 30), server_hostname=name)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.sendall(request)
     reply = b""
-    while b"x" * 1024 not in reply:
+    while reply.count(b"x") < 1024:
         piece = connection.recv(65536)
         assert piece, reply
         reply += piece
