@@ -53,7 +53,7 @@ impl Echoes {
             forms.extend((0..3).map(|skipped| BASE64_STANDARD_NO_PAD.encode(groups(skipped))));
         }
         forms.retain(|form| form.len() >= MIN_MASKED);
-        // The longest goes first, since it can hold a shorter one.
+        // The longest goes first.
         forms.sort_by(|a, b| b.len().cmp(&a.len()).then(a.cmp(b)));
         forms.dedup();
         let is_token = forms.iter().all(|form| form.as_bytes().iter().all(is_token));
@@ -95,7 +95,7 @@ impl Echoes {
         frames: impl Stream<Item = Result<Frame<Bytes>, E>> + Unpin,
         wait: Option<Duration>,
     ) -> impl Stream<Item = Result<Frame<Bytes>, E>> {
-        let mask = Mask { echoes: self, wait, tail: Vec::new(), released: 0 };
+        let mask = Mask { echoes: self, wait, tail: Vec::new(), hidden_tail: Bytes::new(), released: 0 };
         stream::unfold((mask, frames.fuse(), None), async |(mut mask, mut frames, mut last)| {
             while last.is_none() && !frames.is_done() {
                 let next = match mask.wait.filter(|_| mask.released < mask.tail.len()) {
@@ -157,6 +157,8 @@ struct Mask {
     wait: Option<Duration>,
     /// The end of the body so far, if that could be the start of an echo.
     tail: Vec<u8>,
+    /// The same as the guest will get it. One form can lie inside another, so the search needs the original.
+    hidden_tail: Bytes,
     /// How much of `tail` has been passed on all the same.
     released: usize,
 }
@@ -164,15 +166,20 @@ struct Mask {
 impl Mask {
     fn pass(&mut self, data: Bytes) -> Bytes {
         let bytes = if self.tail.is_empty() { data } else { [&self.tail, &data[..]].concat().into() };
-        let bytes = self.echoes.hidden(&bytes).map_or(bytes, Bytes::from);
+        let mut hidden = self.echoes.hidden(&bytes);
+        // An echo that began in an earlier piece is not found again.
+        for at in memchr::memchr_iter(b'*', &self.hidden_tail) {
+            hidden.get_or_insert_with(|| bytes.to_vec())[at] = b'*';
+        }
         let end = bytes.len() - self.echoes.unfinished(&bytes);
-        let start = self.released.min(end);
-        (self.tail, self.released) = (bytes[end..].to_vec(), self.released - start);
-        bytes.slice(start..end)
+        let (start, hidden) = (self.released.min(end), hidden.map_or_else(|| bytes.clone(), Bytes::from));
+        (self.tail, self.hidden_tail) = (bytes[end..].to_vec(), hidden.slice(end..));
+        self.released -= start;
+        hidden.slice(start..end)
     }
 
     fn release(&mut self) -> Bytes {
-        Bytes::copy_from_slice(&self.tail[std::mem::replace(&mut self.released, self.tail.len())..])
+        self.hidden_tail.slice(std::mem::replace(&mut self.released, self.tail.len())..)
     }
 }
 
@@ -202,7 +209,13 @@ mod tests {
     #[test]
     fn a_right_guess_at_the_start_of_a_secret_is_passed_on_as_a_wrong_one_is() {
         let passed = |text: &str| {
-            let mut mask = Mask { echoes: echoes(), wait: None, tail: Vec::new(), released: 0 };
+            let mut mask = Mask {
+                echoes: echoes(),
+                wait: None,
+                tail: Vec::new(),
+                hidden_tail: Bytes::new(),
+                released: 0,
+            };
             mask.pass(text.to_owned().into()).len()
         };
         for (right, wrong) in [("a h", "a x"), ("a hunter2/h", "a hunter2/x"), ("a dTpodW", "a qqqqqq")] {
