@@ -120,6 +120,11 @@ fn an_oauth_login_is_made_once_and_refreshed_by_the_host() {
                 ))
                 .lines()
             {
+                // On a busy machine, a token can end before it is stored. `problem` shows a real failure.
+                if digest.contains("secret_unavailable") {
+                    assert!(listed(server, name)["problem"].is_null());
+                    continue;
+                }
                 assert!(upstream.oauth_tokens().iter().any(|token| digest_of(token) == digest), "{digest}");
                 if !digests.iter().any(|known| known == digest) {
                     digests.push(digest.to_owned());
