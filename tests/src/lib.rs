@@ -12,7 +12,7 @@ pub use bucket::{Bucket, Exchange, Fate};
 pub use http::Reply;
 pub use sandbox::{Events, Sandbox};
 pub use search::Search;
-pub use server::{Child, Ran, Server, coppice, kill_if_alive, processes_in, run, signal};
+pub use server::{Child, Ran, Server, await_exit, coppice, kill_if_alive, processes_in, run, signal};
 pub use upstream::{EVENTS, GREETER_PORT, STAGES, TOKEN, Upstream, download_piece, event, pattern};
 
 use std::{

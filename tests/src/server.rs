@@ -3,7 +3,10 @@
 use crate::{Bucket, Reply, Sandbox, Upstream, eventually, http};
 use bytes::Bytes;
 use hyper::{Request, Response, body::Incoming};
-use rustix::process::{Pid, Signal};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    process::{Pid, PidfdFlags, Signal},
+};
 use serde_json::Value;
 use std::{
     env,
@@ -89,6 +92,16 @@ pub fn signal(pid: u32, signal: Signal) {
 /// For a process that may be ending by itself.
 pub fn kill_if_alive(pid: u32) {
     let _ = rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL);
+}
+
+/// A killed process loses its command line at once, and is over only when its last thread has closed its files.
+pub fn await_exit(pid: u32) {
+    if let Ok(process) = rustix::process::pidfd_open(Pid::from_raw(pid as i32).unwrap(), PidfdFlags::empty())
+    {
+        let is_over =
+            || poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Default::default())) == Ok(1);
+        crate::until("a process to end", is_over);
+    }
 }
 
 /// The pid and command line of each process that was started for a data directory: its pager and its VMMs.
@@ -235,8 +248,9 @@ impl Server {
     /// Kills the server, its pager and its VMs, and deletes the node's cache and work files.
     pub fn lose_node(&mut self) {
         self.stop(Signal::KILL);
-        processes_in(&self.data).iter().for_each(|(pid, _)| kill_if_alive(*pid));
-        crate::until("the node's processes to end", || processes_in(&self.data).is_empty());
+        let left = processes_in(&self.data);
+        left.iter().for_each(|(pid, _)| kill_if_alive(*pid));
+        left.iter().for_each(|(pid, _)| await_exit(*pid));
         let _ =
             rustix::mount::unmount(self.data.join("node/pager/mount"), rustix::mount::UnmountFlags::DETACH);
         fs::remove_dir_all(self.data.join("node")).unwrap();

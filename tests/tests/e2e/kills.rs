@@ -2,12 +2,11 @@
 
 use crate::{ids_of_snapshots, small};
 use coppice_store::objects::Objects;
-use coppice_tests::{Dice, Fate, RUNTIME, Server, kill_if_alive, until};
+use coppice_tests::{Dice, Fate, RUNTIME, Server, await_exit, kill_if_alive};
 use rustix::process::Signal;
 use serde_json::json;
 use std::{
     collections::BTreeMap,
-    fs,
     sync::{Arc, OnceLock},
     thread,
     time::Duration,
@@ -97,9 +96,7 @@ fn no_acknowledged_snapshot_is_lost_wherever_the_pager_or_the_server_is_killed()
                 server.stop(Signal::KILL);
                 server.start();
             } else {
-                until("the pager to end", || {
-                    fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default().is_empty()
-                });
+                await_exit(pid);
             }
         }
         assert_eq!(
