@@ -8,6 +8,8 @@ RELEASE := $(CARGO_TARGET_DIR)/release
 export COPPICE_TEST_STORE := $(CARGO_TARGET_DIR)/seed/store
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/coppice
 MINIO := $(CACHE)/test-minio
+DOCKER := $(CACHE)/test-docker-$(shell cat images/recipes/docker.sh images/recipes/base.sh | cksum | cut -d" " -f1)
+RUN = COPPICE_NODE_VMM=qemu env -u COPPICE_URL -u COPPICE_API_KEY $(DEBUG)/coppice run
 
 # The path of the test or benchmark program of that name, from cargo's build messages.
 built = $$(cargo build --locked --workspace $(2) --message-format json \
@@ -16,12 +18,12 @@ SHORT := 1
 BENCH := --release --bins --bench figures
 ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/coppice $(call built,e2e,--all-targets)
 
-.PHONY: demo test test-full lint bench fuzz build seed packages minio tools firecracker-lifecycle firecracker-gate
+.PHONY: demo test test-full lint bench fuzz build seed packages minio tools docker firecracker-lifecycle firecracker-gate
 
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
 
-test: seed minio tools
+test: seed minio tools docker
 	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests
 	$(MAKE) --jobs 2 --output-sync firecracker-lifecycle firecracker-gate
 
@@ -30,7 +32,8 @@ firecracker-lifecycle:
 	$(ON_FIRECRACKER) lifecycle:: restart:: store::a_disk_only
 
 firecracker-gate:
-	$(ON_FIRECRACKER) gate:: ingress::forward leaks:: volumes::forks diff::diff_lists $(if $(SHORT),,self_test volumes:: store::rewriting)
+	$(ON_FIRECRACKER) gate:: ingress::forward leaks:: volumes::forks diff::diff_lists builds::equal \
+		$(if $(SHORT),,self_test volumes:: store::rewriting pools::a_warm)
 
 test-full:
 	PROPTEST_CASES=2048 COPPICE_TEST_KILLS=200 COPPICE_TEST_DOWNLOAD_MIB=1024 $(MAKE) lint demo test SHORT=
@@ -39,7 +42,7 @@ lint: tools
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --features coppice-fuzz/libfuzzer-sys -- -D warnings
 	$(CACHE)/test-tools/lint/bin/ruff check --no-cache tests bench
-	shellcheck .ci/run tests/*.sh tests/tests/e2e/tools/*.sh
+	shellcheck .ci/run tests/*.sh tests/tests/e2e/*/*.sh
 	shellcheck --shell=sh --exclude=SC2016 images/recipes/*.sh
 
 bench: seed minio
@@ -47,7 +50,9 @@ bench: seed minio
 	cargo build --locked --workspace $(BENCH)
 	tests/isolate.sh $(call built,figures,$(BENCH)) gate
 	tests/isolate.sh $(call built,figures,$(BENCH)) operations
+	tests/isolate.sh $(call built,figures,$(BENCH)) pools
 	tests/isolate.sh $(call built,figures,$(BENCH)) storage
+	tests/with-kvm.sh $(RELEASE)/coppice $(call built,figures,$(BENCH)) pools
 	tests/with-kvm.sh $(RELEASE)/coppice $(call built,figures,$(BENCH)) operations
 
 # These flags are libFuzzer's coverage, which needs no nightly compiler.
@@ -69,7 +74,15 @@ build: packages
 # Also fills the artefact cache, which takes the network that the tests themselves do not have.
 seed: build
 	rm -rf $(CARGO_TARGET_DIR)/seed
-	COPPICE_NODE_VMM=qemu env -u COPPICE_URL -u COPPICE_API_KEY $(DEBUG)/coppice run --data-dir $(CARGO_TARGET_DIR)/seed -- true
+	$(RUN) --data-dir $(CARGO_TARGET_DIR)/seed -- true
+	$(RUN) --data-dir $(CARGO_TARGET_DIR)/seed --memory 2g -- true
+
+docker: $(DOCKER)
+
+# Puts that template's disk in the artefact cache, and keeps it out of the store that every test server copies.
+$(DOCKER): | build
+	$(RUN) --data-dir $@.data --template docker -- docker version
+	rm -rf $@.data && touch $@
 
 packages:
 	@tests/packages.sh

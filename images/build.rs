@@ -1,11 +1,19 @@
-//! Builds guest-init as a static binary, for the library to carry.
+//! Builds guest-init and the builder as static binaries, for the library to carry.
 
 use std::{env, error::Error, path::PathBuf, process::Command};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() -> Result<(), Box<dyn Error>> {
-    for input in ["guest-init", "link/src", "proto/src", "proto/coppice/guest", "Cargo.lock"] {
+    for input in [
+        "builder",
+        "guest-init",
+        "link/src",
+        "proto/src",
+        "proto/coppice/builder",
+        "proto/coppice/guest",
+        "Cargo.lock",
+    ] {
         println!("cargo::rerun-if-changed=../{input}");
     }
     // Beside the outer build's profiles, so that they and clippy share one build of it.
@@ -18,6 +26,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             "--locked",
             "--package",
             "coppice-guest-init",
+            "--package",
+            "coppice-builder",
             "--examples",
             "--profile",
             "guest",
@@ -32,11 +42,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .env_remove("CARGO_BUILD_BUILD_DIR")
         .status()?;
     if !built.success() {
-        return Err("guest-init did not build".into());
+        return Err("the guests' programs did not build".into());
     }
-    println!(
-        "cargo::rustc-env=GUEST_INIT={}",
-        target_dir.join(TARGET).join("guest/examples/guest-init").display()
-    );
+    println!("cargo::rustc-env=GUEST_PROGRAMS={}", target_dir.join(TARGET).join("guest/examples").display());
     Ok(())
 }

@@ -6,10 +6,13 @@ use std::{env, error::Error, fs, path::PathBuf};
 const API: &str = "coppice/v1/coppice.proto";
 
 /// Public messages that hold raw bytes. REST carries those as bodies, not as JSON.
-const BINARY: [&str; 5] = ["Bytes", "ProcessEvent", "Tunnel", "Upload", "WriteStdinRequest"];
+const BINARY: [&str; 6] = ["BlobPiece", "Bytes", "ProcessEvent", "Tunnel", "Upload", "WriteStdinRequest"];
 
 /// Fields that REST takes from the URL.
-const IN_PATH: [&str; 20] = [
+const IN_PATH: [&str; 23] = [
+    "ReadBuildRequest.build",
+    "NameTemplateRequest.template",
+    "SetPoolRequest.template",
     "ResumeRequest.sandbox",
     "UpdateSnapshotRequest.snapshot",
     "UpdateSandboxRequest.sandbox",
@@ -33,7 +36,11 @@ const IN_PATH: [&str; 20] = [
 ];
 
 /// Messages that REST takes from the query string.
-const IN_QUERY: [&str; 7] = [
+const IN_QUERY: [&str; 11] = [
+    "Empty",
+    "ListBuildsRequest",
+    "ListTemplatesRequest",
+    "ReadBuildRequest",
     "ListVolumesRequest",
     "ListSandboxesRequest",
     "ListSnapshotsRequest",
@@ -47,7 +54,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=coppice");
     let mut builder = tonic_prost_build::configure().bytes(".").btree_map(".").emit_rerun_if_changed(false);
     if env::var_os("CARGO_FEATURE_HOST").is_none() {
-        return Ok(builder.compile_fds(protox::compile(["coppice/guest/v1/guest.proto"], ["."])?)?);
+        return Ok(builder.compile_fds(protox::compile(
+            ["coppice/builder/v1/builder.proto", "coppice/guest/v1/guest.proto"],
+            ["."],
+        )?)?);
     }
 
     let api = protox::compile([API], ["."])?;

@@ -21,5 +21,5 @@ export AWS_CONFIG_FILE=/dev/null AWS_SHARED_CREDENTIALS_FILE=/dev/null
 unset AWS_SESSION_TOKEN AWS_PROFILE AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
 trap 'chmod -R u+w "$TMPDIR"; rm -rf "$TMPDIR"' EXIT
 user=()
-[ "$(id -u)" = 0 ] || user=(--map-root-user)
+[ "$(id -u)" = 0 ] || user=(--map-root-user --map-auto)
 unshare "${user[@]}" --net --pid --mount-proc --kill-child "$0" --inside "$@"

@@ -64,7 +64,8 @@ impl Bare {
                 .unwrap(),
             ),
         };
-        let (kernel, base) = (cache.kernel(None).unwrap(), cache.base_template().unwrap().disk);
+        let (kernel, base) =
+            (cache.kernel(None).unwrap(), cache.stock(&coppice_images::stock::BASE).unwrap());
         let (ram, initramfs) = (folder.path().join("ram"), folder.path().join("initramfs"));
         File::create(&ram).unwrap().set_len(memory_bytes).unwrap();
         File::create(folder.path().join("blank"))

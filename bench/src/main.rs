@@ -1,10 +1,11 @@
-//! The figures in `docs/performance.md`, which gives the method. Its argument is `gate`, `operations` or `storage`.
+//! The figures in `docs/performance.md`, which gives the method. Its argument is `gate`, `operations`, `pools` or `storage`.
 
 mod bare;
 mod bare_init;
 mod gate;
 mod meter;
 mod operations;
+mod pools;
 mod storage;
 
 use coppice_tests::Sandbox;
@@ -21,6 +22,7 @@ fn main() {
         Some("gate") => gate::measure(),
         Some("fed-gate") => gate::fed::serve(),
         Some("operations") => operations::measure(),
+        Some("pools") => pools::measure(),
         Some("storage") => storage::measure(),
         _ => panic!("run this through `make bench`"),
     }

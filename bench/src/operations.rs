@@ -11,7 +11,7 @@ use crate::{
 use coppice_tests::{Sandbox, Server, until};
 use serde_json::json;
 
-const MEMORY: u64 = 256 << 20;
+pub const MEMORY: u64 = 256 << 20;
 const LARGE_MEMORY: u64 = 2 << 30;
 pub const CLONES: usize = 8;
 /// 8 MiB that neither compress nor repeat, into guest RAM.
@@ -20,6 +20,9 @@ const DIRTY: &str = "/bin/dd if=/dev/urandom of=/dev/dirty bs=1M count=8 conv=no
 pub fn measure() {
     let (bare, server, vmm) = (Bare::boot(MEMORY), Server::shared(), coppice_tests::vmm());
     let rounds = if vmm == "qemu" { 11 } else { 5 };
+    for memory in [MEMORY, LARGE_MEMORY] {
+        server.call("PUT /templates/base/pool", json!({ "size": 0, "memory_bytes": memory })).ok();
+    }
     let create = |memory| {
         let sandbox = server.create(json!({ "memory_bytes": memory }));
         run(&sandbox, TRUE);

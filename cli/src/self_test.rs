@@ -1,7 +1,7 @@
 //! `doctor --self-test`: the main job on the installed VMM, with a throw-away server and upstream.
 
 use crate::{
-    args::CreateOptions,
+    args::{CreateOptions, Reach},
     client::{self, Answer, Client},
     commands::{exec::Signals, sandboxes},
     data_dir::{self, DataDir},
@@ -68,7 +68,10 @@ async fn check(mut client: Client, port: u16, token: &str, mut passed: impl FnMu
     client.set_secret(secret).await.answer()?;
     let rule = coppice_policy::Rule { secret: Some("token".into()), ..format!("{HOST}:{port}").parse()? };
     let sandbox = client
-        .create_sandbox(sandboxes::request(CreateOptions { allow: vec![rule], ..CreateOptions::default() })?)
+        .create_sandbox(sandboxes::request(CreateOptions {
+            reach: Reach { grant: None, allow: vec![rule] },
+            ..CreateOptions::default()
+        })?)
         .await
         .answer()?
         .id;

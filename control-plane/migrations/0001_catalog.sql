@@ -20,7 +20,9 @@ CREATE TABLE sandboxes (
     -- Shared by all sandboxes and snapshots that descend from one create.
     family        TEXT NOT NULL,
     template      TEXT NOT NULL,
+    template_id   TEXT NOT NULL,
     default_user  TEXT NOT NULL,
+    workdir       TEXT NOT NULL,
     cpus          BIGINT NOT NULL,
     memory_bytes  BIGINT NOT NULL,
     disk_bytes    BIGINT NOT NULL,
@@ -67,7 +69,9 @@ CREATE TABLE snapshots (
     created_at   BIGINT NOT NULL,
     family       TEXT NOT NULL,
     template     TEXT NOT NULL,
+    template_id  TEXT NOT NULL,
     default_user TEXT NOT NULL,
+    workdir      TEXT NOT NULL,
     cpus         BIGINT NOT NULL,
     memory_bytes BIGINT NOT NULL,
     disk_bytes   BIGINT NOT NULL,
@@ -113,6 +117,66 @@ CREATE TABLE mounts (
     PRIMARY KEY (volume, sandbox)
 );
 CREATE INDEX mounts_by_sandbox ON mounts (sandbox);
+
+-- The disks that builds have made.
+CREATE TABLE steps (
+    id         TEXT PRIMARY KEY,
+    team       TEXT NOT NULL REFERENCES teams (id),
+    -- Of what made it, while it is the cached result of that.
+    digest     TEXT,
+    -- 'requested', 'ready' or 'removed'. A removed row stays until its manifest is collected.
+    state      TEXT NOT NULL DEFAULT 'requested',
+    disk_bytes BIGINT NOT NULL DEFAULT 0,
+    used_bytes BIGINT NOT NULL DEFAULT 0,
+    -- 0 if it goes once no build or template needs it.
+    kept       BIGINT NOT NULL DEFAULT 0,
+    used_at    BIGINT NOT NULL,
+    UNIQUE (team, digest)
+);
+
+-- Each is one version. It goes once it has no name.
+CREATE TABLE templates (
+    id         TEXT PRIMARY KEY,
+    team       TEXT NOT NULL REFERENCES teams (id),
+    created_at BIGINT NOT NULL,
+    used_at    BIGINT NOT NULL,
+    -- A step's, or a stock template's.
+    disk_scope TEXT NOT NULL,
+    disk       TEXT NOT NULL,
+    settings   TEXT NOT NULL
+);
+CREATE INDEX templates_in_order ON templates (team, created_at, id);
+CREATE INDEX templates_by_disk ON templates (disk);
+
+CREATE TABLE template_names (
+    team     TEXT NOT NULL REFERENCES teams (id),
+    name     TEXT NOT NULL,
+    template TEXT NOT NULL REFERENCES templates (id),
+    asked_at BIGINT NOT NULL,
+    PRIMARY KEY (team, name)
+);
+CREATE INDEX template_names_by_template ON template_names (template);
+
+CREATE TABLE builds (
+    id         TEXT PRIMARY KEY,
+    team       TEXT NOT NULL REFERENCES teams (id),
+    created_at BIGINT NOT NULL,
+    summary    TEXT NOT NULL,
+    log        TEXT NOT NULL,
+    log_offset BIGINT NOT NULL
+);
+CREATE INDEX builds_in_order ON builds (team, created_at, id);
+
+CREATE TABLE pools (
+    team         TEXT NOT NULL REFERENCES teams (id),
+    name         TEXT NOT NULL,
+    -- In these three, 0 stands for the template's own.
+    cpus         BIGINT NOT NULL,
+    memory_bytes BIGINT NOT NULL,
+    disk_bytes   BIGINT NOT NULL,
+    size         BIGINT NOT NULL,
+    PRIMARY KEY (team, name, cpus, memory_bytes, disk_bytes)
+);
 
 CREATE TABLE secrets (
     team            TEXT NOT NULL REFERENCES teams (id),

@@ -8,7 +8,7 @@ mod catalog;
 mod service;
 
 pub use api::{serve_api, serve_node};
-pub use service::{Config, DEFAULT_SHAPE, Records, Service, Template};
+pub use service::{Config, DEFAULT_SHAPE, Records, Service};
 
 use coppice_proto::Fault;
 use std::time::{Duration, SystemTime};

@@ -18,8 +18,8 @@ pub mod sniff;
 mod upstream;
 
 pub use authority::Authority;
-pub use fetch::FetchError;
-pub use http::wire;
+pub use fetch::{Errand, FetchError};
+pub use http::{Body, wire};
 pub use limits::{DEFAULT_LIMITS, MAX_CONNECTIONS};
 pub use secret::{Secret, Secrets};
 pub use upstream::{Proxy, Upstream};

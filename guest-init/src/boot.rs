@@ -2,6 +2,7 @@
 
 use crate::modules;
 use anyhow::{Context, Result};
+use coppice_guest_init::ext4;
 use rustix::{
     fs::{CWD, FileType, Mode},
     mount::{self, MountFlags},
@@ -12,14 +13,12 @@ use std::{
     ffi::CStr,
     fs::{self, File},
     io::{self, Seek, SeekFrom},
-    os::{fd::AsRawFd, unix::fs::symlink},
+    os::unix::fs::{MetadataExt, lchown, symlink},
+    path::{Path, PathBuf},
 };
 
 const ROOT_DISK: &str = "/dev/vda";
 const MODULES_DISK: &str = "/dev/vdb";
-/// Inode tables are zeros already, and idle clones must not write them again. Discarded blocks are not stored.
-pub const EXT4_OPTIONS: &CStr = c"noinit_itable,discard";
-const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
 
 pub fn prepare() -> Result<()> {
     mount_new("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
@@ -41,7 +40,7 @@ pub fn prepare() -> Result<()> {
     mount_new("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
     mount_new("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
     mount_new("tmpfs", "/dev/shm", "tmpfs", MountFlags::NOSUID, c"mode=1777")?;
-    mount_new("tmpfs", "/run", "tmpfs", MountFlags::NOSUID, c"mode=755")?;
+    mount_run()?;
     // Opening one of these loads its module, and no udev is here to make them first.
     fs::create_dir_all("/dev/net")?;
     for (path, minor, mode) in
@@ -70,15 +69,41 @@ fn mount_new(source: &str, target: &str, kind: &str, flags: MountFlags, options:
 
 /// Mounts the root disk and grows its filesystem to fill it.
 fn mount_root() -> Result<()> {
-    mount_new(ROOT_DISK, "/root", "ext4", MountFlags::empty(), c"")?;
-    let root = File::open("/root")?;
-    let blocks = File::open(ROOT_DISK)?.seek(SeekFrom::End(0))? / rustix::fs::fstatvfs(&root)?.f_bsize;
-    // SAFETY: the ioctl reads one u64, and `blocks` outlives the call.
-    if unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_RESIZE_FS, &blocks) } != 0 {
-        return Err(io::Error::last_os_error()).context("cannot grow the root filesystem");
+    mount_new(ROOT_DISK, "/root", "ext4", MountFlags::empty(), ext4::OPTIONS)?;
+    let bytes = File::open(ROOT_DISK)?.seek(SeekFrom::End(0))?;
+    ext4::grow(&File::open("/root")?, bytes).context("cannot grow the root filesystem")
+}
+
+/// `/run` is in memory, and starts with what the image has there, such as a server's socket directory.
+fn mount_run() -> Result<()> {
+    fs::create_dir_all("/run")?;
+    // The working directory stays under the mount.
+    std::env::set_current_dir("/run")?;
+    mount_new("tmpfs", "/run", "tmpfs", MountFlags::NOSUID, c"mode=755")?;
+    let mut pending = vec![PathBuf::from(".")];
+    while let Some(directory) = pending.pop() {
+        for path in fs::read_dir(directory)?.flatten().map(|entry| entry.path()) {
+            match copy_one(&path, &Path::new("/run").join(&path)) {
+                Ok(is_directory) => pending.extend(is_directory.then_some(path)),
+                Err(error) => eprintln!("guest-init: cannot keep {} of /run: {error}", path.display()),
+            }
+        }
     }
-    // This comes after the resize, which would otherwise write all the new inode tables at once.
-    Ok(mount::mount_remount("/root", MountFlags::empty(), EXT4_OPTIONS)?)
+    Ok(std::env::set_current_dir("/")?)
+}
+
+/// Returns whether it is a directory, whose contents are left.
+fn copy_one(from: &Path, to: &Path) -> io::Result<bool> {
+    let found = from.symlink_metadata()?;
+    match found.file_type() {
+        kind if kind.is_dir() => {
+            fs::create_dir(to).and_then(|()| fs::set_permissions(to, found.permissions()))?
+        }
+        kind if kind.is_file() => drop(fs::copy(from, to)?),
+        kind if kind.is_symlink() => symlink(fs::read_link(from)?, to)?,
+        _ => return Ok(false),
+    }
+    lchown(to, Some(found.uid()), Some(found.gid())).map(|()| found.is_dir())
 }
 
 fn enter_root() -> Result<()> {

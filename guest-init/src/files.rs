@@ -3,8 +3,8 @@
 use crate::{
     Machine,
     calls::{self, failed},
-    users::User,
 };
+use coppice_guest_init::users::User;
 use coppice_link::Stream;
 use coppice_proto::{
     Fault, archive, framing,
@@ -24,10 +24,11 @@ const PIECE: usize = 64 << 10;
 type Transfer = fn(&Path, &Target, &mut Stream) -> io::Result<()>;
 
 pub fn transfer(machine: &Machine, target: Target, stream: Stream, transfer: Transfer) -> io::Result<()> {
-    let user = machine.identity.borrow().user_or_default(&target.user).to_owned();
+    let identity = machine.identity.borrow();
+    let (user, workdir) = (identity.user_or_default(&target.user).to_owned(), identity.workdir.clone());
     on_a_thread(stream, move |stream| {
         let user = User::find(&user)?;
-        let path = user.home.join(&target.path);
+        let path = user.home.join(workdir).join(&target.path);
         user.become_on_this_thread()
             .and_then(|()| transfer(&path, &target, stream))
             .map_err(failed(path.display()))
@@ -94,7 +95,7 @@ pub fn read_archive(path: &Path, target: &Target, stream: &mut Stream) -> io::Re
 }
 
 pub fn write_archive(path: &Path, target: &Target, stream: &mut Stream) -> io::Result<()> {
-    // Behind the user's home, a lone dot would read as a request to merge.
+    // Behind the working directory, a lone dot would read as a request to merge.
     let path = &if target.path == "." { path.join("") } else { path.into() };
     archive::unpack(body(stream), path, archive::Origin::Owner)
 }

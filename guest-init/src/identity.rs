@@ -21,6 +21,8 @@ pub struct Identity {
     pub timeline: Timeline,
     /// The default for processes and file transfers.
     user: String,
+    /// Where relative paths start. If it is empty, at the user's home.
+    pub workdir: String,
     env: BTreeMap<String, String>,
     authority: String,
     /// How many of the volume slots have been mounted.
@@ -42,7 +44,7 @@ impl Identity {
         }
         // A full or wrecked disk must not keep a sandbox from starting.
         if new.authority != self.authority {
-            match trust::install(&new.authority) {
+            match trust::install(&new.authority, &new.public_roots) {
                 Ok(()) => self.authority = new.authority,
                 Err(error) => eprintln!("guest-init: cannot install the gate's authority: {error}"),
             }
@@ -51,7 +53,7 @@ impl Identity {
             volumes::mount_for(&new.user, slot, mount)?;
             self.mounted += 1;
         }
-        (self.timeline, self.user, self.env) = (timeline, new.user, new.env);
+        (self.timeline, self.user, self.workdir, self.env) = (timeline, new.user, new.workdir, new.env);
         Ok(())
     }
 

@@ -13,7 +13,6 @@ mod modules;
 mod net;
 mod process;
 mod trust;
-mod users;
 mod volumes;
 
 use std::{cell::RefCell, process::ExitCode, rc::Rc};

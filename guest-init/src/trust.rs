@@ -1,9 +1,8 @@
 //! Makes the guest's programs trust the gate's authority, in place of any earlier one.
 
+use coppice_guest_init::TRUST_BUNDLE as BUNDLE;
 use std::{fs, io, os::unix::fs::symlink, path::Path};
 
-/// Debian's, Alpine's and Arch's. Where the image has another, this is made a link to it.
-const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 const OTHER_BUNDLES: [&str; 3] =
     ["/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"];
 /// `update-ca-certificates` rebuilds the bundle from the first, and `update-ca-trust` from the second.
@@ -19,13 +18,17 @@ pub fn variables<'a>() -> impl Iterator<Item = (&'a str, &'a str)> {
         .map(|name| (name, BUNDLE))
 }
 
-pub fn install(authority: &str) -> io::Result<()> {
+/// An image that has no roots of its own gets `public_roots`, since the variables hide those that programs carry.
+pub fn install(authority: &str, public_roots: &[u8]) -> io::Result<()> {
     let own = Path::new(SOURCES[0]).join(NAME);
     let old = fs::read_to_string(&own).unwrap_or_default();
     fs::create_dir_all("/etc/ssl/certs")?;
     let mut bundles: Vec<_> = [BUNDLE].iter().chain(&OTHER_BUNDLES).flat_map(fs::canonicalize).collect();
     match bundles.first() {
-        None => bundles.push(BUNDLE.into()),
+        None => {
+            fs::write(BUNDLE, public_roots)?;
+            bundles.push(BUNDLE.into())
+        }
         Some(other) if !Path::new(BUNDLE).exists() => symlink(other, BUNDLE)?,
         Some(_) => {}
     }

@@ -26,7 +26,7 @@ impl User {
 
     fn find_in(spec: &str, passwd: &str, group: &str) -> Result<User, Fault> {
         let unknown =
-            |kind, name: &str| Code::UnknownUser.because(format!("no {kind} \"{name:.64}\" in the sandbox"));
+            |kind, name: &str| Code::UnknownUser.because(format!("no {kind} \"{name:.64}\" in the image"));
         let (name, wanted_group) =
             spec.split_once(':').map_or((spec, None), |(name, group)| (name, Some(group)));
         let listed = rows(passwd).find_map(|[login, _, uid, gid, _, home, shell]| {

@@ -1,16 +1,15 @@
 //! Mounts the filesystems in the volume slots.
 
-use crate::{boot::EXT4_OPTIONS, calls::failed, users::User};
+use crate::calls::failed;
+use coppice_guest_init::{ext4, users::User};
 use coppice_proto::{Code, Fault, guest::Mount};
 use rustix::mount::{self, MountFlags};
 use std::{fs, io, os::unix::fs::chown, path::Path};
 
-const DEVICES: [&str; coppice_proto::MAX_VOLUMES] = ["/dev/vdc", "/dev/vdd", "/dev/vde", "/dev/vdf"];
-
 pub fn mount(slot: usize, path: &Path, read_only: bool) -> io::Result<()> {
     let flags = if read_only { MountFlags::RDONLY } else { MountFlags::empty() };
     fs::create_dir_all(path)?;
-    Ok(mount::mount(*DEVICES.get(slot).ok_or(io::ErrorKind::NotFound)?, path, "ext4", flags, EXT4_OPTIONS)?)
+    Ok(mount::mount(ext4::volume_device(slot)?, path, "ext4", flags, ext4::OPTIONS)?)
 }
 
 /// A volume that has never been used becomes an empty directory of `user`'s.

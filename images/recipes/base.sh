@@ -1,11 +1,11 @@
 # The `base` template, from the host distribution's packages.
-# Arguments: the suite, then its apt source lines. Leaves disk.ext4 in the working directory.
+# Arguments: the size, the suite, then its apt source lines. Leaves disk.ext4 in the working directory.
 set -eu
-suite=$1
-shift
+size=$1 suite=$2
+shift 2
 
 mmdebstrap --quiet --variant=minbase --format=tar \
-    --include=bash,coreutils,procps,tar,git,curl,python3,python-is-python3,sudo,tmux,ca-certificates,iproute2 \
+    --include="bash,coreutils,procps,tar,git,curl,python3,python-is-python3,sudo,tmux,ca-certificates,iproute2,fuse3,${more_packages:-}" \
     --dpkgopt='path-exclude=/usr/share/man/*' \
     --dpkgopt='path-exclude=/usr/share/locale/*' \
     --dpkgopt='path-exclude=/usr/share/doc/*' \
@@ -14,6 +14,7 @@ mmdebstrap --quiet --variant=minbase --format=tar \
     --customize-hook='echo "user ALL=(ALL) NOPASSWD: ALL" > "$1/etc/sudoers.d/user"' \
     --customize-hook='chmod 440 "$1/etc/sudoers.d/user"' \
     --customize-hook='rm -f "$1/etc/hostname" "$1/etc/resolv.conf"' \
+    --customize-hook="${more_setup:-true}" \
     "$suite" - "$@" > root.tar
 
 # fakeroot keeps the owners for a user who could not set them. Inode tables are written now, or every
@@ -21,6 +22,6 @@ mmdebstrap --quiet --variant=minbase --format=tar \
 mkdir root
 fakeroot sh -ec '
     tar --extract --preserve-permissions --numeric-owner --file root.tar --directory root
-    mke2fs -q -t ext4 -b 4096 -i 16384 -m 1 -E lazy_itable_init=0,lazy_journal_init=0 -d root disk.ext4 512M'
+    mke2fs -q -t ext4 -b 4096 -i 16384 -m 1 -E lazy_itable_init=0,lazy_journal_init=0 -d root disk.ext4 "$0"' "$size"
 chmod -R u+w root
 rm -r root root.tar

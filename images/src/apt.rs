@@ -55,8 +55,7 @@ impl Apt {
             sources.map(|(name, address)| format!("deb {address} {name} main")).collect();
         if sources.is_empty() {
             return Err(Error::Unsupported(
-                "the base template is built from Debian's packages, and apt can reach no Debian source"
-                    .into(),
+                "stock templates are built from Debian's packages, and apt can reach no Debian source".into(),
             ));
         }
         Ok([suite.into()].into_iter().chain(sources).collect())

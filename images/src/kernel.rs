@@ -9,7 +9,7 @@ use std::{
 };
 
 const RECIPE: &str = include_str!("../recipes/kernel.sh");
-const GUEST_INIT: &[u8] = include_bytes!(env!("GUEST_INIT"));
+const GUEST_INIT: &[u8] = include_bytes!(concat!(env!("GUEST_PROGRAMS"), "/guest-init"));
 
 #[derive(Clone)]
 pub struct Kernel {

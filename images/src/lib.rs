@@ -1,16 +1,26 @@
-//! What a node needs before it can boot anything: a kernel, an initramfs, a root disk and a VMM.
-//!
-//! Each is made once from a recipe that the binary carries, and kept in a cache that any number of
-//! data directories share.
+//! What disks are made from. `stock`, `kernel` and the recipes make what a node needs before it can boot
+//! anything, once, in a cache that any number of data directories share. The rest reads images and
+//! Dockerfiles into plans, and never unpacks a layer.
 
 mod apt;
+mod archive;
 mod cache;
+mod context;
+pub mod dockerfile;
+mod ignore;
 mod kernel;
+pub mod oci;
+pub mod reference;
+pub mod stock;
 
+pub use archive::{Archive, Part};
 pub use cache::{Cache, find_program};
+pub use context::{Context, MAX_CONTEXT, Selection, pack_context};
+pub use ignore::Ignore;
 pub use kernel::Kernel;
+pub use oci::Config;
+pub use reference::{Digest, Reference};
 
-use apt::Apt;
 use std::{
     fs, io,
     os::fd::AsRawFd,
@@ -27,7 +37,11 @@ pub const TOOLS: [(&str, &str); 5] = [
     ("depmod", "kmod"),
 ];
 
-const BASE_RECIPE: &str = include_str!("../recipes/base.sh");
+/// The program that carries out a step inside its VM.
+pub const BUILDER: &[u8] = include_bytes!(concat!(env!("GUEST_PROGRAMS"), "/builder"));
+/// The largest layer or upload.
+pub const MAX_BLOB: u64 = 64 << 30;
+
 const FIRECRACKER_RECIPE: &str = include_str!("../recipes/firecracker.sh");
 
 #[derive(Debug, thiserror::Error)]
@@ -36,11 +50,26 @@ pub enum Error {
     Program { program: String, output: String },
     #[error("{0}")]
     Unsupported(String),
+    /// What a user gave is wrong.
+    #[error("{0}")]
+    Image(String),
+    #[error("line {0}: {1}")]
+    Line(usize, String),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+/// A user's text, safe and short enough for a message.
+pub fn quoted(text: &str) -> String {
+    format!("{:?}", &text[..text.floor_char_boundary(80)])
+}
+
+/// `path` as seen from `directory`.
+fn absolute(directory: &str, path: &str) -> String {
+    format!("/{}", coppice_proto::entries::clean(&Path::new(directory).join(path)).0.display())
+}
 
 /// A filesystem image.
 #[derive(Clone)]
@@ -80,26 +109,10 @@ pub fn empty_filesystem(folder: &Path, bytes: u64) -> Result<fs::File> {
     Ok(file)
 }
 
-pub struct Template {
-    pub name: &'static str,
-    pub user: &'static str,
-    pub disk: Disk,
-}
-
 impl Cache {
     /// Whether a server could start with none of the [`TOOLS`].
     pub fn is_prepared(&self, kernel_package: Option<&Path>) -> Result<bool> {
-        Ok(self.folder("kernel", &kernel::inputs(kernel_package)?).exists()
-            && self.folder("base", BASE_RECIPE.as_bytes()).exists())
-    }
-
-    pub fn base_template(&self) -> Result<Template> {
-        let folder = self.get_or_make("base", BASE_RECIPE.as_bytes(), |folder| {
-            tracing::info!("building the base template from this distribution's packages; this happens once");
-            cache::run_recipe("the base recipe", BASE_RECIPE, folder, Apt::new()?.suite_and_sources()?)?;
-            Disk::seal(folder.join("disk.ext4"))
-        })?;
-        Ok(Template { name: "base", user: "user", disk: Disk::open(folder.join("disk.ext4"))? })
+        Ok(self.folder("kernel", &kernel::inputs(kernel_package)?).exists() && self.has_stock(&stock::BASE))
     }
 
     /// The path of `firecracker`, which has `jailer` beside it.

@@ -3,7 +3,7 @@
 use crate::{
     Result,
     claim::Claim,
-    failed, guest,
+    failed,
     log::Log,
     machine::{Machine, STATE, read_console},
     node::Runtime,
@@ -25,13 +25,10 @@ use std::{
     io,
     path::Path,
     sync::Arc,
-    time::Duration,
 };
-use tokio::time::timeout;
-use tokio_util::task::AbortOnDropHandle;
 
-const READY_TIMEOUT: Duration = Duration::from_secs(180);
-const START_TURN: Duration = Duration::from_secs(3);
+/// For images that have none.
+const PUBLIC_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// Starts the name of the attachment that all VMs of one kernel share for its modules.
 pub const MODULES_PREFIX: &str = "modules";
 
@@ -48,10 +45,10 @@ pub struct Source {
 
 impl Source {
     pub fn for_sandbox(spec: &Spec, snapshot: SnapshotKey, cold_boot: bool) -> Source {
-        let slot = |mount: &coppice_proto::node::Mount| Slot {
-            source: Some(pager::key(&SnapshotKey { scope: spec.team.clone(), id: mount.volume.clone() })),
-            bytes: mount.bytes,
-            write_back: mount.write_back,
+        let slot = |mount: &coppice_proto::node::Mount| {
+            let source =
+                Some(pager::key(&SnapshotKey { scope: spec.team.clone(), id: mount.volume.clone() }));
+            Slot { write_back: source.clone().filter(|_| mount.write_back), source, bytes: mount.bytes }
         };
         let (shape, volumes) = (spec.shape.unwrap_or_default(), spec.volumes.iter().map(slot).collect());
         Source { snapshot, shape, cold_boot, volumes, record: false }
@@ -62,7 +59,7 @@ impl Source {
 pub struct Attached {
     claim: Claim,
     vm: Vm,
-    files: Attachment,
+    pub files: Attachment,
     modules: Attachment,
     state: MachineState,
 }
@@ -153,12 +150,9 @@ impl Attached {
     pub async fn start(mut self, log: &Log, gate: Option<Arc<Gate>>, identity: &Identity) -> Result<Machine> {
         self.check_fit()?;
         let (runtime, devices) = (self.claim.runtime.clone(), std::mem::take(&mut self.state.devices));
-        // A guest can put off being ready, and must not keep others from starting meanwhile.
-        let turn = runtime.starts.clone().acquire_owned().await;
-        let _turn = AbortOnDropHandle::new(tokio::spawn(async move {
-            tokio::time::sleep(START_TURN).await;
-            drop(turn);
-        }));
+        let public_roots =
+            if devices.is_empty() { fs::read(PUBLIC_ROOTS).unwrap_or_default() } else { Vec::new() };
+        let identity = Identity { public_roots: public_roots.into(), ..identity.clone() };
         self.state.platform = Some(runtime.vmm.platform().clone());
         let from = match &devices[..] {
             [] => Origin::Boot { kernel: &runtime.kernel.image, initramfs: &runtime.kernel.initramfs },
@@ -190,15 +184,7 @@ impl Attached {
         if let Err(error) = machine.launch(&launch).await {
             return Err(machine.diagnose(Some(Code::VmmFailed.because(error))).await);
         }
-        let link = machine.connect(gate);
-        let failure = tokio::select! {
-            ready = timeout(READY_TIMEOUT, guest::identify(&link, identity)) => match ready {
-                Ok(Ok(())) => return Ok(machine),
-                Ok(Err(fault)) => Some(fault),
-                Err(_) => Some(Code::GuestUnresponsive.because("the guest did not become ready")),
-            },
-            cause = machine.ended() => cause,
-        };
-        Err(machine.diagnose(failure).await)
+        machine.connect(gate);
+        machine.identify(&identity).await
     }
 }

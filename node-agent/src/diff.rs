@@ -41,9 +41,9 @@ impl Node {
         let (from, to) =
             (self.side(request.from.unwrap_or_default()), self.side(request.to.unwrap_or_default()));
         let sides: [Side; 2] = tokio::try_join!(from, to)?.into();
-        let (disk, shape) = &self.runtime.helper;
+        let (template, shape) = &self.runtime.helper;
         let source = Source {
-            snapshot: boot::prepare(&self.runtime, disk, *shape).await?,
+            snapshot: boot::prepare(&self.runtime, template, *shape).await?,
             shape: *shape,
             volumes: sides.iter().map(|side| side.slot.clone()).collect(),
             ..Source::default()
@@ -51,20 +51,15 @@ impl Node {
         let attached = Attached::to(&self.runtime, source).await?;
         let unflushed = sides.into_iter().filter_map(|side| side.unflushed).collect();
 
-        let mut helper = boot::start_helper(&self.runtime, attached, None).await?;
-        let link = helper.link().ok_or_else(|| Code::Internal.because("the helper VM has no link"))?;
-        let failure = tokio::select! {
-            read = timeout(PATIENCE, read_changes(&link, request.path)) => match read {
-                Ok(Ok(result)) => {
-                    helper.release().await;
-                    return Ok(DiffResult { unflushed, ..result });
-                }
-                Ok(Err(fault)) => Some(fault),
-                Err(_) => Some(Code::GuestUnresponsive.because("the comparison took over 30 minutes; give a path")),
-            },
-            cause = helper.ended() => cause,
-        };
-        Err(helper.diagnose(failure).await)
+        let helper =
+            boot::start_helper(&self.runtime, attached, None, &boot::anonymous(&self.runtime)).await?;
+        let late = |_| Code::GuestUnresponsive.because("the comparison took over 30 minutes; give a path");
+        let compared = helper.use_link(async |link| {
+            timeout(PATIENCE, read_changes(link, request.path)).await.map_err(late)?
+        });
+        let (helper, result) = compared.await?;
+        helper.release().await;
+        Ok(DiffResult { unflushed, ..result })
     }
 
     async fn side(&self, side: DiffSide) -> Result<Side> {
@@ -72,7 +67,7 @@ impl Node {
         let made = |key: &SnapshotKey, unflushed, _clone| {
             let bytes = spec.shape.unwrap_or_default().disk_bytes;
             Ok(Side {
-                slot: Slot { source: Some(pager::key(key)), bytes, write_back: false },
+                slot: Slot { source: Some(pager::key(key)), bytes, write_back: None },
                 unflushed,
                 _clone,
             })
@@ -87,7 +82,7 @@ impl Node {
             },
         };
         let mut source = Source::for_sandbox(&spec, snapshot.clone(), false);
-        source.volumes.iter_mut().for_each(|slot| slot.write_back = false);
+        source.volumes.iter_mut().for_each(|slot| slot.write_back = None);
         let attached = Attached::to(&self.runtime, source).await?;
         if attached.synced() {
             return made(&snapshot, None, None);
@@ -97,7 +92,7 @@ impl Node {
         }
         // Its latest writes are in its RAM, so a clone that is cut off from the world flushes them.
         let identity = self.runtime.identity(&spec, 0);
-        let mut clone = boot::start_helper(&self.runtime, attached, Some(identity)).await?;
+        let mut clone = boot::start_helper(&self.runtime, attached, None, &identity).await?;
         if let Some(link) = clone.link() {
             let _ = timeout(FLUSH_WAIT, guest::command(&link, Call::Quiesce(Empty {}))).await;
         }

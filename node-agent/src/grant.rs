@@ -21,6 +21,18 @@ pub struct Keeper {
     revision: Mutex<u64>,
 }
 
+/// A gate for `spec`'s id and team, under the grant `json`.
+pub fn gate(runtime: &Runtime, spec: &Spec, json: &str) -> Result<Arc<Gate>> {
+    Ok(Gate::new(
+        runtime.gate.clone(),
+        spec.team.clone(),
+        spec.id.clone(),
+        parse(json)?,
+        secrets(runtime, spec),
+    )
+    .into())
+}
+
 fn parse(json: &str) -> Result<coppice_policy::Grant> {
     serde_json::from_str(json).map_err(failed(Code::InvalidGrant, "the sandbox's grant"))
 }
@@ -30,14 +42,7 @@ impl Keeper {
         let saved = record::load_grant(folder).filter(|saved| saved.revision > spec.grant_revision);
         let (json, revision) =
             saved.as_ref().map_or((&spec.grant, spec.grant_revision), |it| (&it.json, it.revision));
-        let gate = Gate::new(
-            runtime.gate.clone(),
-            spec.team.clone(),
-            spec.id.clone(),
-            parse(json)?,
-            secrets(runtime, spec),
-        );
-        Ok(Keeper { gate: gate.into(), folder: folder.into(), revision: revision.into() })
+        Ok(Keeper { gate: gate(runtime, spec, json)?, folder: folder.into(), revision: revision.into() })
     }
 
     pub async fn set(&self, grant: Grant) -> Result<()> {

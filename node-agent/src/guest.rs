@@ -15,6 +15,8 @@ use tokio::io::{AsyncRead, AsyncWriteExt};
 /// If telling the guest the time took longer than this, it is told again.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(400);
 const CLOCK_ATTEMPTS: usize = 4;
+/// Two of these fit in a fault.
+const KEPT_OUTPUT: usize = 800;
 const MAX_FAULT_MESSAGE: usize = 1500;
 
 pub fn link_fault(error: io::Error) -> Fault {
@@ -69,12 +71,32 @@ fn distrust(fault: guest::Fault) -> Fault {
 
 /// A call with no body, whose only reply is that it is done.
 pub async fn command(link: &Link, call: Call) -> Result<()> {
+    upload(link, call, &[]).await
+}
+
+pub async fn upload(link: &Link, call: Call, body: &[u8]) -> Result<()> {
     let mut stream = open(link, &Request { call: Some(call) }).await?;
+    stream.write_all(body).await.map_err(link_fault)?;
     stream.shutdown().await.map_err(link_fault)?;
     match next_reply(&mut stream).await? {
         None => Ok(()),
         Some(_) => Err(Code::GuestProtocolError.because("the guest sent a reply that nobody asked for")),
     }
+}
+
+/// Runs a command to its end, and returns its exit code. `printed` keeps the end of its output.
+pub async fn run(link: &Link, start: guest::Start, printed: &mut Vec<u8>) -> Result<i32> {
+    let mut stream =
+        open(link, &Request { call: Some(Call::Start(guest::Start { follow: true, ..start })) }).await?;
+    while let Some(reply) = next_reply(&mut stream).await? {
+        match reply.kind {
+            Some(Kind::Output(output)) => printed.extend(output.data),
+            Some(Kind::Exit(exit)) => return Ok(exit.code),
+            _ => {}
+        }
+        printed.drain(..printed.len().saturating_sub(KEPT_OUTPUT));
+    }
+    Err(Code::GuestProtocolError.because("the guest did not say how a command ended"))
 }
 
 /// Gives the guest its identity, with the time and fresh entropy.

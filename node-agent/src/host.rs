@@ -17,10 +17,18 @@ fn field(path: &str, name: &str) -> Option<String> {
         .map(|(_, value)| value.trim().into())
 }
 
+fn bytes(path: &str, name: &str) -> Option<u64> {
+    Some(field(path, name)?.strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+}
+
 /// A line of `/proc/meminfo`, in bytes.
 pub fn memory(name: &str) -> u64 {
-    field("/proc/meminfo", name).and_then(|value| value.strip_suffix(" kB")?.parse::<u64>().ok()).unwrap_or(0)
-        << 10
+    bytes("/proc/meminfo", name).unwrap_or(0)
+}
+
+/// What a process holds that no file does.
+pub(crate) fn own_memory(pid: u32) -> Option<u64> {
+    bytes(&format!("/proc/{pid}/status"), "RssAnon")
 }
 
 pub fn has_room_for(bytes: u64) -> bool {

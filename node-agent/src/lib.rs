@@ -4,6 +4,7 @@
 //! A [`driver`] task owns each sandbox and runs accepted requests one at a time. A [`claim`] is one
 //! VM's resources, which can be adopted after a restart and released twice without harm.
 
+mod admission;
 mod attached;
 mod boot;
 mod claim;
@@ -17,13 +18,18 @@ mod log;
 mod machine;
 mod node;
 mod pager;
+mod pool;
+mod prefetch;
 pub mod process;
 mod record;
 mod service;
 mod session;
+mod step;
+mod stock;
 pub mod vmm;
+mod warmup;
 
-pub use node::{Config, Node, VmmChoice};
+pub use node::{Config, Limits, Node, VmmChoice};
 
 use coppice_proto::{Code, Fault};
 use std::fmt::Display;

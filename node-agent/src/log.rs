@@ -25,6 +25,12 @@ impl Log {
         Log(Arc::new(Mutex::new(folder.join("log"))))
     }
 
+    /// From now on it writes where `other` does.
+    pub fn merge_into(&self, other: &Log) {
+        let path = other.0.lock().clone();
+        *self.0.lock() = path;
+    }
+
     pub fn event(&self, text: impl std::fmt::Display) {
         self.append(
             format!("{} coppice: {text}\n", humantime::format_rfc3339_millis(SystemTime::now())).as_bytes(),

@@ -3,7 +3,7 @@
 use crate::{
     Result,
     claim::Claim,
-    failed, guest,
+    failed, guest, host,
     log::Log,
     pager::{self, Pager},
     process::Process,
@@ -14,7 +14,7 @@ use coppice_gate::Gate;
 use coppice_link::Link;
 use coppice_proto::{
     Code, Fault, Id,
-    guest::{Empty, request::Call},
+    guest::{Empty, Identity, request::Call},
     node::{MachineState, SnapshotKey},
     pager::{self as wire, CaptureRequest},
     store::Pages,
@@ -32,6 +32,7 @@ use tokio::{net::unix::pipe, task::JoinHandle, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 const VMM_TIMEOUT: Duration = Duration::from_secs(600);
+const READY_TIMEOUT: Duration = Duration::from_secs(180);
 const CONSOLE_WAIT: Duration = Duration::from_secs(5);
 /// How long a guest has to flush its files where only its disks will be kept.
 pub const FLUSH_WAIT: Duration = Duration::from_secs(60);
@@ -137,12 +138,41 @@ impl Machine {
     }
 
     /// Starts a new session, which resets the guest's connections.
-    pub fn connect(&mut self, gate: Option<Arc<Gate>>) -> Link {
+    pub fn connect(&mut self, gate: Option<Arc<Gate>>) {
         self.process.signal(Signal::CONT);
-        self.session
-            .insert(Session::start(self.claim.runtime.vmm.clone(), self.vm.clone(), gate))
-            .link
-            .clone()
+        self.session = Some(Session::start(self.claim.runtime.vmm.clone(), self.vm.clone(), gate));
+    }
+
+    /// For a VM that has had none.
+    pub fn give_gate(&self, gate: Arc<Gate>) {
+        self.session.iter().for_each(|session| drop(session.gate.set(gate.clone())));
+    }
+
+    /// Does `work` unless the VM ends first. After a failure the VM is released, and the root cause returned.
+    pub async fn use_link<T>(mut self, work: impl AsyncFnOnce(&Link) -> Result<T>) -> Result<(Machine, T)> {
+        let link = self.link().ok_or_else(|| Code::Internal.because("the VM has no link"))?;
+        let failure = tokio::select! {
+            done = work(&link) => match done {
+                Ok(value) => return Ok((self, value)),
+                Err(fault) => Some(fault),
+            },
+            cause = self.ended() => cause,
+        };
+        Err(self.diagnose(failure).await)
+    }
+
+    /// Returns once the guest has taken on `identity`.
+    pub async fn identify(self, identity: &Identity) -> Result<Machine> {
+        let late = |_| Code::GuestUnresponsive.because("the guest did not become ready");
+        let ready = self.use_link(async |link| {
+            timeout(READY_TIMEOUT, guest::identify(link, identity)).await.map_err(late)?
+        });
+        Ok(ready.await?.0)
+    }
+
+    /// The host's memory that it shares with no other VM. `None` once it has ended.
+    pub fn own_memory(&self) -> Option<u64> {
+        host::own_memory(self.process.pid).filter(|_| !self.claim.pager.process.has_exited())
     }
 
     /// Stops the VM and cuts it off, until the next [`connect`](Self::connect).

@@ -2,27 +2,30 @@
 
 use crate::{
     Result,
+    admission::Starts,
     attached::MODULES_PREFIX,
     boot,
     claim::Claim,
     driver::{Driver, Handle},
     failed, host,
     pager::Supervisor,
+    pool::{self, Pools},
     process::Process,
-    record,
+    record, stock,
     vmm::{Firecracker, PROGRAMS, Qemu, Vmm},
 };
-use coppice_images::{Cache, Disk, Kernel};
+use coppice_images::{Cache, Disk, Kernel, stock::BASE};
 use coppice_proto::{
-    Code, Id,
+    Code, Fault, Id, Locks,
     guest::{self, Identity},
-    node::{Record, Shape, SnapshotKey, Spec, State, Status, control_client::ControlClient},
+    node::{Record, Shape, Spec, State, Status, Template, control_client::ControlClient},
     pager::Settings,
 };
 use parking_lot::Mutex;
 use std::{
     collections::{BTreeSet, HashMap, hash_map::Entry},
     fs,
+    num::NonZeroU16,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -32,6 +35,8 @@ use tonic::transport::Channel;
 
 /// Changes that a watcher may fall behind by before it has to start again.
 const CHANGES: usize = 4096;
+const DEFAULT_QUEUE: u16 = 1024;
+const PREFETCHES: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -42,7 +47,16 @@ pub enum VmmChoice {
     Qemu,
 }
 
+/// Each has a default that follows the machine.
+#[derive(Clone, Copy, Default)]
+pub struct Limits {
+    pub starts: Option<NonZeroU16>,
+    pub queue: Option<NonZeroU16>,
+    pub pool_bytes: Option<u64>,
+}
+
 pub struct Config {
+    pub limits: Limits,
     /// For the node's own files.
     pub folder: PathBuf,
     pub store: Settings,
@@ -53,7 +67,7 @@ pub struct Config {
     pub firecracker: Option<PathBuf>,
     pub cache: Cache,
     pub kernel: Kernel,
-    /// A root disk and a shape to boot at start, which proves that the VMM works. Helper VMs have them too.
+    /// `base`'s disk and a shape to boot at start, which proves that the VMM works. Helper VMs have them too.
     pub probe: (Disk, Shape),
     pub gate: Arc<coppice_gate::Node>,
     pub control: Channel,
@@ -70,21 +84,31 @@ pub struct Runtime {
     pub gate: Arc<coppice_gate::Node>,
     pub control: ControlClient<Channel>,
     pub changes: broadcast::Sender<Status>,
-    pub starts: Arc<Semaphore>,
-    pub booting: tokio::sync::Mutex<()>,
-    pub helper: (SnapshotKey, Shape),
+    pub starts: Starts,
+    pub pools: Pools,
+    pub cache: Cache,
+    /// Those that are in the store.
+    pub stock: Mutex<HashMap<&'static str, Template>>,
+    pub booting: Locks<Option<Fault>>,
+    pub helper: (Template, Shape),
     pub diffs: Semaphore,
-    /// Releases in progress.
+    pub prefetches: Semaphore,
+    /// Releases in progress, and the tending of pools.
     pub background: TaskTracker,
 }
 
 impl Runtime {
     pub fn identity(&self, spec: &Spec, generation: u64) -> Identity {
-        let (Spec { id: hostname, env, user, volumes, .. }, authority) =
+        let (Spec { id: hostname, env, user, workdir, volumes, .. }, authority) =
             (spec.clone(), self.gate.authority.borrow().certificate().into());
         let volumes =
             volumes.into_iter().map(|it| guest::Mount { path: it.path, read_only: it.read_only }).collect();
-        Identity { hostname, generation, env, user, authority, volumes, ..Identity::default() }
+        Identity { hostname, generation, env, user, workdir, authority, volumes, ..Identity::default() }
+    }
+
+    /// Of the largest VM.
+    pub fn max_memory(&self) -> u64 {
+        self.vmm.max_memory().min(host::memory("MemTotal").saturating_sub(host::MEMORY_RESERVE))
     }
 }
 
@@ -95,8 +119,8 @@ pub struct Node {
 }
 
 impl Node {
-    /// Returns the node, with every sandbox that an earlier agent left, and the probe's disk in the store.
-    pub async fn start(config: Config) -> Result<(Node, SnapshotKey)> {
+    /// Returns the node, with every sandbox that an earlier agent left.
+    pub async fn start(config: Config) -> Result<Node> {
         let records: Vec<_> = names_in(&config.folder.join("sandboxes"))?
             .into_iter()
             .filter_map(|name| load_or_remove(&config.folder.join("sandboxes").join(name)))
@@ -110,10 +134,10 @@ impl Node {
             |record: &&Record| !record.vm.is_empty() && Process::find(&PROGRAMS, &record.vm).is_some();
         let in_use = records.iter().find(is_alive).map(|record| record.vmm.clone());
         let started = async {
-            let disk = pager.get().await?.import(&config.probe.0).await?;
-            Ok((choose_vmm(&config, &pager, &disk, in_use.as_deref()).await?, disk))
+            pager.get().await?.import(&config.probe.0).await?;
+            choose_vmm(&config, &pager, in_use.as_deref()).await
         };
-        let (runtime, disk) = match started.await {
+        let runtime = match started.await {
             Ok(started) => started,
             Err(fault) if in_use.is_some() => return Err(fault),
             Err(fault) => {
@@ -123,7 +147,8 @@ impl Node {
         };
         let node = Node { runtime, drivers: Arc::default() };
         node.take_over(records).await?;
-        Ok((node, disk))
+        node.runtime.background.spawn(pool::tend(node.runtime.clone()));
+        Ok(node)
     }
 
     /// Adopts each VM that a record names, and releases everything else.
@@ -164,6 +189,7 @@ impl Node {
 
     /// Stops the pager too, unless a VM still needs it. Returns how many do.
     pub async fn stop(&self) -> usize {
+        self.runtime.pools.closed.cancel();
         self.runtime.background.close();
         self.runtime.background.wait().await;
         let running =
@@ -191,12 +217,7 @@ fn load_or_remove(folder: &Path) -> Option<Record> {
 }
 
 /// `/dev/kvm` can exist and still not run a guest, so `auto` believes only a boot.
-async fn choose_vmm(
-    config: &Config,
-    pager: &Arc<Supervisor>,
-    disk: &SnapshotKey,
-    in_use: Option<&str>,
-) -> Result<Arc<Runtime>> {
+async fn choose_vmm(config: &Config, pager: &Arc<Supervisor>, in_use: Option<&str>) -> Result<Arc<Runtime>> {
     let choice = match (config.vmm, in_use) {
         (choice, None) => choice,
         (VmmChoice::Auto | VmmChoice::Qemu, Some("qemu")) => VmmChoice::Qemu,
@@ -207,8 +228,9 @@ async fn choose_vmm(
         }
     };
     let probe = async |vmm: Arc<dyn Vmm>| {
-        let runtime = runtime(config, pager, disk, vmm)?;
-        boot::prepare(&runtime, disk, config.probe.1).await.map(|_| runtime)
+        let runtime = runtime(config, pager, vmm)?;
+        boot::prepare(&runtime, &runtime.helper.0, runtime.helper.1).await?;
+        Result::Ok(runtime)
     };
     if choice != VmmChoice::Qemu {
         match async { probe(Arc::new(find_firecracker(config)?)).await }.await {
@@ -236,14 +258,12 @@ fn find_firecracker(config: &Config) -> Result<Firecracker> {
     Firecracker::at(&program).map_err(|error| cannot(&error))
 }
 
-fn runtime(
-    config: &Config,
-    pager: &Arc<Supervisor>,
-    disk: &SnapshotKey,
-    vmm: Arc<dyn Vmm>,
-) -> Result<Arc<Runtime>> {
+fn runtime(config: &Config, pager: &Arc<Supervisor>, vmm: Arc<dyn Vmm>) -> Result<Arc<Runtime>> {
     let vms = config.folder.join("vms");
     fs::create_dir_all(&vms).map_err(failed(Code::StoreFailed, vms.display()))?;
+    let (Limits { starts, queue, pool_bytes }, base) =
+        (config.limits, stock::template(&BASE, &config.probe.0));
+    let starts = starts.map_or(2 * host::cpus() as usize, |starts| starts.get().into());
     Ok(Arc::new(Runtime {
         folder: config.folder.clone(),
         sandboxes: config.folder.join("sandboxes"),
@@ -254,9 +274,13 @@ fn runtime(
         gate: config.gate.clone(),
         control: ControlClient::new(config.control.clone()),
         changes: broadcast::Sender::new(CHANGES),
-        starts: Semaphore::new(2 * host::cpus() as usize).into(),
+        starts: Starts::new(starts, queue.map_or(DEFAULT_QUEUE, NonZeroU16::get).into()),
+        pools: Pools::new(pool_bytes.unwrap_or(host::memory("MemTotal") / 8)),
+        cache: config.cache.clone(),
+        stock: Mutex::new([(BASE.name, base.clone())].into()),
+        prefetches: Semaphore::new(PREFETCHES),
         booting: Default::default(),
-        helper: (disk.clone(), config.probe.1),
+        helper: (base, config.probe.1),
         diffs: Semaphore::new(host::cpus() as usize),
         background: TaskTracker::new(),
     }))

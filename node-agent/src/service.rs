@@ -3,17 +3,17 @@
 use crate::{
     Node, boot,
     driver::{Handle, MAX_DIALS, Request as Ask},
-    failed, guest, host, pager,
+    failed, guest, pager, step, stock,
 };
 use coppice_link::Stream;
 use coppice_proto::{
-    Code, Fault, api,
+    Code, Fault, PUBLIC_SCOPE, api,
     guest::{Reply, request::Call},
     node::{self, call_input::Kind, *},
     pager as wire,
 };
 use futures_util::{StreamExt, stream::BoxStream};
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 use tokio::{
     io::{AsyncWriteExt, BufReader, WriteHalf},
     sync::mpsc,
@@ -31,32 +31,99 @@ fn status_of(captured: Captured) -> Response<Status> {
 }
 
 impl Node {
-    fn check_shape(&self, shape: Shape) -> Result<(), Fault> {
-        let most =
-            self.runtime.vmm.max_memory().min(host::memory("MemTotal").saturating_sub(host::MEMORY_RESERVE));
+    fn check_shape(&self, shape: Option<Shape>) -> Result<Shape, Fault> {
+        let (shape, most) = (shape.unwrap_or_default(), self.runtime.max_memory());
         if shape.memory_bytes > most {
             return Err(Code::InvalidArgument
                 .because(format!("this node runs sandboxes of at most {} MiB of memory", most >> 20)));
         }
-        Ok(())
+        Ok(shape)
+    }
+
+    fn check_shaped(&self, shaped: Shaped) -> Result<(Template, Shape), Fault> {
+        Ok((shaped.template.unwrap_or_default(), self.check_shape(shaped.shape)?))
+    }
+
+    /// Volumes are given to a VM as it is restored, so a warm one cannot take any.
+    async fn start_from(&self, template: &Template, shape: Shape, has_volumes: bool) -> Result<Ask, Fault> {
+        let warm = (!has_volumes).then(|| self.runtime.pools.claim(&self.runtime, template, shape)).flatten();
+        let from = match warm {
+            Some(_) => boot::key(&self.runtime, template, shape),
+            None => boot::prepare(&self.runtime, template, shape).await?,
+        };
+        Ok(Ask::Start { from, cold_boot: false, warm: warm.map(Box::new) })
     }
 }
 
 #[tonic::async_trait]
 impl node::node_server::Node for Node {
-    async fn prepare(&self, request: Request<PrepareRequest>) -> Answer<SnapshotKey> {
-        let request = request.into_inner();
-        let shape = request.shape.unwrap_or_default();
-        self.check_shape(shape)?;
-        Ok(Response::new(boot::prepare(&self.runtime, &request.disk.unwrap_or_default(), shape).await?))
+    async fn prepare(&self, request: Request<Shaped>) -> Answer<Empty> {
+        let (template, shape) = self.check_shaped(request.into_inner())?;
+        boot::prepare(&self.runtime, &template, shape).await?;
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn get_stock(&self, request: Request<StockName>) -> Answer<Template> {
+        Ok(Response::new(stock::get(&self.runtime, &request.get_ref().name).await?))
+    }
+
+    type RunStepStream = ReceiverStream<Result<StepOutput, tonic::Status>>;
+
+    async fn run_step(&self, request: Request<Streaming<StepInput>>) -> Answer<Self::RunStepStream> {
+        let mut input = request.into_inner();
+        let Some(StepInput { kind: Some(step_input::Kind::Head(head)) }) = input.message().await? else {
+            return Err(Code::InvalidArgument.because("a step starts with its head").into());
+        };
+        let (runtime, (outputs, receiver)) = (self.runtime.clone(), mpsc::channel(2));
+        self.runtime.background.spawn(async move {
+            let outcome = tokio::select! {
+                outcome = step::run(&runtime, head, input, &outputs) => outcome,
+                () = outputs.closed() => return,
+            };
+            let last = outcome.map(|it| StepOutput { kind: Some(step_output::Kind::Outcome(it)) });
+            let _ = outputs.send(last.map_err(Into::into)).await;
+        });
+        Ok(Response::new(ReceiverStream::new(receiver)))
+    }
+
+    async fn set_pools(&self, request: Request<Pools>) -> Answer<Empty> {
+        self.runtime.pools.set(&self.runtime, request.into_inner().pools);
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn list_pools(&self, _: Request<Empty>) -> Answer<Pools> {
+        Ok(Response::new(Pools { pools: self.runtime.pools.list() }))
+    }
+
+    async fn warm_template(&self, request: Request<TemplateHint>) -> Answer<Empty> {
+        let (TemplateHint { of, count, ttl_seconds, wait }, runtime) = (request.into_inner(), &self.runtime);
+        let (template, shape) = self.check_shaped(of.unwrap_or_default())?;
+        boot::prepare(runtime, &template, shape).await?;
+        runtime.pools.hint(runtime, &template, shape, count, Duration::from_secs(ttl_seconds));
+        if wait {
+            runtime.pools.await_warm(runtime, &template, shape, count).await?;
+        }
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn warm_sandbox(&self, request: Request<SandboxId>) -> Answer<Empty> {
+        self.prefetch(&request.get_ref().id).await?;
+        Ok(Response::new(Empty {}))
     }
 
     async fn create(&self, request: Request<CreateRequest>) -> Answer<Status> {
-        let request = request.into_inner();
-        let spec = request.spec.unwrap_or_default();
-        let status = Status { id: spec.id.clone(), generation: 1, ..Status::default() };
-        self.check_shape(spec.shape.unwrap_or_default())?;
-        let start = Ask::Start { from: request.from.unwrap_or_default(), cold_boot: request.cold_boot };
+        let CreateRequest { spec, source, cold_boot } = request.into_inner();
+        let spec = spec.unwrap_or_default();
+        let (status, shape) = (
+            Status { id: spec.id.clone(), generation: 1, ..Status::default() },
+            self.check_shape(spec.shape)?,
+        );
+        let start = match source.ok_or_else(|| Code::InvalidArgument.because("a create needs a source"))? {
+            create_request::Source::Snapshot(from) => Ask::Start { from, cold_boot, warm: None },
+            create_request::Source::Template(template) => {
+                self.start_from(&template, shape, !spec.volumes.is_empty()).await?
+            }
+        };
         Ok(status_of(self.add(spec, status, None)?.ask(start).await?))
     }
 
@@ -208,12 +275,15 @@ impl node::node_server::Node for Node {
 
     async fn collect_store(&self, request: Request<CollectRequest>) -> Answer<api::Collection> {
         let CollectRequest { forget, templates, expected } = request.into_inner();
-        let mut keep_public = vec![pager::imported_id(&self.runtime.kernel.modules)];
-        for disk in templates.iter().chain([&self.runtime.helper.0]) {
-            keep_public.extend([disk.id.clone(), boot::prefix(&self.runtime, disk)]);
+        let (runtime, mut keep) =
+            (&self.runtime, HashSet::from([pager::imported_id(&self.runtime.kernel.modules)]));
+        for template in templates.into_iter().chain(stock::made(runtime)) {
+            keep.insert(boot::prefix(runtime, &template));
+            keep.extend(template.disk.filter(|disk| disk.scope == PUBLIC_SCOPE).map(|disk| disk.id));
         }
+        runtime.pools.retain(|template| keep.contains(&boot::prefix(runtime, template))).await;
         let [forget, expected] = [forget, expected].map(|keys| keys.iter().map(pager::key).collect());
-        let request = wire::CollectRequest { forget, keep_public, expected };
+        let request = wire::CollectRequest { forget, keep: keep.into_iter().collect(), expected };
         self.runtime.pager.get().await?.client().collect(request).await
     }
 

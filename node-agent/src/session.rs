@@ -10,7 +10,11 @@ use coppice_proto::{
     Code, Fault, framing,
     guest::{Admission, Egress, egress},
 };
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 use tokio::{
     net::UnixStream,
     sync::Notify,
@@ -28,6 +32,7 @@ const MAX_EGRESS: usize = 1024;
 /// Dropping it cuts the guest off from the world.
 pub struct Session {
     pub link: Link,
+    pub gate: Arc<OnceLock<Arc<Gate>>>,
     redial: Arc<Notify>,
     task: AbortOnDropHandle<&'static str>,
 }
@@ -36,14 +41,15 @@ impl Session {
     /// A guest with no gate can reach nothing.
     pub fn start(vmm: Arc<dyn Vmm>, vm: Vm, gate: Option<Arc<Gate>>) -> Session {
         let (link, redial) = (Link::host(u64::from_le_bytes(random())), Arc::new(Notify::new()));
-        let (own_link, notified) = (link.clone(), redial.clone());
+        let gate = Arc::new(gate.map_or_else(OnceLock::new, OnceLock::from));
+        let (own_link, own_gate, notified) = (link.clone(), gate.clone(), redial.clone());
         let task = tokio::spawn(async move {
             tokio::select! {
                 violation = carry(&own_link, &*vmm, &vm, &notified) => violation,
-                never = serve_egress(&own_link, gate) => never,
+                never = serve_egress(&own_link, &own_gate) => never,
             }
         });
-        Session { link, redial, task: AbortOnDropHandle::new(task) }
+        Session { link, gate, redial, task: AbortOnDropHandle::new(task) }
     }
 
     /// Moves the session to a new channel. Its streams do not notice.
@@ -93,11 +99,11 @@ async fn connect(link: &Link, vmm: &dyn Vmm, vm: &Vm) -> Result<Connection<UnixS
     }
 }
 
-async fn serve_egress(link: &Link, gate: Option<Arc<Gate>>) -> &'static str {
+async fn serve_egress(link: &Link, gate: &OnceLock<Arc<Gate>>) -> &'static str {
     let mut serving = JoinSet::new();
     while let Some(stream) = link.accept().await {
         while serving.try_join_next().is_some() {}
-        if let Some(gate) = &gate {
+        if let Some(gate) = gate.get() {
             serving.spawn(egress(stream, gate.clone()));
         }
     }

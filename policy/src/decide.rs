@@ -105,6 +105,11 @@ impl Grant {
         }
     }
 
+    /// Whether any connection could need inspection.
+    pub fn may_inspect(&self) -> bool {
+        self.allow.iter().chain(&self.deny).any(|rule| rule.is_about_http() || rule.secret.is_some())
+    }
+
     /// Whether each HTTP request on the connection needs a decision of its own, so that the gate must
     /// open TLS.
     pub fn needs_inspection(&self, request: &Request<'_>) -> bool {

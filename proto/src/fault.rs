@@ -31,6 +31,8 @@ macro_rules! codes {
 codes! {
     InvalidArgument = "invalid_argument", 400, false;
     InvalidGrant = "invalid_grant", 400, false;
+    InvalidImage = "invalid_image", 400, false;
+    InvalidDockerfile = "invalid_dockerfile", 400, false;
     UnknownUser = "unknown_user", 400, false;
     ProgramNotFound = "program_not_found", 400, false;
     NotExecutable = "not_executable", 400, false;
@@ -42,6 +44,9 @@ codes! {
     SandboxNotFound = "sandbox_not_found", 404, false;
     SnapshotNotFound = "snapshot_not_found", 404, false;
     TemplateNotFound = "template_not_found", 404, false;
+    ImageNotFound = "image_not_found", 404, false;
+    BuildNotFound = "build_not_found", 404, false;
+    BlobNotFound = "blob_not_found", 404, false;
     SecretNotFound = "secret_not_found", 404, false;
     VolumeNotFound = "volume_not_found", 404, false;
     ProcessNotFound = "process_not_found", 404, false;
@@ -61,6 +66,10 @@ codes! {
     PortClosed = "port_closed", 409, true;
     LoginPending = "login_pending", 409, true;
     LoginFailed = "login_failed", 409, false;
+    PullFailed = "pull_failed", 409, true;
+    BuildFailed = "build_failed", 409, false;
+    BuildCancelled = "build_cancelled", 409, false;
+    StartFailed = "start_failed", 409, false;
     DiskFull = "disk_full", 409, false;
     GuestError = "guest_error", 409, false;
     GuestPanicked = "guest_panicked", 409, false;

@@ -1,22 +1,32 @@
 //! Coppice's wire formats, and the few types that every side of them shares.
 
 pub mod archive;
+pub mod entries;
 mod fault;
 pub mod framing;
 #[cfg(feature = "host")]
 mod id;
 #[cfg(feature = "host")]
+mod locks;
+#[cfg(feature = "host")]
 pub mod socket;
+pub mod wildcard;
 
 pub use fault::{Code, Fault};
-pub use generated::guest::v1 as guest;
+pub use generated::{builder::v1 as builder, guest::v1 as guest};
 #[cfg(feature = "host")]
 pub use generated::{node::v1 as node, pager::v1 as pager, store::v1 as store, v1 as api};
 #[cfg(feature = "host")]
-pub use id::Id;
+pub use {id::Id, locks::Locks};
 
 /// The scope of what every team may read: stock templates and their booted snapshots.
 pub const PUBLIC_SCOPE: &str = "public";
+
+/// Starts the id of a template's booted snapshot, which is a cache in any scope.
+pub const BOOTED_PREFIX: &str = "boot";
+
+/// Where a step's VM has the builder.
+pub const BUILDER_PATH: &str = "/run/coppice-builder";
 
 /// How many volumes a sandbox can have.
 pub const MAX_VOLUMES: usize = 4;
@@ -30,6 +40,11 @@ pub const API_DESCRIPTOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/api.
 
 #[allow(clippy::large_enum_variant)]
 mod generated {
+    pub mod builder {
+        pub mod v1 {
+            include!(concat!(env!("OUT_DIR"), "/coppice.builder.v1.rs"));
+        }
+    }
     pub mod guest {
         pub mod v1 {
             include!(concat!(env!("OUT_DIR"), "/coppice.guest.v1.rs"));

@@ -1,8 +1,9 @@
-//! A real `coppice up`, its clients, an S3 server, and an upstream for its guests to reach. Everything here panics
+//! A real `coppice up`, its clients, an S3 server, a registry, and an upstream for its guests to reach. Everything here panics
 //! on failure, with what it saw.
 
 mod bucket;
 mod http;
+mod registry;
 mod sandbox;
 mod search;
 mod server;
@@ -10,6 +11,7 @@ mod upstream;
 
 pub use bucket::{Bucket, Exchange, Fate};
 pub use http::Reply;
+pub use registry::Registry;
 pub use sandbox::{Events, Sandbox};
 pub use search::Search;
 pub use server::{Child, Ran, Server, await_exit, coppice, kill_if_alive, processes_in, run, signal};

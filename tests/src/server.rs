@@ -133,13 +133,14 @@ impl Server {
     pub fn shared() -> &'static Server {
         static SHARED: LazyLock<Server> = LazyLock::new(|| {
             let mut server = Server::prepare(env::var_os("COPPICE_TEST_STORE").map(PathBuf::from));
+            server.configure_node("");
             server.start();
             server
         });
         &SHARED
     }
 
-    /// For a test that stops or breaks it. It is not started, and has the shared one's templates.
+    /// For a test that stops or breaks it. It is not started, keeps no pools, and has the shared one's templates.
     pub fn private() -> Server {
         Server::prepare(Some(Server::shared().data.join("store")))
     }
@@ -157,6 +158,14 @@ impl Server {
         let path = self.folder.path().join("config.toml");
         let config = fs::read_to_string(&path).unwrap();
         fs::write(path, format!("{}[store]\n{settings}\n", config.split("[store]").next().unwrap())).unwrap();
+    }
+
+    /// Replaces the lines of `[node]`, from the next start on.
+    pub fn configure_node(&self, settings: &str) {
+        let path = self.folder.path().join("config.toml");
+        let config = fs::read_to_string(&path).unwrap();
+        fs::write(path, format!("[node]\n{settings}\n{}", &config[config.find("[gate]").unwrap()..]))
+            .unwrap();
     }
 
     /// Adds lines to `[gate]`, from the next start on.
@@ -199,7 +208,7 @@ impl Server {
         let hosts =
             ["api.test", "other.test", "git.test"].map(|host| format!("'{host}' = '127.0.0.1'\n")).concat();
         let config = format!(
-            "[gate]\nreachable_private = ['127.0.0.1/32', '::1/128', '192.0.2.0/24', '2001:db8::/64']\nextra_ca = 'upstream.pem'\n[gate.hosts]\n{hosts}"
+            "[node]\npool_memory = '0B'\n[gate]\nreachable_private = ['127.0.0.1/32', '::1/128', '192.0.2.0/24', '2001:db8::/64']\nextra_ca = 'upstream.pem'\n[gate.hosts]\n{hosts}"
         );
         fs::write(folder.path().join("config.toml"), config).unwrap();
         // Apart from the address that clients get their ports on, so that it is still free after a restart.

@@ -35,7 +35,8 @@ pub fn cache_with_large_base(folder: &Path) {
     let own =
         env::var_os("XDG_CACHE_HOME").map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from);
     let (own, cache) = (Cache::at(own.join("coppice")), folder.join("coppice"));
-    let (base, kernel) = (own.base_template().unwrap().disk.path, own.kernel(None).unwrap().image);
+    let (base, kernel) =
+        (own.stock(&coppice_images::stock::BASE).unwrap().path, own.kernel(None).unwrap().image);
     let (disk, kernel) =
         (cache.join(base.parent().unwrap().file_name().unwrap()).join("disk.ext4"), kernel.parent().unwrap());
     fs::create_dir_all(disk.parent().unwrap()).unwrap();

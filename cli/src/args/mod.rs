@@ -1,8 +1,10 @@
 //! The command line.
 
 mod gate;
+mod templates;
 
 pub use gate::{AuditCommand, CaCommand, GrantCommand, LoginOptions, SecretCommand};
+pub use templates::{BuildOptions, HintOptions, PoolCommand, TemplateCommand};
 
 use crate::units;
 use clap::{Args, Parser, Subcommand};
@@ -188,6 +190,14 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Build, list, name or remove templates
+    #[command(subcommand)]
+    Template(TemplateCommand),
+    /// Keep sandboxes warm, so that creates are instant
+    #[command(subcommand)]
+    Pool(PoolCommand),
+    /// Say what will soon be created or resumed, so that it is warmed meanwhile
+    Hint(HintOptions),
     /// Keep disks that outlive sandboxes
     #[command(subcommand)]
     Volume(VolumeCommand),
@@ -305,8 +315,11 @@ pub struct CreateOptions {
     /// [default: base]
     #[arg(long, value_name = "NAME")]
     pub template: Option<String>,
+    /// Start from an image instead, which is pulled on first use
+    #[arg(long, value_name = "REF", conflicts_with = "template")]
+    pub image: Option<String>,
     /// Start from a snapshot instead
-    #[arg(long, value_name = "SNAPSHOT", conflicts_with = "template")]
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with_all = ["template", "image"])]
     pub from: Option<String>,
     #[command(flatten)]
     pub boot: Boot,
@@ -315,15 +328,8 @@ pub struct CreateOptions {
     pub volume: Vec<Mount>,
     #[arg(long)]
     pub name: Option<String>,
-    /// [default: 1]
-    #[arg(long, value_name = "N")]
-    pub cpus: Option<u32>,
-    /// [default: 512MiB]
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    pub memory: Option<u64>,
-    /// [default: 8GiB]
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    pub disk: Option<u64>,
+    #[command(flatten)]
+    pub shape: ShapeOptions,
     /// How long it may run [default: 1h]
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     pub ttl: Option<Duration>,
@@ -335,6 +341,25 @@ pub struct CreateOptions {
     pub env: Vec<(String, String)>,
     #[arg(long, value_name = "K=V", value_parser = units::pair)]
     pub label: Vec<(String, String)>,
+    #[command(flatten)]
+    pub reach: Reach,
+}
+
+#[derive(Args, Default)]
+pub struct ShapeOptions {
+    /// [default: the template's, or 1]
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<u32>,
+    /// [default: the template's, or 512MiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub memory: Option<u64>,
+    /// [default: the template's, or 8GiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub disk: Option<u64>,
+}
+
+#[derive(Args, Default)]
+pub struct Reach {
     /// Let it reach this host, by default on ports 80 and 443
     #[arg(long, value_name = "HOST[:PORT]")]
     pub allow: Vec<Rule>,
@@ -354,7 +379,7 @@ pub struct ExecOptions {
     /// A name or number, with an optional :GROUP
     #[arg(short, long)]
     pub user: Option<String>,
-    /// [default: the user's home]
+    /// [default: the template's, or the user's home]
     #[arg(short, long, value_name = "DIR")]
     pub workdir: Option<String>,
     /// Kill it and all its descendants after this long, and exit with 124

@@ -1,6 +1,6 @@
 //! The commands that can start or name a server on this machine: `up`, `env` and `run`.
 
-use super::{NO_SERVER, exec, sandboxes};
+use super::{NO_SERVER, build, exec, sandboxes};
 use crate::{
     args::{CreateOptions, ExecOptions, ServerOptions},
     client::{self, Answer, Client},
@@ -86,6 +86,7 @@ pub async fn run(
         }
         let mut config = Config::load(&ServerOptions::default())?;
         config.server.listen = Some("127.0.0.1:0".into());
+        config.node.pool_memory = Some("0B".into());
         if let Some(started) = start(data, config, &mut signals).await? {
             break started;
         }
@@ -110,6 +111,10 @@ async fn run_once(
     argv: Vec<String>,
     mut signals: exec::Signals,
 ) -> Result<i32> {
+    tokio::select! {
+        pulled = build::pull_if_missing(&mut client, request.image.as_ref()) => pulled?,
+        signal = signals.next() => return Ok(128 + signal),
+    }
     let sandbox = client.create_sandbox(request).await.answer()?.id;
     let result = match signals.next().now_or_never() {
         Some(signal) => Ok(128 + signal),

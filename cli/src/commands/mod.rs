@@ -1,5 +1,6 @@
 //! Carries out each command.
 
+mod build;
 mod copy;
 pub mod exec;
 mod forward;
@@ -9,6 +10,7 @@ mod login;
 pub mod sandboxes;
 mod snapshots;
 mod store;
+mod templates;
 mod terminal;
 
 use crate::{
@@ -59,8 +61,9 @@ pub async fn run(arguments: Arguments) -> Result<i32> {
             copy::run(client().await?, &source, &destination, user).await?
         }
         Command::Create(options) => {
-            let request = sandboxes::request(options)?;
-            output::line(&client().await?.create_sandbox(request).await.answer()?.id)?;
+            let (request, mut client) = (sandboxes::request(options)?, client().await?);
+            build::pull_if_missing(&mut client, request.image.as_ref()).await?;
+            output::line(&client.create_sandbox(request).await.answer()?.id)?;
         }
         Command::Ls(format) => sandboxes::list(client().await?, format).await?,
         Command::Inspect { sandbox, format } => output::show(
@@ -99,6 +102,9 @@ pub async fn run(arguments: Arguments) -> Result<i32> {
         Command::Diff { from, to, path, format } => {
             snapshots::diff(client().await?, DiffRequest { from, to, path }, format).await?
         }
+        Command::Template(command) => return templates::manage(client().await?, command).await,
+        Command::Pool(command) => templates::pool(client().await?, command).await?,
+        Command::Hint(options) => templates::hint(client().await?, options).await?,
         Command::Volume(command) => return store::volume(client().await?, command).await,
         Command::Store(command) => return store::manage(client().await?, command).await,
         Command::Tree { sandbox, format } => output::show(

@@ -2,7 +2,7 @@
 
 use super::{PAGE_SIZE, all_pages};
 use crate::{
-    args::{CreateOptions, Format},
+    args::{CreateOptions, Format, Reach},
     client::{Answer, Client},
     output::{self, or_dash},
     units::show_size,
@@ -33,21 +33,26 @@ pub fn wire_grant(grant: &Grant) -> Result<api::Grant> {
     Ok(serde_json::from_value(serde_json::to_value(grant)?)?)
 }
 
+pub fn grant(reach: Reach) -> Result<api::Grant> {
+    let mut grant = reach.grant.as_deref().map(read_grant).transpose()?.unwrap_or_default();
+    grant.allow.extend(reach.allow);
+    wire_grant(&grant)
+}
+
 pub fn request(options: CreateOptions) -> Result<CreateSandboxRequest> {
-    let mut grant = options.grant.as_deref().map(read_grant).transpose()?.unwrap_or_default();
-    grant.allow.extend(options.allow);
     Ok(CreateSandboxRequest {
         template: options.template,
+        image: options.image,
         snapshot: options.from,
         name: options.name,
-        cpus: options.cpus,
-        memory_bytes: options.memory,
-        disk_bytes: options.disk,
+        cpus: options.shape.cpus,
+        memory_bytes: options.shape.memory,
+        disk_bytes: options.shape.disk,
         ttl_seconds: options.ttl.map(|ttl| ttl.as_secs()),
         on_expiry: options.on_expiry,
         env: options.env.into_iter().collect(),
         labels: options.label.into_iter().collect(),
-        grant: Some(wire_grant(&grant)?),
+        grant: Some(grant(options.reach)?),
         volumes: options.volume,
         cold_boot: options.boot.cold_boot,
     })

@@ -3,25 +3,28 @@
 use super::master_key;
 use crate::args::ServerOptions;
 use anyhow::{Context, Result, bail, ensure};
-use coppice_node_agent::VmmChoice;
+use coppice_node_agent::{Limits, VmmChoice};
 use coppice_policy::{Host, HostPattern, Opening};
 use serde::Deserialize;
 use std::{
     collections::HashMap,
     env, fs,
     net::IpAddr,
-    num::NonZeroU64,
+    num::{NonZeroU16, NonZeroU64},
     path::{Path, PathBuf},
 };
 use toml::{Table, Value};
 
-const KEYS: [&str; 20] = [
+const KEYS: [&str; 23] = [
     "server.listen",
     "server.domain",
     "server.master_key",
     "node.vmm",
     "node.firecracker",
     "node.kernel",
+    "node.starts",
+    "node.queue",
+    "node.pool_memory",
     "store.url",
     "store.endpoint",
     "store.cache_size",
@@ -66,6 +69,9 @@ pub struct Node {
     pub vmm: VmmChoice,
     pub firecracker: Option<PathBuf>,
     pub kernel: Option<PathBuf>,
+    pub starts: Option<NonZeroU16>,
+    pub queue: Option<NonZeroU16>,
+    pub pool_memory: Option<Value>,
 }
 
 #[derive(Default, Deserialize)]
@@ -91,6 +97,19 @@ pub struct Gate {
     pub connections: Option<NonZeroU64>,
     pub requests_per_second: Option<NonZeroU64>,
     pub bytes_per_second: Option<NonZeroU64>,
+}
+
+/// A size or time. One that is not text has no unit, and is refused for that.
+pub fn text(value: &Option<Value>) -> Option<&str> {
+    value.as_ref().map(|value| value.as_str().unwrap_or_default())
+}
+
+impl Node {
+    pub fn limits(&self) -> Result<Limits> {
+        let pool_bytes = text(&self.pool_memory).map(crate::units::size).transpose();
+        let pool_bytes = pool_bytes.map_err(|why| anyhow::anyhow!("node.pool_memory: {why}, or 0B"))?;
+        Ok(Limits { starts: self.starts, queue: self.queue, pool_bytes })
+    }
 }
 
 impl Config {

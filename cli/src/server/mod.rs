@@ -8,7 +8,7 @@ mod store;
 use crate::data_dir::{self, DataDir};
 use anyhow::{Context, Result, anyhow};
 use config::Config;
-use coppice_control_plane::{DEFAULT_SHAPE, Records, Service, Template};
+use coppice_control_plane::{DEFAULT_SHAPE, Records, Service};
 use coppice_node_agent::Node;
 use coppice_policy::Host;
 use coppice_proto::{node::node_server::NodeServer, socket};
@@ -60,15 +60,19 @@ impl Server {
         let (records, authority) = Records::open(&data.join("catalog.db"), &master_key).await?;
         let gate =
             gate::configure(config.gate, data, authority, [&[address][..], &store.addresses].concat())?;
-        let (cache, kernel_package) = (data_dir::cache()?, config.node.kernel);
+        let (cache, limits, kernel_package) = (data_dir::cache()?, config.node.limits()?, config.node.kernel);
         let images = cache.clone();
         let (kernel, base) = tokio::task::spawn_blocking(move || {
-            anyhow::Ok((images.kernel(kernel_package.as_deref())?, images.base_template()?))
+            anyhow::Ok((
+                images.kernel(kernel_package.as_deref())?,
+                images.stock(&coppice_images::stock::BASE)?,
+            ))
         })
         .await??;
 
         let (node_socket, control_socket) = (data.join("node.socket"), data.join("control.socket"));
-        let (node, disk) = Node::start(coppice_node_agent::Config {
+        let node = Node::start(coppice_node_agent::Config {
+            limits,
             folder: data.join("node"),
             store: store.settings.clone(),
             pager_program: std::env::current_exe()?,
@@ -76,7 +80,7 @@ impl Server {
             firecracker: config.node.firecracker,
             cache,
             kernel,
-            probe: (base.disk.clone(), DEFAULT_SHAPE),
+            probe: (base, DEFAULT_SHAPE),
             gate: gate.clone(),
             control: socket::channel(control_socket.clone()),
         })
@@ -86,17 +90,11 @@ impl Server {
         let face = NodeServer::new(node.clone()).max_decoding_message_size(MAX_NODE_REQUEST);
         listeners.spawn(socket::server().serve_with_incoming(face, socket::listen(&node_socket)?).err_into());
 
-        let templates = vec![Template {
-            name: base.name.into(),
-            user: base.user.into(),
-            disk,
-            disk_bytes: base.disk.bytes,
-        }];
         let control = coppice_control_plane::Config {
             records,
             gate,
             domain,
-            templates,
+            blobs: data.join("uploads"),
             node: socket::channel(node_socket.clone()),
             ingress: socket::channel(node_socket),
             gc_interval: store.gc_interval,

@@ -1,6 +1,6 @@
 //! From the `[store]` keys to the pager's settings.
 
-use super::config;
+use super::config::{self, text};
 use crate::{data_dir::DataDir, units};
 use anyhow::{Context, Result, anyhow, ensure};
 use coppice_proto::pager::Settings;
@@ -81,10 +81,6 @@ impl Store {
         }
         data.read_or_create(LAST_URL, || Ok(self.settings.url.clone())).map(drop)
     }
-}
-
-fn text(value: &Option<toml::Value>) -> Option<&str> {
-    value.as_ref().map(|value| value.as_str().unwrap_or_default())
 }
 
 fn resolve(endpoint: &str) -> Result<Vec<SocketAddr>> {

@@ -93,6 +93,19 @@ face! {
     list_volumes(ListVolumesRequest) -> VolumeList;
     get_volume(VolumeRef) -> Volume;
     delete_volume(VolumeRef) -> Empty;
+    create_build(CreateBuildRequest) -> Build;
+    list_builds(ListBuildsRequest) -> BuildList;
+    get_build(BuildRef) -> Build;
+    cancel_build(BuildRef) -> Build;
+    get_blob(BlobRef) -> Blob;
+    list_templates(ListTemplatesRequest) -> TemplateList;
+    get_template(TemplateRef) -> Template;
+    name_template(NameTemplateRequest) -> Template;
+    delete_template(TemplateRef) -> Empty;
+    prune_steps(Empty) -> Collection;
+    set_pool(SetPoolRequest) -> Empty;
+    list_pools(Empty) -> PoolList;
+    hint(HintRequest) -> Empty;
     get_store_stats(Empty) -> StoreStats;
     collect_store(Empty) -> Collection;
     verify_store(Empty) -> Verification;
@@ -118,6 +131,19 @@ face! {
         type ReadFileStream = Answers<Bytes>;
         type ReadArchiveStream = Answers<Bytes>;
         type ForwardStream = Answers<Bytes>;
+        type ReadBuildStream = Answers<BuildEvent>;
+
+        async fn read_build(&self, request: Request<ReadBuildRequest>) -> Answer<Answers<BuildEvent>> {
+            let (caller, request) = self.open(request).await?;
+            Ok(Response::new(caller.read_build(request).await?.err_into().boxed()))
+        }
+
+        async fn put_blob(&self, request: Request<Streaming<BlobPiece>>) -> Answer<Blob> {
+            let (caller, mut messages) = self.open(request).await?;
+            let first = messages.message().await?.unwrap_or_default();
+            let blob = BlobRef { digest: first.digest.clone() };
+            Ok(Response::new(caller.put_blob(blob, until_end(first, messages, |it| (it.data, it.end))).await?))
+        }
 
         async fn forward(&self, request: Request<Streaming<Tunnel>>) -> Answer<Answers<Bytes>> {
             let (caller, mut messages) = self.open(request).await?;

@@ -1,17 +1,22 @@
 //! All the SQL. Every statement runs on PostgreSQL as well as SQLite.
 
+mod builds;
 mod calls;
 mod decisions;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod steps;
 mod stored;
+mod templates;
 mod volumes;
 
 pub use decisions::DecisionRow;
 pub use sandboxes::{Lineage, NewSandbox, SandboxRow};
 pub use secrets::SecretRow;
 pub use snapshots::{NewSnapshot, Origin, SnapshotRow};
+pub use steps::StepRow;
+pub use templates::{PoolRow, TemplateRow};
 pub use volumes::{Slot, VolumeRow};
 
 use crate::{Result, now};
@@ -31,6 +36,8 @@ pub struct Page {
 
 pub struct Catalog {
     pool: AnyPool,
+    /// SQLite has one writer, and a burst of creates waiting for that must not take every connection.
+    bursts: tokio::sync::Mutex<()>,
 }
 
 fn database(error: sqlx::Error) -> Fault {
@@ -69,7 +76,7 @@ impl Catalog {
             .run(&pool)
             .await
             .map_err(|error| Code::Internal.because(format!("cannot migrate {path}: {error}")))?;
-        Ok(Catalog { pool })
+        Ok(Catalog { pool, bursts: Default::default() })
     }
 
     /// Makes the team and the key, unless they exist.

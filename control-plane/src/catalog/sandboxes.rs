@@ -10,7 +10,9 @@ use sqlx::{FromRow, query, query_as, query_scalar};
 pub struct Lineage {
     pub family: String,
     pub template: String,
+    pub template_id: String,
     pub default_user: String,
+    pub workdir: String,
     pub cpus: i64,
     pub memory_bytes: i64,
     pub disk_bytes: i64,
@@ -36,6 +38,7 @@ impl Lineage {
             shape: Some(self.shape()),
             env: serde_json::from_str(&self.env).unwrap_or_default(),
             user: self.default_user.clone(),
+            workdir: self.workdir.clone(),
             volumes: self.slots().into_iter().enumerate().map(mount).collect(),
             ..Spec::default()
         }
@@ -116,12 +119,14 @@ impl SandboxRow {
 
 impl Catalog {
     pub async fn insert_sandboxes(&self, sandboxes: &[NewSandbox], from: &SnapshotKey) -> Result<()> {
+        let _turn = self.bursts.lock().await;
         let mut transaction = self.pool.begin().await.map_err(database)?;
         for (created_at, new) in (now()..).zip(sandboxes) {
             query(
                 "INSERT INTO sandboxes (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, \
-                 disk_bytes, env, labels, grant_json, ttl, ttl_left, on_expiry, volumes, copied_slots, head_scope, head) \
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $14, $15, $16, $17, $18, $19)",
+                 disk_bytes, env, labels, grant_json, ttl, ttl_left, on_expiry, volumes, copied_slots, head_scope, head, \
+                 template_id, workdir) \
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $14, $15, $16, $17, $18, $19, $20, $21)",
             )
             .bind(&new.id)
             .bind(&new.team)
@@ -142,6 +147,8 @@ impl Catalog {
             .bind(new.copied_slots)
             .bind(&from.scope)
             .bind(&from.id)
+            .bind(&new.lineage.template_id)
+            .bind(&new.lineage.workdir)
             .execute(&mut *transaction)
             .await
             .map_err(naming("sandbox", new.name.as_deref()))?;
@@ -152,6 +159,7 @@ impl Catalog {
 
     /// Commits all of the sandboxes, or none if one has been deleted.
     pub async fn commit_sandboxes(&self, statuses: &[Status]) -> Result<bool> {
+        let _turn = self.bursts.lock().await;
         let mut transaction = self.pool.begin().await.map_err(database)?;
         for status in statuses {
             let commit = query("UPDATE sandboxes SET committed = 1 WHERE id = $1").bind(&status.id);

@@ -88,8 +88,8 @@ impl Catalog {
         let lineage = &of.spec.lineage;
         query(
             "INSERT INTO snapshots (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, disk_bytes, \
-             env, parent, sandbox, origin, volumes, disk_only, kept, expires_at) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18)",
+             env, parent, sandbox, origin, volumes, disk_only, kept, expires_at, template_id, workdir) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20)",
         )
         .bind(id)
         .bind(&of.spec.team)
@@ -109,6 +109,8 @@ impl Catalog {
         .bind(i64::from(new.disk_only))
         .bind(i64::from(new.origin == Origin::Snapshot))
         .bind(new.expires_at)
+        .bind(&lineage.template_id)
+        .bind(&lineage.workdir)
         .execute(&self.pool)
         .await
         .map_err(naming("snapshot", new.name))

@@ -1,4 +1,4 @@
-//! Which snapshots and volumes the store must hold, and which it may let go.
+//! Which snapshots, volumes and steps the store must hold, and which it may let go.
 
 use super::{Catalog, database};
 use crate::Result;
@@ -9,7 +9,8 @@ impl Catalog {
     pub async fn durable_ids(&self) -> Result<Vec<(String, String)>> {
         let ids = query_as(
             "SELECT team, id FROM snapshots WHERE state = 'durable' \
-             UNION ALL SELECT team, id FROM volumes WHERE state = 'ready'",
+             UNION ALL SELECT team, id FROM volumes WHERE state = 'ready' \
+             UNION ALL SELECT team, id FROM steps WHERE state = 'ready'",
         );
         ids.fetch_all(&self.pool).await.map_err(database)
     }
@@ -19,7 +20,8 @@ impl Catalog {
         let ids = query_as(
             "SELECT team, id FROM snapshots WHERE state = 'removed' \
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id) \
-             UNION ALL SELECT team, id FROM volumes WHERE state = 'removed'",
+             UNION ALL SELECT team, id FROM volumes WHERE state = 'removed' \
+             UNION ALL SELECT team, id FROM steps WHERE state = 'removed'",
         );
         ids.fetch_all(&self.pool).await.map_err(database)
     }
@@ -29,8 +31,11 @@ impl Catalog {
         for batch in removed.chunks(super::BATCH) {
             let mut transaction = self.pool.begin().await.map_err(database)?;
             for (_, id) in batch {
-                for statement in ["DELETE FROM snapshots WHERE id = $1", "DELETE FROM volumes WHERE id = $1"]
-                {
+                for statement in [
+                    "DELETE FROM snapshots WHERE id = $1",
+                    "DELETE FROM volumes WHERE id = $1",
+                    "DELETE FROM steps WHERE id = $1",
+                ] {
                     query(statement).bind(id).execute(&mut *transaction).await.map_err(database)?;
                 }
             }

@@ -4,6 +4,8 @@ use crate::{Result, SECOND};
 use coppice_proto::{Code, Fault, node::Shape};
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
+pub use coppice_images::quoted;
+
 const MIB: u64 = 1 << 20;
 const MAX_ENV_BYTES: usize = 256 << 10;
 const MAX_LABEL_BYTES: usize = 16 << 10;
@@ -14,11 +16,6 @@ const MAX_PATH_BYTES: usize = 4095;
 
 pub fn invalid(message: impl std::fmt::Display) -> Fault {
     Code::InvalidArgument.because(message)
-}
-
-/// A caller's text, safe and short enough for a message.
-pub fn quoted(text: &str) -> String {
-    format!("{:?}", &text[..text.floor_char_boundary(80)])
 }
 
 pub fn within<T: PartialOrd + std::fmt::Display>(
@@ -38,10 +35,10 @@ pub fn is_name(text: &str) -> bool {
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
-/// Whether it has the form of a sandbox's, snapshot's or volume's id.
+/// Whether it has the form of an id of the API's.
 pub fn is_id(text: &str) -> bool {
     text.len() == 18
-        && ["sb", "sn", "vl"].iter().any(|prefix| text.starts_with(prefix))
+        && ["sb", "sn", "vl", "tp", "bd"].iter().any(|prefix| text.starts_with(prefix))
         && text.parse::<coppice_proto::Id>().is_ok()
 }
 

@@ -14,13 +14,9 @@ use base64::{
 use coppice_policy::Scheme;
 use coppice_proto::{Code, Fault, Id, api};
 use hyper::{Request, Uri, header};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use std::{
-    collections::HashMap,
-    sync::{Arc, Weak},
-};
+use std::sync::Arc;
 
 const LOGIN_LIFETIME: i64 = 1800 * SECOND;
 /// For a token that does not say how long it lasts.
@@ -72,21 +68,6 @@ pub(super) struct Renewal {
 impl Renewal {
     pub fn is_due(&self) -> bool {
         self.due_at <= now()
-    }
-}
-
-/// One at a time for each secret, since a provider may take a refresh token only once.
-#[derive(Default)]
-pub(super) struct Refreshes(Mutex<HashMap<[String; 2], Weak<tokio::sync::Mutex<()>>>>);
-
-impl Refreshes {
-    fn lock_for(&self, team: &str, name: &str) -> Arc<tokio::sync::Mutex<()>> {
-        let mut locks = self.0.lock();
-        locks.retain(|_, lock| lock.strong_count() > 0);
-        let known = locks.entry([team.into(), name.into()]).or_default();
-        let lock = known.upgrade().unwrap_or_default();
-        *known = Arc::downgrade(&lock);
-        lock
     }
 }
 
@@ -209,8 +190,8 @@ impl Service {
         let service = self.clone();
         // As a change, since a new refresh token that was not stored would end the login.
         self.change(async move {
-            let lock = service.refreshes.lock_for(&team, &name);
-            let _alone = lock.lock().await;
+            // A provider may take a refresh token only once.
+            let _alone = service.refreshes.lock(format!("{team} {name}")).await;
             let (row, mut contents) = service.open_secret(&team, &name).await?;
             if let Some(renewal) = contents.renewal.as_mut().filter(|renewal| renewal.is_due()) {
                 let (client, request) = (renewal.client.clone(), renewal.request.clone());

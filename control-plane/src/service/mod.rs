@@ -2,6 +2,8 @@
 //! valid key produces.
 
 mod authority;
+mod blobs;
+mod build;
 mod check;
 mod decisions;
 mod diff;
@@ -12,11 +14,13 @@ mod idempotency;
 mod ingress;
 mod login;
 mod paging;
+mod pools;
 mod processes;
 mod sandboxes;
 mod secrets;
 mod snapshots;
 mod store;
+mod templates;
 mod upkeep;
 mod vault;
 mod volumes;
@@ -29,18 +33,11 @@ pub use sandboxes::DEFAULT_SHAPE;
 use crate::{Result, catalog::Catalog};
 use coppice_proto::{
     Code, MAX_MESSAGE,
-    node::{self, SnapshotKey, node_client::NodeClient},
+    node::{self, node_client::NodeClient},
 };
-use std::{fmt::Write, sync::Arc, time::Duration};
+use std::{fmt::Write, path::PathBuf, sync::Arc, time::Duration};
 use tokio_util::task::TaskTracker;
 use tonic::transport::Channel;
-
-pub struct Template {
-    pub name: String,
-    pub user: String,
-    pub disk: SnapshotKey,
-    pub disk_bytes: u64,
-}
 
 pub struct Config {
     pub records: Records,
@@ -48,7 +45,8 @@ pub struct Config {
     pub gate: Arc<coppice_gate::Node>,
     /// Sandboxes' ports are at `PORT-ID.` and this, which can end in a port of its own.
     pub domain: String,
-    pub templates: Vec<Template>,
+    /// A folder for what builds read.
+    pub blobs: PathBuf,
     pub node: Channel,
     /// Another connection to the node, so that stalled visitors hold up no other call.
     pub ingress: Channel,
@@ -60,11 +58,15 @@ pub struct Service {
     catalog: Catalog,
     node: NodeClient<Channel>,
     ingress: NodeClient<Channel>,
-    templates: Vec<Template>,
+    blobs: PathBuf,
+    builds: build::Builds,
+    hints: Arc<tokio::sync::Semaphore>,
+    sending_pools: tokio::sync::Mutex<()>,
     vault: vault::Vault,
     gate: Arc<coppice_gate::Node>,
     domain: String,
-    refreshes: login::Refreshes,
+    /// By team and secret.
+    refreshes: coppice_proto::Locks,
     rotating: tokio::sync::Mutex<()>,
     /// Changes in progress. It is closed when the service is stopping.
     changes: TaskTracker,
@@ -91,7 +93,10 @@ impl Service {
             catalog: config.records.catalog,
             node: NodeClient::new(config.node).max_decoding_message_size(MAX_MESSAGE * 4),
             ingress: NodeClient::new(config.ingress),
-            templates: config.templates,
+            blobs: config.blobs,
+            builds: Default::default(),
+            hints: tokio::sync::Semaphore::new(pools::MAX_HINTS).into(),
+            sending_pools: Default::default(),
             vault: config.records.vault,
             gate: config.gate,
             domain: config.domain,

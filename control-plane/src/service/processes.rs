@@ -177,8 +177,12 @@ impl Caller {
         let target = self.current(&request.sandbox).await?;
         let replies = self.service.call(target.clone(), Call::List(guest::Empty {}), None).await?;
         Ok(api::ProcessList {
+            // The others are the node's own.
             processes: replies
                 .take(MAX_LISTED)
+                .try_filter(|reply| {
+                    std::future::ready(!matches!(reply, Kind::Process(it) if !it.id.starts_with('p')))
+                })
                 .map(|reply| process(Some(reply?), &target))
                 .try_collect()
                 .await?,

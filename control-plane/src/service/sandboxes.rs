@@ -8,14 +8,13 @@ use crate::{
 };
 use coppice_proto::{
     Code, Fault, Id, api,
-    node::{self, CreateRequest, PrepareRequest, ResumeRequest, SandboxId, Shape, SnapshotKey, Spec},
+    node::{self, CreateRequest, ResumeRequest, SandboxId, Shape, SnapshotKey, Spec, create_request::Source},
 };
 use futures_util::future::{join_all, try_join_all};
 use serde::{Serialize, de::DeserializeOwned};
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory_bytes: 512 << 20, disk_bytes: 8 << 30 };
-const DEFAULT_TEMPLATE: &str = "base";
 const DELETE_WAIT: Duration = Duration::from_secs(2);
 const DEFAULT_TTL_SECONDS: u64 = 3600;
 
@@ -53,6 +52,7 @@ impl From<SandboxRow> for api::Sandbox {
             state: if committed { row.state } else { "starting".into() },
             error: fault.map(|fault| Fault::from(fault).into()),
             template: lineage.template,
+            template_id: lineage.template_id,
             cpus,
             memory_bytes,
             disk_bytes,
@@ -128,11 +128,11 @@ impl Caller {
         id: &str,
         snapshot: &str,
         request: &api::CreateSandboxRequest,
-    ) -> Result<(Lineage, SnapshotKey)> {
+    ) -> Result<(Lineage, Source)> {
         let row = self.snapshot(snapshot).await?;
         let (had, mut lineage) = (row.lineage.shape(), row.lineage);
         let shape = check::shape(shape_of(request, had), had.disk_bytes)?;
-        if request.template.is_some() {
+        if request.template.is_some() || request.image.is_some() {
             return Err(check::invalid("a snapshot fixes the template; leave it out"));
         }
         if shape != had && !request.cold_boot && row.disk_only == 0 {
@@ -146,41 +146,32 @@ impl Caller {
             (lineage.cpus, lineage.memory_bytes, lineage.disk_bytes) =
                 (shape.cpus.into(), shape.memory_bytes as i64, shape.disk_bytes as i64);
         }
-        Ok((lineage, SnapshotKey { scope: row.team, id: row.id }))
+        Ok((lineage, Source::Snapshot(SnapshotKey { scope: row.team, id: row.id })))
     }
 
     async fn source_template(
         &self,
         family: &str,
         request: &api::CreateSandboxRequest,
-    ) -> Result<(Lineage, SnapshotKey)> {
-        let (name, templates) =
-            (request.template.as_deref().unwrap_or(DEFAULT_TEMPLATE), &self.service.templates);
-        let template = templates.iter().find(|template| template.name == name).ok_or_else(|| {
-            let known: Vec<_> = templates.iter().map(|template| template.name.as_str()).collect();
-            Code::TemplateNotFound.because(format!(
-                "no template {}; this server has {}",
-                check::quoted(name),
-                known.join(", ")
-            ))
-        })?;
-        let shape = check::shape(shape_of(request, DEFAULT_SHAPE), template.disk_bytes)?;
-        let booted = self
-            .service
-            .node()
-            .prepare(PrepareRequest { disk: Some(template.disk.clone()), shape: Some(shape) })
-            .await?;
+    ) -> Result<(Lineage, Source)> {
+        let template = self.await_template(request.template.as_deref(), request.image.as_deref()).await?;
+        let (shape, config) = (
+            template.shape(request.cpus, request.memory_bytes, request.disk_bytes)?,
+            &template.settings.config,
+        );
         let lineage = Lineage {
             family: family.into(),
-            template: name.into(),
-            default_user: template.user.clone(),
+            template: template.name.clone(),
+            template_id: template.id().into(),
+            default_user: config.user().into(),
+            workdir: config.workdir.clone(),
             cpus: shape.cpus.into(),
             memory_bytes: shape.memory_bytes as i64,
             disk_bytes: shape.disk_bytes as i64,
-            env: "{}".into(),
+            env: to_json(&config.env),
             volumes: "[]".into(),
         };
-        Ok((lineage, booted.into_inner()))
+        Ok((lineage, Source::Template(self.service.locate(&template).await?)))
     }
 
     pub(super) async fn sandbox(&self, id_or_name: &str) -> Result<SandboxRow> {
@@ -266,14 +257,16 @@ impl Service {
     pub(super) async fn start_all(
         &self,
         sandboxes: &[NewSandbox],
-        from: SnapshotKey,
+        from: Source,
         cold_boot: bool,
     ) -> Result<()> {
-        self.catalog.insert_sandboxes(sandboxes, &from).await?;
+        // A template's booted snapshot is the node's to find.
+        let head = if let Source::Snapshot(key) = &from { key } else { &SnapshotKey::default() };
+        self.catalog.insert_sandboxes(sandboxes, head).await?;
         let create = async |new: &NewSandbox| {
             Result::Ok(
                 self.node()
-                    .create(CreateRequest { spec: Some(new.into()), from: Some(from.clone()), cold_boot })
+                    .create(CreateRequest { spec: Some(new.into()), source: Some(from.clone()), cold_boot })
                     .await?
                     .into_inner(),
             )

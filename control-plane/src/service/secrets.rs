@@ -1,6 +1,6 @@
 //! Secrets: sealed at rest, never returned to a caller, and opened only for a gate whose grant names them.
 
-use super::{Caller, Service, check, login::Renewal, paging, sandboxes::from_json};
+use super::{Caller, Service, check, login::Renewal, paging, sandboxes::from_json, templates::Settings};
 use crate::{
     Result, SECOND,
     catalog::{NewSandbox, SecretRow},
@@ -177,23 +177,20 @@ impl Caller {
 
     /// The variables of the secrets that the sandbox's grant names, but for those that it sets itself.
     pub(super) async fn placeholders(&self, sandbox: &NewSandbox) -> Result<BTreeMap<String, String>> {
-        let (grant, mut variables) = (from_json(&sandbox.grant_json), Vec::new());
-        for name in named_by(&grant) {
-            variables.extend(
-                self.service
-                    .catalog
-                    .find_secret(&self.team, name)
-                    .await?
-                    .iter()
-                    .flat_map(|row| list(&row.env)),
-            );
+        let (own, mut variables): (BTreeMap<String, String>, _) =
+            (from_json(&sandbox.lineage.env), self.placeholders_of(&from_json(&sandbox.grant_json)).await?);
+        variables.retain(|name, _| !own.contains_key(name));
+        Ok(variables)
+    }
+
+    pub(super) async fn placeholders_of(&self, grant: &Grant) -> Result<BTreeMap<String, String>> {
+        let mut variables = BTreeMap::new();
+        for name in named_by(grant) {
+            let row = self.service.catalog.find_secret(&self.team, name).await?;
+            variables
+                .extend(row.iter().flat_map(|row| list(&row.env)).map(|name| (name, PLACEHOLDER.into())));
         }
-        let own: BTreeMap<String, String> = from_json(&sandbox.lineage.env);
-        Ok(variables
-            .into_iter()
-            .filter(|name| !own.contains_key(name))
-            .map(|name| (name, PLACEHOLDER.into()))
-            .collect())
+        Ok(variables)
     }
 }
 
@@ -217,15 +214,26 @@ impl Service {
         Ok((row, contents))
     }
 
+    /// The team and grant of what has a gate: a sandbox, a build, or a template that is being booted.
+    async fn holder(&self, id: &str) -> Result<Option<(String, String)>> {
+        if let Some(row) = self.catalog.sandbox_of_any_team(id).await? {
+            return Ok(Some((row.spec.team, row.spec.grant_json)));
+        }
+        if let Some(row) = self.catalog.template_of_any_team(id).await? {
+            return Ok(from_json::<Settings>(&row.settings).start.map(|start| (row.team, start.grant)));
+        }
+        Ok(self.builds.find(id).map(|build| (build.team.clone(), build.grant.clone())))
+    }
+
     pub(crate) async fn secret_for_gate(
         self: &Arc<Self>,
         request: node::SecretRequest,
     ) -> Result<node::Secret> {
-        let sandbox = self.catalog.sandbox_of_any_team(&request.sandbox).await?;
-        let sandbox = sandbox
-            .filter(|row| named_by(&from_json(&row.spec.grant_json)).contains(request.name.as_str()))
+        let holder = self.holder(&request.sandbox).await?;
+        let (team, _) = holder
+            .filter(|(_, grant)| named_by(&from_json(grant)).contains(request.name.as_str()))
             .ok_or_else(|| Code::PermissionDenied.because("the sandbox's grant does not name that secret"))?;
-        let (mut row, mut contents) = self.open_secret(&sandbox.spec.team, &request.name).await?;
+        let (mut row, mut contents) = self.open_secret(&team, &request.name).await?;
         match contents.renewal.as_mut().filter(|renewal| renewal.is_due()) {
             // A slow provider must not hold up requests while the old token is good.
             Some(renewal) if renewal.expires_at - now() > GATE_LIFETIME => {

@@ -12,7 +12,7 @@ use crate::{
 use coppice_policy::Grant;
 use coppice_proto::{
     Code, Id, api,
-    node::{RewindRequest, Shape, SnapshotKey, SnapshotRequest},
+    node::{RewindRequest, Shape, SnapshotKey, SnapshotRequest, create_request::Source},
 };
 use std::{sync::Arc, time::Duration};
 
@@ -105,7 +105,7 @@ impl Caller {
             ..parent.spec.clone()
         };
         let children: Vec<_> = (0..count).map(child).collect();
-        let started = self.service.start_all(&children, key.clone(), false).await;
+        let started = self.service.start_all(&children, Source::Snapshot(key.clone()), false).await;
         // Only now, since a durable snapshot that no sandbox is at can be collected.
         self.service.settle_later(key.clone());
         started?;

@@ -40,12 +40,17 @@ impl Service {
         self.check_open()?;
         self.catalog.remove_expired_snapshots().await?;
         self.catalog.remove_unneeded_snapshots().await?;
+        self.remove_unneeded_builds().await?;
+        let mut templates = Vec::new();
+        for row in self.catalog.all_templates().await? {
+            templates.push(self.locate(&row.into()).await?);
+        }
         let removed = self.catalog.removed_ids().await?;
         let keys = |ids: Vec<_>| ids.into_iter().map(|(scope, id)| SnapshotKey { scope, id }).collect();
         let request = CollectRequest {
             forget: keys(removed.clone()),
             expected: keys(self.catalog.durable_ids().await?),
-            templates: self.templates.iter().map(|template| template.disk.clone()).collect(),
+            templates,
         };
         let collection = self.node().collect_store(request).await?.into_inner();
         self.catalog.drop_removed(&removed).await.map(|()| collection)

@@ -67,6 +67,11 @@ impl Service {
         for status in &statuses {
             self.mirror(status).await?;
         }
+        // A stock template may have to be made first.
+        let service = self.clone();
+        tokio::spawn(async move {
+            service.send_pools().await.inspect_err(|fault| tracing::warn!("cannot set the pools: {fault}"))
+        });
         Ok(reports)
     }
 
@@ -160,13 +165,16 @@ impl Service {
             {
                 tracing::warn!("{fault}");
             }
+            let blobs = self.blobs.clone();
+            let _ = tokio::task::spawn_blocking(move || super::blobs::sweep(&blobs)).await;
             sleep(TIDY_TICK).await;
         }
     }
 
-    /// Refuses new changes, waits for those in progress, and pauses every running sandbox.
+    /// Refuses new changes, cancels builds, waits for the changes in progress, and pauses every running sandbox.
     pub async fn stop(self: &Arc<Self>) -> Result<()> {
         self.changes.close();
+        self.builds.cancel_all();
         self.changes.wait().await;
         let running = self.catalog.all_sandboxes().await?.into_iter().filter(|row| row.is(State::Running));
         let pause = async |row: SandboxRow| match self.pause(&row).await {

@@ -23,7 +23,7 @@ const BUFFER: usize = 128 << 10;
 const STREAMS: u32 = 100;
 const STREAM_WINDOW: u32 = 512 << 10;
 
-pub(crate) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
 pub(crate) fn whole(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()

@@ -64,6 +64,7 @@ impl Network {
         let _ = fs::remove_file("/etc/resolv.conf");
         fs::write("/etc/resolv.conf", format!("nameserver {OWN_ADDRESS}\n"))?;
         if fs::metadata("/etc/hosts").map_or(true, |hosts| hosts.len() == 0) {
+            let _ = fs::remove_file("/etc/hosts");
             fs::write("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
         }
 

@@ -1,7 +1,8 @@
 //! Starts one process: its user, environment, pipes or terminal, and cgroup.
 
 use super::{Pipe, Process, cgroup::Cgroup, winsize};
-use crate::{calls::failed, identity::Identity, users::User};
+use crate::{calls::failed, identity::Identity};
+use coppice_guest_init::users::User;
 use coppice_proto::{Code, Fault, guest};
 use rustix::{
     fs::{Mode, OFlags},
@@ -55,7 +56,7 @@ fn launch(
     let (program, arguments) =
         request.argv.split_first().ok_or_else(|| Code::InvalidArgument.because("argv is empty"))?;
     let user = User::find(identity.user_or_default(&request.user))?;
-    let mut workdir = user.home.join(&request.workdir);
+    let mut workdir = user.home.join(&identity.workdir).join(&request.workdir);
     if !workdir.is_dir() {
         if !request.workdir.is_empty() {
             return Err(Code::FileNotFound

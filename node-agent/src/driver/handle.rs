@@ -1,10 +1,10 @@
 //! How the rest of the node reaches a sandbox's driver.
 
-use crate::{Result, grant::Keeper, log::Log};
+use crate::{Result, grant::Keeper, log::Log, pool::Warm};
 use coppice_link::Link;
 use coppice_proto::{
     Code, Id,
-    node::{Captured, Deleted, SnapshotKey, Status},
+    node::{Captured, Deleted, Shape, SnapshotKey, Status},
 };
 use std::sync::{Arc, OnceLock};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
@@ -14,6 +14,8 @@ pub enum Request {
     Start {
         from: SnapshotKey,
         cold_boot: bool,
+        /// A VM that has been restored from it already.
+        warm: Option<Box<Warm>>,
     },
     Snapshot {
         id: Id,
@@ -48,6 +50,7 @@ pub struct Handle {
     pub(super) jobs: mpsc::Sender<Job>,
     pub(super) published: watch::Receiver<(Status, Option<Link>)>,
     pub(super) deletion: Arc<Deletion>,
+    pub shape: Shape,
     pub log: Log,
     pub keeper: Arc<Keeper>,
     /// For connections into the guest.

@@ -15,6 +15,7 @@ use crate::{
     log::Log,
     machine::{FLUSH_WAIT, Keep, Machine, not_flushed, pager_died},
     node::Runtime,
+    pool::Warm,
     record,
 };
 use coppice_gate::Gate;
@@ -61,7 +62,9 @@ impl Driver {
         let ((jobs, queue), (publisher, published)) =
             (mpsc::channel(QUEUE), watch::channel((status.clone(), None)));
         let (gate, dials) = (keeper.gate.clone(), Semaphore::new(MAX_DIALS).into());
-        let handle = Handle { jobs, published, deletion: Arc::default(), log: log.clone(), keeper, dials };
+        let shape = spec.shape.unwrap_or_default();
+        let handle =
+            Handle { jobs, published, deletion: Arc::default(), shape, log: log.clone(), keeper, dials };
         let driver = Driver {
             runtime: runtime.clone(),
             folder,
@@ -164,7 +167,12 @@ impl Driver {
     async fn perform(&mut self, request: Request, next: State) -> Result<()> {
         let generation = self.status.generation;
         match request {
-            Request::Start { from, cold_boot } => self.restore(from, cold_boot, generation, next).await,
+            Request::Start { from, cold_boot, warm } => match self.take_warm(warm).await {
+                Some(machine) => {
+                    self.install(machine, from, "running, out of the warm pool, from", generation, next).await
+                }
+                None => self.restore(from, cold_boot, generation, next).await,
+            },
             // A boot ends the processes, so their handles must not work afterwards.
             Request::Resume { cold_boot } => {
                 let head = self.status.head.clone().unwrap_or_default();
@@ -190,6 +198,7 @@ impl Driver {
         generation: u64,
         next: State,
     ) -> Result<()> {
+        let _turn = self.runtime.starts.queue(&self.spec.team, &snapshot.id).await?;
         if self.machine.is_none() {
             host::check_room()?;
         }
@@ -202,31 +211,43 @@ impl Driver {
             (true, false) => "booted, as after a power cut, from the disk of",
         };
         self.machine.iter_mut().for_each(Machine::freeze);
-        let replaced = async {
-            let machine = attached
-                .start(&self.log, Some(self.gate.clone()), &self.runtime.identity(&self.spec, generation))
-                .await?;
-            let status = Status {
-                state: next.into(),
-                generation,
-                head: Some(snapshot.clone()),
-                fault: None,
-                ..self.status.clone()
-            };
-            Ok((self.save(status, Some(machine.id().clone())).await?, machine))
+        let identity = self.runtime.identity(&self.spec, generation);
+        let replaced = match attached.start(&self.log, Some(self.gate.clone()), &identity).await {
+            Ok(machine) => self.install(machine, snapshot, how, generation, next).await,
+            Err(fault) => Err(fault),
         };
-        match replaced.await {
-            Ok((status, machine)) => {
-                self.machine = Some(machine);
-                self.log.event(format!("{how} snapshot {}, generation {generation}", snapshot.id));
-                self.publish(status);
-                Ok(())
-            }
-            Err(fault) => {
-                self.reconnect();
-                Err(fault)
-            }
+        replaced.inspect_err(|_| self.reconnect())
+    }
+
+    /// `None` also if it has died while it waited.
+    fn take_warm(&self, warm: Option<Box<Warm>>) -> impl Future<Output = Option<Machine>> + use<> {
+        let (identity, gate, own_log) =
+            (self.runtime.identity(&self.spec, self.status.generation), self.gate.clone(), self.log.clone());
+        async move {
+            let Warm { machine, log } = *warm?;
+            log.merge_into(&own_log);
+            machine.give_gate(gate);
+            machine.identify(&identity).await.ok()
         }
+    }
+
+    /// Puts a VM that is ready on record, and only then in the place of any other.
+    async fn install(
+        &mut self,
+        machine: Machine,
+        head: SnapshotKey,
+        how: &str,
+        generation: u64,
+        next: State,
+    ) -> Result<()> {
+        let event = format!("{how} snapshot {}, generation {generation}", head.id);
+        let status =
+            Status { state: next.into(), generation, head: Some(head), fault: None, ..self.status.clone() };
+        let status = self.save(status, Some(machine.id().clone())).await?;
+        self.machine = Some(machine);
+        self.log.event(event);
+        self.publish(status);
+        Ok(())
     }
 
     fn key(&self, id: &str) -> SnapshotKey {

@@ -5,7 +5,7 @@ use super::{
     machine::{Capture, Machine, Volume},
 };
 use crate::{Contents, Disk, Error, Image, Key, Result, SLOT_BYTES, Snapshot, Store};
-use coppice_proto::{Id, PUBLIC_SCOPE, api::Collection, pager::Attachment};
+use coppice_proto::{BOOTED_PREFIX, Id, PUBLIC_SCOPE, api::Collection, pager::Attachment};
 use lru::LruCache;
 use parking_lot::Mutex;
 use std::{
@@ -41,7 +41,7 @@ pub struct Attach {
 pub struct Slot {
     pub source: Key,
     pub bytes: u64,
-    pub write_back: bool,
+    pub write_back: Option<Key>,
 }
 
 pub struct Machines {
@@ -106,7 +106,7 @@ impl Machines {
             let disk = Arc::new(Disk::new(image, &self.work)?);
             volume_files
                 .push(self.files.create(Content::Disk(disk.clone(), slot.bytes.min(SLOT_BYTES)), SLOT_BYTES));
-            volumes.push(Volume { disk, write_back: slot.write_back.then_some(slot.source) });
+            volumes.push(Volume { disk, write_back: slot.write_back });
         }
         let (ram, startup) = match request.blank_ram {
             true => (Image::zeros(&self.store, &head.key.scope), None),
@@ -127,6 +127,7 @@ impl Machines {
 
         let (state, files) =
             (head.contents.state.clone(), [vec![ram_file, disk_file], volume_files].concat());
+        let likely = startup.iter().flat_map(|it| [&it.ram, &it.written]).flatten().cloned().collect();
         let mut attached = self.attached.lock();
         let files = &attached.entry(id).or_insert(Machine { head, ram, startup, disk, volumes, files }).files;
         let path = |file: &Arc<PagedFile>| self.mount.join(file.inode.to_string()).display().to_string();
@@ -136,6 +137,7 @@ impl Machines {
             volume_paths: files[2..].iter().map(path).collect(),
             blank_path: path(&self.blank),
             state,
+            startup: likely,
         })
     }
 
@@ -226,14 +228,10 @@ impl Machines {
         machine.files.iter().find_map(|file| file.read_error.borrow().clone())
     }
 
-    pub async fn collect(
-        &self,
-        forget: Vec<Key>,
-        expected: Vec<Key>,
-        keep_public: &[String],
-    ) -> Result<Collection> {
+    pub async fn collect(&self, forget: Vec<Key>, expected: Vec<Key>, keep: &[String]) -> Result<Collection> {
         let is_kept = |key: &Key| {
-            *key.scope != *PUBLIC_SCOPE || keep_public.iter().any(|start| key.id.starts_with(start))
+            let is_cache = *key.scope == *PUBLIC_SCOPE || key.id.starts_with(BOOTED_PREFIX);
+            !is_cache || keep.iter().any(|start| key.id.starts_with(start))
         };
         let let_go = || {
             let mut recent = self.recent.lock();

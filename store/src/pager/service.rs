@@ -69,7 +69,11 @@ impl Pager for Service {
         let AttachRequest { machine, snapshot, ram_bytes, disk_bytes, blank_ram, volumes, record } =
             request.into_inner();
         let slot = |it: pager::Slot| {
-            Ok(Slot { source: key(it.source)?, bytes: it.bytes, write_back: it.write_back })
+            Ok(Slot {
+                source: key(it.source)?,
+                bytes: it.bytes,
+                write_back: it.write_back.map(Some).map(key).transpose()?,
+            })
         };
         let volumes = volumes.into_iter().map(slot).collect::<Result<_, Fault>>()?;
         let attach = Attach { snapshot: key(snapshot)?, ram_bytes, disk_bytes, blank_ram, volumes, record };
@@ -139,12 +143,12 @@ impl Pager for Service {
 
     async fn collect(&self, request: Request<CollectRequest>) -> Answer<Collection> {
         self.check_reachable().await?;
-        let (CollectRequest { forget, keep_public, expected }, machines) =
+        let (CollectRequest { forget, keep, expected }, machines) =
             (request.into_inner(), self.machines.clone());
         let keys = |wire: Vec<_>| wire.into_iter().map(Some).map(key).collect::<Result<_, _>>();
         let (forget, expected) = (keys(forget)?, keys(expected)?);
         // It goes on if the caller hangs up, so that the next one does not race with its last deletions.
-        let collected = tokio::spawn(async move { machines.collect(forget, expected, &keep_public).await });
+        let collected = tokio::spawn(async move { machines.collect(forget, expected, &keep).await });
         let collected = self.stop.run_until_cancelled(collected).await;
         answer(
             collected

@@ -45,7 +45,7 @@ impl Drop for Ending<'_> {
 }
 
 impl Store {
-    /// Deletes these manifests, and those in the public scope that are neither kept nor needed. Then
+    /// Deletes these manifests, and those that are neither kept nor needed. Then
     /// frees all that nothing holds. `let_go` is called in between, to drop what is only cached. A manifest
     /// that is `expected` and missing counts as damage.
     pub async fn collect(
@@ -78,12 +78,11 @@ impl Store {
 }
 
 impl Collector<'_> {
-    /// Returns how many public manifests it deleted.
+    /// Returns how many it deleted.
     async fn mark(&self, expected: Vec<Key>, is_kept: impl Fn(&Key) -> bool + Sync) -> Result<u64> {
         let manifests =
             self.inventory.manifests.iter().cloned().chain(expected).collect::<HashSet<_>>().into_iter();
-        let (kept, rest): (Vec<_>, Vec<_>) =
-            manifests.partition(|key| *key.scope != *PUBLIC_SCOPE || is_kept(key));
+        let (kept, rest): (Vec<_>, Vec<_>) = manifests.partition(&is_kept);
         for_each(kept, |key| self.mark_manifest(key)).await?;
         let (needed, stale): (Vec<_>, Vec<_>) = rest.into_iter().partition(|key| {
             self.needs.lock().contains(&*key.id)

@@ -46,7 +46,7 @@ async fn whatever_is_in_use_stays_and_a_public_snapshot_stays_while_it_is_needed
     rig.import(key("a", 1), &noise(9, MIB)).await;
     let in_use = rig.disk(&key("a", 1)).await;
 
-    rig.store.collect(vec![key("a", 1)], Vec::new(), |_| false, || {}).await.unwrap();
+    rig.store.collect(vec![key("a", 1)], Vec::new(), |key| &*key.scope != "public", || {}).await.unwrap();
     rig.capture(key("a", 2), &in_use).persist().await.unwrap();
     let rig = rig.reopen();
     rig.assert_holds(&key("a", 0), &content).await;

@@ -56,6 +56,7 @@ pub struct Upstream {
     released: Mutex<Vec<String>>,
     repositories: Mutex<Vec<(String, PathBuf)>>,
     files: Mutex<PathBuf>,
+    registry: Mutex<PathBuf>,
     provider: oauth::Provider,
 }
 
@@ -64,9 +65,16 @@ impl Upstream {
     pub fn shared() -> &'static Upstream {
         static SHARED: LazyLock<&Upstream> = LazyLock::new(|| {
             let authority = Authority::from_pem(&Authority::generate().unwrap()).unwrap();
-            let (seen, released, repositories, files, provider) = Default::default();
-            let upstream: &Upstream =
-                Box::leak(Box::new(Upstream { authority, seen, released, repositories, files, provider }));
+            let (seen, released, repositories, files, registry, provider) = Default::default();
+            let upstream: &Upstream = Box::leak(Box::new(Upstream {
+                authority,
+                seen,
+                released,
+                repositories,
+                files,
+                registry,
+                provider,
+            }));
             upstream.listen_at([127, 0, 0, 1].into());
             RUNTIME.spawn(dns::serve(upstream));
             upstream
@@ -121,6 +129,11 @@ impl Upstream {
     /// Serves what is in this folder under `/files/`, by paths as they are sent.
     pub fn serve_files(&self, path: &Path) {
         *self.files.lock() = path.into();
+    }
+
+    /// Serves a registry's token as `/token`, and the files that it redirects to.
+    pub(crate) fn serve_registry(&self, path: &Path) {
+        *self.registry.lock() = path.into();
     }
 
     /// Each token that the OAuth provider has given out.
@@ -185,7 +198,7 @@ impl Upstream {
         let (first, ok) = (path.split('/').nth(1).unwrap_or_default(), Response::builder());
         Ok(match first {
             _ if !accepted
-                && (["private", "files", "v1", "socket", "test.Echo"].contains(&first)
+                && (["private", "files", "token", "v1", "socket", "test.Echo"].contains(&first)
                     || first.ends_with(".git")) =>
             {
                 whole(ok.status(401), "who are you?".into())
@@ -210,6 +223,11 @@ impl Upstream {
                     Ok(content) => whole(ok, content.into()),
                     Err(_) => whole(ok.status(404), Bytes::new()),
                 }
+            }
+            // As at S3, a signed URL takes no other credential.
+            "docker" if !credential.is_empty() => whole(ok.status(400), Bytes::new()),
+            "docker" | "token" => {
+                whole(ok, std::fs::read(self.registry.lock().join(&path[1..])).unwrap().into())
             }
             "download" => streams::download(self, path),
             "events" => streams::events(self, path),

@@ -58,12 +58,19 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
     });
 
     server.cli(&["volume", "create", "ours", "--size", "64m"]).ok();
+    let build = server.call("POST /builds", json!({ "names": ["ours"], "dockerfile": "FROM base" })).ok();
+    let (build, blob) = (crate::images::finish(server, &build), format!("sha256:{}", sha256(b"{}")));
+    server.send(&format!("PUT /blobs/{blob}"), &[], "{}").ok();
     let routes = routes(server);
     assert!(routes.len() >= 30, "{routes:?}");
     for route in routes {
         let id = if route.contains("/snapshots/") {
             &snapshot
-        } else if route.contains("/secrets/") || route.contains("/volumes/") {
+        } else if route.contains("/builds/") {
+            build["id"].as_str().unwrap()
+        } else if route.contains("/blobs/") {
+            &blob
+        } else if ["/secrets/", "/volumes/", "/templates/"].iter().any(|kind| route.contains(kind)) {
             "ours"
         } else {
             &sandbox.id
@@ -85,9 +92,23 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
             "sandboxes" if route.starts_with("POST") => json!({ "snapshot": snapshot }),
             "diff" => json!({ "from": snapshot, "to": sandbox.id }),
             // These would make the other team something of its own, and collection shows nobody's data.
-            _ if ["PUT /secrets/{id}", "POST /volumes", "POST /store/gc", "POST /secrets/{id}/login"]
-                .contains(&&*route) =>
+            _ if [
+                "PUT /secrets/{id}",
+                "POST /volumes",
+                "POST /store/gc",
+                "POST /secrets/{id}/login",
+                "POST /builds",
+                "PUT /blobs/{id}",
+                "POST /steps/prune",
+            ]
+            .contains(&&*route) =>
             {
+                continue;
+            }
+            "hints" => json!({ "template": build["template"] }),
+            "templates" | "pools" => {
+                let listed = server.send(&filled, &[("authorization", "Bearer theirs")], "").ok().to_string();
+                assert!(!listed.contains("ours") && !listed.contains("\"tp"), "{listed}");
                 continue;
             }
             // All teams share the authority.

@@ -2,16 +2,19 @@
 //! says which cases also run on jailed Firecracker.
 
 mod api;
+mod builds;
 mod cli;
 mod diff;
 mod exec;
 mod files;
 mod gate;
 mod grants;
+mod images;
 mod ingress;
 mod kills;
 mod leaks;
 mod lifecycle;
+mod pools;
 mod protocols;
 mod restart;
 mod s3;

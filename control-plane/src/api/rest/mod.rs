@@ -10,12 +10,14 @@ use axum::{Router, extract::State, http::Method, response::IntoResponse, routing
 use coppice_proto::{Code, api::*};
 use routes::Routes;
 use std::sync::Arc;
-use wire::{Call, Events, Json, NoInput, Query, Raw, StdinQuery};
+use wire::{Call, Events, Json, Lines, NoInput, Query, Raw, StdinQuery};
 
 pub fn router(service: Arc<Service>) -> Router {
     let mut routes = Routes::default();
     sandboxes(&mut routes);
     snapshots(&mut routes);
+    templates(&mut routes);
+    builds(&mut routes);
     store(&mut routes);
     processes(&mut routes);
     files(&mut routes);
@@ -92,6 +94,48 @@ fn snapshots(routes: &mut Routes) {
         call.caller.update_snapshot(UpdateSnapshotRequest { snapshot: call.id, ..request })
     });
     routes.at(Method::POST, "/diff", "Diff", |call, Json(request)| call.caller.diff(request));
+}
+
+fn templates(routes: &mut Routes) {
+    routes.at(Method::GET, "/templates", "ListTemplates", |call, Query(request)| {
+        call.caller.list_templates(request)
+    });
+    routes.at(Method::GET, "/templates/{id}", "GetTemplate", |call, NoInput| {
+        call.caller.get_template(TemplateRef { template: call.id })
+    });
+    routes.at(Method::DELETE, "/templates/{id}", "DeleteTemplate", |call, NoInput| {
+        call.caller.delete_template(TemplateRef { template: call.id })
+    });
+    routes.at(Method::POST, "/templates/{id}/names", "NameTemplate", |call, Json(request)| {
+        call.caller.name_template(NameTemplateRequest { template: call.id, ..request })
+    });
+    routes.at(Method::PUT, "/templates/{id}/pool", "SetPool", |call, Json(request)| {
+        call.caller.set_pool(SetPoolRequest { template: call.id, ..request })
+    });
+    routes.at(Method::GET, "/pools", "ListPools", |call, NoInput| call.caller.list_pools(Empty {}));
+    routes.at(Method::POST, "/hints", "Hint", |call, Json(request)| call.caller.hint(request));
+}
+
+fn builds(routes: &mut Routes) {
+    routes
+        .at(Method::POST, "/builds", "CreateBuild", |call, Json(request)| call.caller.create_build(request));
+    routes.at(Method::GET, "/builds", "ListBuilds", |call, Query(request)| call.caller.list_builds(request));
+    routes.at(Method::GET, "/builds/{id}", "GetBuild", |call, NoInput| {
+        call.caller.get_build(BuildRef { build: call.id })
+    });
+    routes.raw(Method::GET, "/builds/{id}/logs", "ReadBuild", async |call: Call, Query(request)| {
+        call.caller.read_build(ReadBuildRequest { build: call.id, ..request }).await.map(Lines)
+    });
+    routes.at(Method::POST, "/builds/{id}/cancel", "CancelBuild", |call, NoInput| {
+        call.caller.cancel_build(BuildRef { build: call.id })
+    });
+    routes.at(Method::POST, "/steps/prune", "PruneSteps", |call, NoInput| call.caller.prune_steps(Empty {}));
+    routes.at(Method::GET, "/blobs/{id}", "GetBlob", |call, NoInput| {
+        call.caller.get_blob(BlobRef { digest: call.id })
+    });
+    routes.at(Method::PUT, "/blobs/{id}", "PutBlob", |call, (Query(Empty {}), Raw(body))| {
+        call.caller.put_blob(BlobRef { digest: call.id }, body)
+    });
 }
 
 fn store(routes: &mut Routes) {

@@ -19,8 +19,10 @@ use coppice_proto::{
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use std::{convert::Infallible, sync::Arc};
+use std::sync::Arc;
 use utoipa::{IntoParams, ToSchema};
+
+const NDJSON: &str = "application/x-ndjson";
 
 /// The caller, and the variables of the route's path.
 pub struct Call {
@@ -92,6 +94,8 @@ pub struct Json<T>(pub T);
 pub struct Query<T>(pub T);
 pub struct Raw(pub ByteStream);
 pub struct NoInput;
+/// One JSON object to a line.
+pub struct Lines<T>(pub BoxStream<'static, Result<T>>);
 pub struct Events(pub BoxStream<'static, Result<api::ProcessEvent>>);
 
 #[derive(Default, Deserialize, IntoParams)]
@@ -197,6 +201,17 @@ impl Output for Raw {
     }
 }
 
+impl<T: Serialize + ToSchema + 'static> Output for Lines<T> {
+    fn respond(self) -> Response {
+        let lines = self.0.map_ok(|line| format!("{}\n", json!(line)));
+        ([(header::CONTENT_TYPE, NDJSON)], Body::from_stream(lines)).into_response()
+    }
+
+    fn describe(operation: &mut Operation<'_>) -> Value {
+        operation.content::<T>(NDJSON)
+    }
+}
+
 /// One line of a process's output. The last line has `exit` or `error`.
 #[derive(Serialize, ToSchema)]
 struct OutputLine {
@@ -233,12 +248,12 @@ impl Output for Events {
                 Ok(Event::Exit(exit)) => OutputEvent::Exit(exit),
                 Err(fault) => OutputEvent::Error(fault.into()),
             };
-            Ok::<_, Infallible>(format!("{}\n", json!(OutputLine { next_offset, event })))
+            Ok(OutputLine { next_offset, event })
         });
-        ([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response()
+        Lines(lines.boxed()).respond()
     }
 
     fn describe(operation: &mut Operation<'_>) -> Value {
-        operation.content::<OutputLine>("application/x-ndjson")
+        Lines::<OutputLine>::describe(operation)
     }
 }
