@@ -25,7 +25,7 @@ type Tar = BoxStream<'static, io::Result<Bytes>>;
 fn split(place: &str) -> (Option<&str>, &str) {
     match place.split_once(':') {
         Some((sandbox, path)) if !sandbox.contains('/') => {
-            // Relative paths start at the user's home anyway.
+            // Relative paths start where commands do.
             (
                 Some(sandbox),
                 if matches!(path, "" | "~" | "~/") { "." } else { path.strip_prefix("~/").unwrap_or(path) },
