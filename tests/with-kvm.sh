@@ -84,9 +84,9 @@ INIT
 chmod +x "$initramfs/init"
 (cd "$initramfs" && find . | busybox cpio -o -H newc 2> /dev/null) > "$work/cpio"
 
-# One CPU, because QEMU 7.2's emulation of AMD-V has crashed this kernel with two.
+# One CPU, because QEMU 7.2's emulation of AMD-V has crashed this kernel with two. Its CMPXCHG16B has too.
 khz=$(awk '/^cpu MHz/ { print int($4 * 1000); exit }' /proc/cpuinfo)
-qemu-system-x86_64 -M q35 -accel tcg -cpu max -smp 1 -m 6144 -nodefaults -no-user-config -display none -no-reboot \
+qemu-system-x86_64 -M q35 -accel tcg -cpu max,-cx16 -smp 1 -m 6144 -nodefaults -no-user-config -display none -no-reboot \
     -serial stdio -serial "file:$work/status" -kernel "$kernel/vmlinuz" -initrd "$work/cpio" \
     -append "console=ttyS0 loglevel=2 panic=-1 mitigations=off tsc=reliable tsc_early_khz=$khz" \
     -drive "file=$base/disk.ext4,format=raw,if=virtio,snapshot=on" \

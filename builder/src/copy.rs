@@ -69,6 +69,7 @@ fn children(path: &Path) -> io::Result<Vec<OsString>> {
 fn expand(pattern: &str) -> Result<Vec<PathBuf>> {
     let mut paths = vec![PathBuf::from("/")];
     for part in entries::clean(pattern.as_ref()).0.iter().map(OsStr::to_string_lossy) {
+        let matches = wildcard::matcher(&part);
         let matching = |path: PathBuf| {
             let names = if wildcard::is_pattern(&part) {
                 children(&path).unwrap_or_default()
@@ -77,7 +78,7 @@ fn expand(pattern: &str) -> Result<Vec<PathBuf>> {
             };
             names
                 .into_iter()
-                .filter(|name| wildcard::matches(&part, &name.to_string_lossy()))
+                .filter(|name| matches(&name.to_string_lossy()))
                 .map(|name| path.join(name))
                 .collect::<Vec<_>>()
         };
@@ -178,8 +179,11 @@ impl Writer<'_> {
             Found::Named(entry, file, _) if self.request.extract && is_archive(&file)? => {
                 self.make(destination)?;
                 let mut entries = Entries::new(unpack::decompressed(BufReader::new(file))?);
+                // Its `./` says nothing of the destination.
                 while let Some(inner) = entries.next_entry().with_context(|| format!("{:?}", entry.path))? {
-                    self.place(inner, &mut entries)?;
+                    if inner.path != Path::new("") {
+                        self.place(inner, &mut entries)?;
+                    }
                 }
                 Ok(())
             }

@@ -110,7 +110,8 @@ pub fn layer(disk: &mut Disk, body: impl BufRead, diff_id: &str) -> Result<()> {
     let (mut tree, mut entries, mut written) =
         (Tree::new(Some(disk)), Entries::new(&mut input), Written::default());
     while let Some(entry) = entries.next_entry()? {
-        if written.white_out(&entry)? {
+        // The root keeps its own mode and owner, whatever directory the tar was made in.
+        if written.white_out(&entry)? || entry.path == Path::new("") {
             tree.admit(&entry)?;
         } else {
             tree.place(&entry, &mut entries)?;

@@ -23,9 +23,12 @@ const PIECE: usize = 64 << 10;
 
 type Transfer = fn(&Path, &Target, &mut Stream) -> io::Result<()>;
 
-pub fn transfer(machine: &Machine, target: Target, stream: Stream, transfer: Transfer) -> io::Result<()> {
+pub fn transfer(machine: &Machine, mut target: Target, stream: Stream, transfer: Transfer) -> io::Result<()> {
     let identity = machine.identity.borrow();
-    let (user, workdir) = (identity.user_or_default(&target.user).to_owned(), identity.workdir.clone());
+    let (user, mut workdir) = (identity.user_or_default(&target.user).to_owned(), identity.workdir.clone());
+    if let Some(in_home) = target.path.strip_prefix("~/") {
+        (target.path, workdir) = (in_home.into(), String::new());
+    }
     on_a_thread(stream, move |stream| {
         let user = User::find(&user)?;
         let path = user.home.join(workdir).join(&target.path);

@@ -53,6 +53,10 @@ impl Identity {
             volumes::mount_for(&new.user, slot, mount)?;
             self.mounted += 1;
         }
+        if new.workdir != self.workdir {
+            // An image need not have it. If it cannot be made, commands start at the root.
+            let _ = std::fs::create_dir_all(&new.workdir);
+        }
         (self.timeline, self.user, self.workdir, self.env) = (timeline, new.user, new.workdir, new.env);
         Ok(())
     }

@@ -120,6 +120,9 @@ impl Archive {
             return Ok(Archive::Directory(path.into()));
         }
         let (file, mut start) = (File::open(path)?, [0; 2]);
+        if !file.metadata()?.is_file() {
+            return Err(Error::Image("it is read out of order, so save it to a file first".into()));
+        }
         file.read_at(&mut start, 0)?;
         let mut packed: Box<dyn Read> = match start {
             [0x1f, 0x8b] => Box::new(flate2::bufread::MultiGzDecoder::new(BufReader::new(file))),

@@ -154,18 +154,11 @@ impl Context {
     pub fn select<'a>(&self, patterns: &'a [String]) -> std::result::Result<Selection, &'a str> {
         let (mut chosen, mut follows_link) = (vec![false; self.entries.len()], false);
         for pattern in patterns {
-            let (parts, mut is_there) = (entries::clean(pattern.as_ref()).0, false);
-            let depth = parts.iter().count();
+            let parts = entries::clean(pattern.as_ref()).0;
+            let parts: Vec<_> = parts.iter().map(|part| wildcard::matcher(&part.to_string_lossy())).collect();
+            let (depth, mut is_there) = (parts.len(), false);
             for (entry, chosen) in self.entries.iter().zip(&mut chosen) {
-                let agree = |(part, name): (&std::ffi::OsStr, &std::ffi::OsStr)| {
-                    let part = part.to_string_lossy();
-                    if wildcard::is_pattern(&part) {
-                        wildcard::matches(&part, &name.to_string_lossy())
-                    } else {
-                        *name == *part
-                    }
-                };
-                if parts.iter().zip(&entry.path).all(agree) {
+                if parts.iter().zip(&entry.path).all(|(matches, name)| matches(&name.to_string_lossy())) {
                     let own_depth = entry.path.iter().count();
                     let leads_away = matches!(entry.kind, Kind::HardLink(_))
                         || (matches!(entry.kind, Kind::Symlink(_)) && own_depth <= depth);

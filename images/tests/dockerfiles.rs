@@ -78,23 +78,24 @@ fn copies_and_mounts_find_their_sources() {
 
 #[test]
 fn arguments_have_scopes_and_env_outlasts_them() {
-    let text = "ARG G=1 H=2\nFROM a\nARG G GIVEN=no TARGETARCH\nENV A=$G$H B=\"$GIVEN x\" C=$A\nENV D a \"b\"\nENV PATH=/$TARGETARCH:$PATH\nENTRYPOINT e";
+    let text = "ARG G=1 H=2\nFROM a\nARG G GIVEN=no TARGETARCH\nENV A=$G$H B=\"$GIVEN x\" C=$A\nENV D a \"b\"\nENV PATH=/$TARGETARCH:$PATH\nARG A=later\nENV E=$A\nENTRYPOINT e";
     let config = plan(text).unwrap().1;
     let values: Vec<_> = config.env.values().map(|value| value.split(':').next().unwrap()).collect();
-    assert_eq!(values, ["1", "yes x", "", "a b", "/amd64"]);
+    assert_eq!(values, ["1", "yes x", "", "a b", "later", "/amd64"]);
     assert_eq!((config.entrypoint.join(" "), config.cmd), ("/bin/sh -c e".into(), vec![]));
 }
 
 #[test]
 fn only_the_stages_that_a_target_reads_are_needed() {
-    let text = "ARG V=x\nFROM a AS x\nFROM b AS unused\nCOPY . .\nFROM $V AS y\nFROM c\nRUN --mount=from=y,target=/y true";
+    let text = "ARG V=x\nFROM a AS x\nFROM --platform=linux/arm64 b AS arm\nFROM b AS unused\nCOPY . .\nFROM $V AS y\nFROM c\nRUN --mount=from=y,target=/y true";
     let file = Dockerfile::parse(text, &Default::default()).unwrap();
-    assert_eq!((file.needed(None).unwrap(), file.reads_context(None).unwrap()), (vec![0, 2, 3], false));
+    assert_eq!((file.needed(None).unwrap(), file.reads_context(None).unwrap()), (vec![0, 3, 4], false));
     assert!(file.reads_context(Some("unused")).unwrap() && file.needed(Some("none")).is_err());
 }
 
 #[test]
 fn what_is_not_supported_is_refused_with_its_line() {
+    let trimming = format!("ENV a={}\nENV b={}", "a".repeat(1000), "${a##*}".repeat(1000));
     let doubling = format!("ENV a=aa\n{}", "ENV a=$a$a\n".repeat(40));
     for (instructions, refusal) in [
         ("ONBUILD RUN x", "line 3: ONBUILD is not supported"),
@@ -106,10 +107,11 @@ fn what_is_not_supported_is_refused_with_its_line() {
         ("FROM --platform=linux/arm64 a", "line 3: sandboxes run linux/amd64"),
         ("COPY --chmod=u+x a b", "line 3: --chmod takes octal"),
         ("COPY --from=0 a b", "line 3: 0 is not an earlier stage"),
-        ("COPY a", "line 3: COPY needs a source and a destination"),
+        ("COPY a", "line 3: COPY takes 1 to 256 sources and a destination"),
         ("ENV a=b c", "line 3: write ENV NAME=VALUE"),
         ("RUN <<EOF\nx", "line 3: no line closes the heredoc EOF"),
         ("RUN a\rRUN b", "line 3: it has a lone CR"),
+        (&trimming, "line 4: the Dockerfile expands to over"),
         (&doubling, "line 20: a word is over the limit"),
     ] {
         let found = plan(&format!("FROM a\n\n{instructions}")).unwrap_err();

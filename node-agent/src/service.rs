@@ -3,7 +3,9 @@
 use crate::{
     Node, boot,
     driver::{Handle, MAX_DIALS, Request as Ask},
-    failed, guest, pager, step, stock,
+    failed, guest, pager,
+    pool::Wish,
+    step, stock,
 };
 use coppice_link::Stream;
 use coppice_proto::{
@@ -40,16 +42,16 @@ impl Node {
         Ok(shape)
     }
 
-    fn check_shaped(&self, shaped: Shaped) -> Result<(Template, Shape), Fault> {
-        Ok((shaped.template.unwrap_or_default(), self.check_shape(shaped.shape)?))
+    async fn prepared(&self, wish: &Wish) -> Result<SnapshotKey, Fault> {
+        boot::prepare(&self.runtime, &wish.template, self.check_shape(Some(wish.shape))?).await
     }
 
     /// Volumes are given to a VM as it is restored, so a warm one cannot take any.
-    async fn start_from(&self, template: &Template, shape: Shape, has_volumes: bool) -> Result<Ask, Fault> {
-        let warm = (!has_volumes).then(|| self.runtime.pools.claim(&self.runtime, template, shape)).flatten();
+    async fn start_from(&self, wish: Wish, has_volumes: bool) -> Result<Ask, Fault> {
+        let warm = (!has_volumes).then(|| self.runtime.pools.claim(&self.runtime, &wish)).flatten();
         let from = match warm {
-            Some(_) => boot::key(&self.runtime, template, shape),
-            None => boot::prepare(&self.runtime, template, shape).await?,
+            Some(_) => boot::key(&self.runtime, &wish.template, wish.shape),
+            None => self.prepared(&wish).await?,
         };
         Ok(Ask::Start { from, cold_boot: false, warm: warm.map(Box::new) })
     }
@@ -58,8 +60,7 @@ impl Node {
 #[tonic::async_trait]
 impl node::node_server::Node for Node {
     async fn prepare(&self, request: Request<Shaped>) -> Answer<Empty> {
-        let (template, shape) = self.check_shaped(request.into_inner())?;
-        boot::prepare(&self.runtime, &template, shape).await?;
+        self.prepared(&request.into_inner().into()).await?;
         Ok(Response::new(Empty {}))
     }
 
@@ -91,17 +92,17 @@ impl node::node_server::Node for Node {
         Ok(Response::new(Empty {}))
     }
 
-    async fn list_pools(&self, _: Request<Empty>) -> Answer<Pools> {
-        Ok(Response::new(Pools { pools: self.runtime.pools.list() }))
+    async fn list_pools(&self, request: Request<Team>) -> Answer<Pools> {
+        Ok(Response::new(Pools { pools: self.runtime.pools.list(&request.get_ref().id) }))
     }
 
     async fn warm_template(&self, request: Request<TemplateHint>) -> Answer<Empty> {
         let (TemplateHint { of, count, ttl_seconds, wait }, runtime) = (request.into_inner(), &self.runtime);
-        let (template, shape) = self.check_shaped(of.unwrap_or_default())?;
-        boot::prepare(runtime, &template, shape).await?;
-        runtime.pools.hint(runtime, &template, shape, count, Duration::from_secs(ttl_seconds));
+        let wish = of.unwrap_or_default().into();
+        self.prepared(&wish).await?;
+        runtime.pools.hint(runtime, &wish, count, Duration::from_secs(ttl_seconds));
         if wait {
-            runtime.pools.await_warm(runtime, &template, shape, count).await?;
+            runtime.pools.await_warm(runtime, &wish, count).await?;
         }
         Ok(Response::new(Empty {}))
     }
@@ -121,7 +122,8 @@ impl node::node_server::Node for Node {
         let start = match source.ok_or_else(|| Code::InvalidArgument.because("a create needs a source"))? {
             create_request::Source::Snapshot(from) => Ask::Start { from, cold_boot, warm: None },
             create_request::Source::Template(template) => {
-                self.start_from(&template, shape, !spec.volumes.is_empty()).await?
+                self.start_from(Wish { team: spec.team.clone(), template, shape }, !spec.volumes.is_empty())
+                    .await?
             }
         };
         Ok(status_of(self.add(spec, status, None)?.ask(start).await?))

@@ -59,7 +59,10 @@ pub async fn run(
         volumes,
         ..Source::default()
     };
-    host::check_room()?;
+    // The build's timeout ends the wait.
+    while !host::has_room_for(0) {
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    }
     let (attached, gate) = (Attached::to(runtime, source).await?, grant::gate(runtime, &spec, &spec.grant)?);
     let helper = boot::start_helper(runtime, attached, Some(gate), &boot::anonymous(runtime)).await?;
 

@@ -45,7 +45,12 @@ pub async fn run(link: &Link, warmup: &Warmup) -> Result<()> {
         ready = timeout(Duration::from_secs(warmup.timeout_seconds), ready) => match ready {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(fault)) => format!("the readiness check did not run: {}", fault.message),
-            Err(_) => format!("it was not ready within {} s", warmup.timeout_seconds),
+            Err(_) => {
+                let port = warmup.ready_port.map(|port| format!("port {port} was closed"));
+                let check = (!warmup.ready.is_empty()).then(|| "the check failed".into());
+                let unmet: Vec<_> = port.into_iter().chain(check).collect();
+                format!("it was not ready within {} s: {}", warmup.timeout_seconds, unmet.join(", or "))
+            }
         },
     };
     for (who, output) in [("the start command", printed), ("the check", checked)] {

@@ -5,10 +5,11 @@ pub fn is_pattern(text: &str) -> bool {
 }
 
 /// `*` also takes a slash, so give it one name at a time. A malformed pattern matches only itself.
-pub fn matches(pattern: &str, text: &str) -> bool {
-    let mut spelt = pattern.replace("[^", "[!");
+pub fn matcher(pattern: &str) -> impl Fn(&str) -> bool + use<> {
+    let (plain, mut spelt) = (pattern.to_owned(), pattern.replace("[^", "[!"));
     while spelt.contains("**") {
         spelt = spelt.replace("**", "*");
     }
-    pattern == text || glob::Pattern::new(&spelt).is_ok_and(|pattern| pattern.matches(text))
+    let wild = glob::Pattern::new(&spelt).ok().filter(|_| is_pattern(pattern));
+    move |text| plain == text || wild.as_ref().is_some_and(|pattern| pattern.matches(text))
 }

@@ -23,7 +23,7 @@ pub enum TemplateCommand {
         #[arg(value_name = "NAME[:TAG]")]
         name: String,
     },
-    /// Remove names. Sandboxes and snapshots are not touched
+    /// Remove names, with their pools. Sandboxes and snapshots are not touched
     Rm {
         #[arg(required = true, value_name = "TEMPLATE")]
         templates: Vec<String>,
@@ -39,18 +39,18 @@ pub enum TemplateCommand {
 }
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("source").required(true).args(["image", "file", "archive", "tar"]))]
+#[command(group = ArgGroup::new("source").args(["image", "file", "archive", "tar"]))]
 pub struct BuildOptions {
     /// With --image it can be left out, which refreshes what `create --image` uses
-    #[arg(value_name = "NAME[:TAG]", required_unless_present = "image")]
+    #[arg(value_name = "NAME[:TAG]", required_unless_present_any = ["image", "tag"])]
     pub name: Option<String>,
-    /// The files that the Dockerfile can copy [default: its directory]
+    /// The files that the Dockerfile can copy [default: its directory, or .]
     #[arg(conflicts_with_all = ["image", "archive", "tar"])]
     pub context: Option<PathBuf>,
     /// Pull this from its registry
     #[arg(long, value_name = "REF")]
     pub image: Option<String>,
-    /// Follow this Dockerfile, or with - the one on stdin
+    /// Follow this Dockerfile, or with - the one on stdin [default: CONTEXT/Dockerfile]
     #[arg(short, long, value_name = "DOCKERFILE")]
     pub file: Option<PathBuf>,
     /// Load an OCI layout, as a directory or a tar, or the output of `docker save`
@@ -59,7 +59,7 @@ pub struct BuildOptions {
     /// Which of the archive's images to take
     #[arg(long = "ref", value_name = "NAME", conflicts_with_all = ["image", "file", "tar"])]
     pub wanted: Option<String>,
-    /// Load a tar of a root filesystem
+    /// Load a tar of a root filesystem, or with - the one on stdin
     #[arg(long, value_name = "ROOTFS")]
     pub tar: Option<PathBuf>,
     /// Another name for it
@@ -71,7 +71,7 @@ pub struct BuildOptions {
     /// The stage to build [default: the last]
     #[arg(long, value_name = "STAGE")]
     pub target: Option<String>,
-    /// Run the Dockerfile's steps even where they are cached
+    /// Run the Dockerfile's steps even where they are cached, and ask registries for its images
     #[arg(long)]
     pub no_cache: bool,
     #[command(flatten)]

@@ -24,7 +24,17 @@ use std::{
 
 const PIECE: u64 = 256 << 10;
 
-pub async fn run(mut client: Client, options: BuildOptions) -> Result<()> {
+pub async fn run(mut client: Client, mut options: BuildOptions) -> Result<()> {
+    // As in `docker build -t NAME .`. No name starts that way.
+    if options.context.is_none() {
+        options.context = options.name.take_if(|name| name.starts_with(['.', '/'])).map(Into::into);
+    }
+    if options.image.is_none() && options.archive.is_none() && options.tar.is_none() {
+        options.file.get_or_insert_with(|| options.context.clone().unwrap_or_default().join("Dockerfile"));
+    }
+    if let Some(context) = &options.context {
+        ensure!(context.is_dir(), "the context {} is not a directory", context.display());
+    }
     let argument = |text: &String| match text.split_once('=') {
         Some((name, value)) => Some((name.into(), value.into())),
         None => Some((text.clone(), std::env::var(text).ok()?)),
@@ -114,6 +124,7 @@ fn read_dockerfile(
 }
 
 fn read_root(path: &Path) -> Result<(Digest, Part)> {
+    let path = if path == "-" { "/dev/stdin".as_ref() } else { path };
     let mut file = File::open(path)?;
     ensure!(!path.is_dir(), "it is a directory; give a tar of it, or for an OCI layout use --archive");
     if !path.is_file() {

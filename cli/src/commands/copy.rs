@@ -21,25 +21,25 @@ const PIECE: usize = 256 << 10;
 
 type Tar = BoxStream<'static, io::Result<Bytes>>;
 
+/// A sandbox, and `~/` if the path starts at the user's home.
+type Side<'a> = Option<(&'a str, &'a str)>;
+
 /// A local path with a colon is written with a slash before it, as in `./a:b`.
-fn split(place: &str) -> (Option<&str>, &str) {
-    match place.split_once(':') {
-        Some((sandbox, path)) if !sandbox.contains('/') => {
-            // Relative paths start where commands do.
-            (
-                Some(sandbox),
-                if matches!(path, "" | "~" | "~/") { "." } else { path.strip_prefix("~/").unwrap_or(path) },
-            )
-        }
-        _ => (None, place),
+fn split(place: &str) -> (Side<'_>, &str) {
+    match place.split_once(':').filter(|(sandbox, _)| !sandbox.contains('/')) {
+        Some((sandbox, "")) => (Some((sandbox, "")), "."),
+        Some((sandbox, "~" | "~/")) => (Some((sandbox, "~/")), "."),
+        Some((sandbox, path)) if path.starts_with("~/") => (Some((sandbox, "~/")), &path[2..]),
+        Some((sandbox, path)) => (Some((sandbox, "")), path),
+        None => (None, place),
     }
 }
 
 pub async fn run(mut client: Client, source: &str, destination: &str, user: Option<String>) -> Result<()> {
     let ((from_sandbox, from), (to_sandbox, to)) = (split(source), split(destination));
-    let file = |sandbox: &str, path: &str| FileRef {
+    let file = |(sandbox, start): (&str, &str), path: &str| FileRef {
         sandbox: sandbox.into(),
-        path: path.into(),
+        path: format!("{start}{path}"),
         user: user.clone(),
         mode: None,
     };

@@ -112,7 +112,17 @@ pub async fn pool(mut client: Client, command: PoolCommand) -> Result<()> {
                     let [cpus, target, warm] = [it.cpus, it.target, it.warm].map(|number| number.to_string());
                     let [memory, disk, held] = [it.memory_bytes, it.disk_bytes, it.held_bytes].map(show_size);
                     let size = it.size.map_or("auto".into(), |size| size.to_string());
-                    [it.template.clone(), cpus, memory, disk, size, target, warm, held, or_dash(&it.problem)]
+                    [
+                        if it.names.is_empty() { it.template.clone() } else { it.names.join(" ") },
+                        cpus,
+                        memory,
+                        disk,
+                        size,
+                        target,
+                        warm,
+                        held,
+                        or_dash(&it.problem),
+                    ]
                 };
                 output::table(
                     ["TEMPLATE", "CPUS", "MEMORY", "DISK", "SIZE", "TARGET", "WARM", "HELD", "PROBLEM"],

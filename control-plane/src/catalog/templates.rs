@@ -114,9 +114,11 @@ impl Catalog {
         transaction.commit().await.map_err(database)
     }
 
+    /// But for those that a create is still starting from.
     pub async fn remove_nameless_templates(&self, used_before: i64) -> Result<()> {
         let remove = query(
-            "DELETE FROM templates WHERE used_at < $1 AND NOT EXISTS (SELECT 1 FROM template_names WHERE template = templates.id)",
+            "DELETE FROM templates WHERE used_at < $1 AND NOT EXISTS (SELECT 1 FROM template_names WHERE template = templates.id) \
+             AND id NOT IN (SELECT template_id FROM sandboxes WHERE committed = 0)",
         );
         remove.bind(used_before).execute(&self.pool).await.map_err(database).map(drop)
     }

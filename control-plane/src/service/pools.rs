@@ -2,7 +2,6 @@
 
 use super::{Caller, Service, check, templates::Template};
 use crate::{Result, catalog::PoolRow};
-use coppice_images::stock::Stock;
 use coppice_proto::{
     api,
     node::{self, Pools, SandboxId, Shaped, TemplateHint},
@@ -14,19 +13,18 @@ const DEFAULT_HINT_SECONDS: u64 = 120;
 /// Hints that nobody waits for are dropped past this many.
 pub(super) const MAX_HINTS: usize = 1024;
 
+fn shape_of(row: &PoolRow, template: &Template) -> Result<node::Shape> {
+    let given = |number: i64| Some(number as u64).filter(|it| *it > 0);
+    template.shape(given(row.cpus).map(|it| it as u32), given(row.memory_bytes), given(row.disk_bytes))
+}
+
 impl Service {
     /// Tells the node every size that is set, for the versions that the names now have.
     pub(super) async fn send_pools(&self) -> Result<()> {
         let (_in_order, mut pools) = (self.sending_pools.lock().await, Vec::new());
         for row in self.catalog.all_pools().await? {
             let Some(template) = self.find_template(&row.team, &row.name).await? else { continue };
-            let given = |number: i64| Some(number as u64).filter(|it| *it > 0);
-            let shape = template.shape(
-                given(row.cpus).map(|it| it as u32),
-                given(row.memory_bytes),
-                given(row.disk_bytes),
-            );
-            match async { self.shaped(&template, shape?).await }.await {
+            match async { self.shaped(&row.team, &template, shape_of(&row, &template)?).await }.await {
                 Ok(of) => pools.push(node::Pool {
                     of: Some(of),
                     size: row.size.map(|size| size as u32),
@@ -38,8 +36,8 @@ impl Service {
         Ok(self.node().set_pools(Pools { pools }).await.map(drop)?)
     }
 
-    pub(super) async fn shaped(&self, template: &Template, shape: node::Shape) -> Result<Shaped> {
-        Ok(Shaped { template: Some(self.locate(template).await?), shape: Some(shape) })
+    pub(super) async fn shaped(&self, team: &str, template: &Template, shape: node::Shape) -> Result<Shaped> {
+        Ok(Shaped { template: Some(self.locate(template).await?), shape: Some(shape), team: team.into() })
     }
 }
 
@@ -54,7 +52,7 @@ impl Caller {
         let (shape, own) = (template.shape(cpus, memory_bytes, disk_bytes)?, &template.settings);
         // Here its caller learns of a shape or a start command that does not work.
         if size > Some(0) {
-            self.service.node().prepare(self.service.shaped(&template, shape).await?).await?;
+            self.service.node().prepare(self.service.shaped(&self.team, &template, shape).await?).await?;
         }
         let unless_own = |asked: u64, own: u64| if asked == own { 0 } else { asked as i64 };
         let row = PoolRow {
@@ -63,37 +61,45 @@ impl Caller {
             memory_bytes: unless_own(shape.memory_bytes, own.memory_bytes),
             disk_bytes: unless_own(shape.disk_bytes, own.disk_bytes),
             size: size.map(i64::from),
-            name: template.name,
+            name: template.name.clone(),
         };
         let service = self.service.clone();
-        let set = async move { service.catalog.set_pool(&row).await.and(service.send_pools().await) };
+        let set = async move {
+            // A rebuild can have given two rows one shape, or left one with a shape that no longer works.
+            for old in service.catalog.all_pools().await? {
+                if (&old.team, &old.name) == (&row.team, &row.name)
+                    && shape_of(&old, &template).ok().is_none_or(|it| it == shape)
+                {
+                    service.catalog.set_pool(&PoolRow { size: None, ..old }).await?;
+                }
+            }
+            service.catalog.set_pool(&row).await.and(service.send_pools().await)
+        };
         self.service.change(set).await.map(|()| api::Empty {})
     }
 
     pub async fn list_pools(self, _: api::Empty) -> Result<api::PoolList> {
         let mut pools = Vec::new();
-        for pool in self.service.node().list_pools(node::Empty {}).await?.into_inner().pools {
+        for pool in
+            self.service.node().list_pools(node::Team { id: self.team.clone() }).await?.into_inner().pools
+        {
             let node::Pool { of, size, target, warm, held_bytes, problem } = pool;
-            let Shaped { template, shape } = of.unwrap_or_default();
+            let Shaped { template, shape, .. } = of.unwrap_or_default();
             let (id, node::Shape { cpus, memory_bytes, disk_bytes }) =
                 (template.unwrap_or_default().id, shape.unwrap_or_default());
-            if Stock::named(&id).is_some()
-                || self.service.catalog.find_template(&self.team, &id).await?.is_some()
-            {
-                let template =
-                    self.service.catalog.names_of_template(&id).await?.into_iter().next().unwrap_or(id);
-                pools.push(api::Pool {
-                    template,
-                    cpus,
-                    memory_bytes,
-                    disk_bytes,
-                    size,
-                    target,
-                    warm,
-                    held_bytes,
-                    problem,
-                });
-            }
+            let (names, template) = (self.service.catalog.names_of_template(&id).await?, id);
+            pools.push(api::Pool {
+                template,
+                names,
+                cpus,
+                memory_bytes,
+                disk_bytes,
+                size,
+                target,
+                warm,
+                held_bytes,
+                problem,
+            });
         }
         Ok(api::PoolList { pools })
     }
@@ -143,8 +149,11 @@ impl Caller {
         }
         Ok(async move {
             let template = self.await_template(template.as_deref(), image.as_deref()).await?;
-            let of =
-                Some(self.service.shaped(&template, template.shape(cpus, memory_bytes, disk_bytes)?).await?);
+            let of = Some(
+                self.service
+                    .shaped(&self.team, &template, template.shape(cpus, memory_bytes, disk_bytes)?)
+                    .await?,
+            );
             Ok(self
                 .service
                 .node()

@@ -104,7 +104,7 @@ impl Template {
 }
 
 /// The form that the catalog holds, which has no `:latest`.
-fn plain_name(text: &str) -> Option<&str> {
+pub(super) fn plain_name(text: &str) -> Option<&str> {
     let (name, tag) = text.split_once("@sha256:").unwrap_or_else(|| reference::split_tag(text));
     let is_name = (1..=512).contains(&name.len())
         && name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '[')
@@ -136,8 +136,10 @@ pub(super) fn check_new_name(text: &str) -> Result<String> {
 }
 
 fn not_found(name: &str) -> coppice_proto::Fault {
-    Code::TemplateNotFound
-        .because(format!("no template {}; `coppice template ls` lists them", check::quoted(name)))
+    Code::TemplateNotFound.because(format!(
+        "no template {}; `coppice template ls` lists them, and `template builds` any that failed",
+        check::quoted(name)
+    ))
 }
 
 impl Service {
@@ -180,7 +182,13 @@ impl Service {
 
 impl Caller {
     pub(super) async fn template(&self, name: &str) -> Result<Template> {
-        self.service.find_template(&self.team, name).await?.ok_or_else(|| not_found(name))
+        let missing = || match plain_name(name).and_then(|name| self.service.builds.of_name(&self.team, name))
+        {
+            Some(build) => Code::TemplateNotFound
+                .because(format!("template {name} is still being made, by build {}", build.id)),
+            None => not_found(name),
+        };
+        self.service.find_template(&self.team, name).await?.ok_or_else(missing)
     }
 
     /// For a create or a hint. A name that has no version yet waits for its build, and an image starts one.
@@ -277,6 +285,14 @@ impl Caller {
 
     pub async fn delete_template(self, request: api::TemplateRef) -> Result<api::Empty> {
         let template = self.own_template(&request.template).await?;
+        let names = self.service.catalog.names_of_template(&template.name).await?;
+        if names.len() > 1 {
+            return Err(check::invalid(format!(
+                "{} has several names; remove each that is to go: {:.1000}",
+                template.name,
+                names.join(" ")
+            )));
+        }
         self.service.catalog.remove_template_names(&self.team, &template.name).await?;
         self.service.send_pools().await.map(|()| api::Empty {})
     }

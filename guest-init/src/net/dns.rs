@@ -69,6 +69,10 @@ async fn answer(query: &[u8], network: &Network) -> Option<Vec<u8>> {
 }
 
 async fn resolve(name: String, network: &Network) -> io::Result<Option<Ipv4Addr>> {
+    // An image's own `/etc/hosts` may lack it.
+    if name == "localhost" {
+        return Ok(Some(Ipv4Addr::LOCALHOST));
+    }
     if name.as_bytes() == rustix::system::uname().nodename().to_bytes() {
         return Ok(Some(OWN_ADDRESS));
     }

@@ -60,6 +60,8 @@ impl Network {
         let (six, steering_six) = listen(TcpSocket::new_v6()?, Ipv6Addr::LOCALHOST.into())?;
         routes::install([steering_four, steering_six]).await.context("cannot set up routes")?;
 
+        // Images count on this, since Docker sets it.
+        fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
         fs::create_dir_all("/etc")?;
         let _ = fs::remove_file("/etc/resolv.conf");
         fs::write("/etc/resolv.conf", format!("nameserver {OWN_ADDRESS}\n"))?;

@@ -9,8 +9,10 @@ pub use plan::{Action, Origin, Source, State, Step};
 
 use crate::{Error, Result};
 use lines::Instruction;
-use words::{Quoting, Variables};
+use std::collections::BTreeSet;
+use words::{Budget, Quoting, Variables};
 
+const MAX_VARIABLES: usize = 256 << 10;
 /// Each instruction that is taken, with its flags.
 const KNOWN: [(&str, &[&str]); 17] = [
     ("FROM", &["platform"]),
@@ -39,6 +41,7 @@ pub struct Stage {
     pub text: String,
     pub base: Origin,
     name: Option<String>,
+    platform: String,
     instructions: Vec<Instruction>,
 }
 
@@ -49,6 +52,7 @@ pub struct Dockerfile {
     given: Variables,
     /// Those declared before the first stage.
     global: Variables,
+    budget: Budget,
 }
 
 fn check(instruction: &Instruction) -> Result<()> {
@@ -74,14 +78,20 @@ impl Dockerfile {
         instructions.iter().try_for_each(check)?;
         let of_platform = |side| PLATFORM.map(|(name, value)| (format!("{side}{name}"), value.into()));
         let global = ["TARGET", "BUILD"].into_iter().flat_map(of_platform).collect();
-        let mut file = Dockerfile { stages: Vec::new(), escape, given: given.clone(), global };
+        let mut file = Dockerfile {
+            stages: Vec::new(),
+            escape,
+            given: given.clone(),
+            global,
+            budget: Budget::default(),
+        };
         for instruction in instructions {
             match (&*instruction.keyword, file.stages.last_mut()) {
                 ("FROM", _) => file.stages.push(file.stage(&instruction)?),
                 (_, Some(stage)) => stage.instructions.push(instruction),
                 ("ARG", None) => {
                     let mut global = file.global.clone();
-                    file.declare(&instruction, &mut global, &Variables::new())?;
+                    file.declare(&instruction, &mut global)?;
                     file.global = global;
                 }
                 _ => return Err(instruction.error("only ARG can come before the first FROM")),
@@ -94,20 +104,35 @@ impl Dockerfile {
     }
 
     fn expand(&self, instruction: &Instruction, word: &str, variables: &Variables) -> Result<String> {
-        words::expand(word, self.escape, Quoting::Outside, variables).map_err(|why| instruction.error(why))
+        words::expand(word, self.escape, Quoting::Outside, variables, &self.budget)
+            .map_err(|why| instruction.error(why))
+    }
+
+    fn spend(&self, instruction: &Instruction, bytes: usize) -> Result<()> {
+        self.budget.spend(bytes).map_err(|why| instruction.error(why))
+    }
+
+    fn check_size(&self, instruction: &Instruction, variables: &Variables) -> Result<()> {
+        let bytes = variables.iter().map(|(name, value)| name.len() + value.len() + 64).sum();
+        if bytes > MAX_VARIABLES {
+            return Err(
+                instruction.error(format!("the variables are over the limit of {} KiB", MAX_VARIABLES >> 10))
+            );
+        }
+        self.spend(instruction, bytes)
     }
 
     /// Carries out an `ARG`.
-    fn declare(&self, instruction: &Instruction, args: &mut Variables, env: &Variables) -> Result<()> {
+    fn declare(&self, instruction: &Instruction, variables: &mut Variables) -> Result<()> {
         for word in words::split(&instruction.arguments, self.escape) {
             let (name, default) =
                 word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
             let value = match (self.given.get(name), default) {
-                (None, Some(default)) => Some(self.expand(instruction, default, &plan::merged(args, env))?),
+                (None, Some(default)) => Some(self.expand(instruction, default, variables)?),
                 (given, _) => given.or(self.global.get(name)).cloned(),
             };
-            args.extend(value.map(|value| (name.into(), value)));
-            plan::check_size(instruction, args)?;
+            variables.extend(value.map(|value| (name.into(), value)));
+            self.check_size(instruction, variables)?;
         }
         Ok(())
     }
@@ -130,10 +155,7 @@ impl Dockerfile {
         let image = self.expand(from, image, &self.global)?;
         let base = self.stage_called(&image).map_or(Origin::Image(image), Origin::Stage);
         let platform = self.expand(from, from.flag("platform").unwrap_or_default(), &self.global)?;
-        if !platform.is_empty() && !platform.split('/').any(|part| ["amd64", "x86_64"].contains(&part)) {
-            return Err(from.error(format!("sandboxes run linux/amd64, not {platform:.80}")));
-        }
-        Ok(Stage { line: from.line, text: from.text.clone(), base, name, instructions: Vec::new() })
+        Ok(Stage { line: from.line, text: from.text.clone(), base, name, platform, instructions: Vec::new() })
     }
 
     fn stage_called(&self, name: &str) -> Option<usize> {
@@ -176,9 +198,15 @@ impl Dockerfile {
         let unknown = |name| Error::Image(format!("the Dockerfile has no stage {}", crate::quoted(name)));
         let last = target
             .map_or(Ok(self.stages.len() - 1), |name| self.stage_called(name).ok_or_else(|| unknown(name)))?;
-        let mut needed = std::collections::BTreeSet::from([last]);
+        let mut needed = BTreeSet::from([last]);
         for index in (0..=last).rev() {
             if needed.contains(&index) {
+                let Stage { line, platform, .. } = &self.stages[index];
+                if !platform.is_empty()
+                    && !platform.split('/').any(|part| ["amd64", "x86_64"].contains(&part))
+                {
+                    return Err(Error::Line(*line, format!("sandboxes run linux/amd64, not {platform:.80}")));
+                }
                 for origin in self.sources(index)?.iter().flatten().chain([&self.stages[index].base]) {
                     needed.extend(if let Origin::Stage(stage) = origin { Some(*stage) } else { None });
                 }
@@ -191,5 +219,29 @@ impl Dockerfile {
         self.needed(target)?
             .into_iter()
             .try_fold(false, |reads, index| Ok(reads || self.sources(index)?.contains(&None)))
+    }
+
+    pub fn unused_arguments(&self) -> impl Iterator<Item = &String> {
+        let declarations =
+            self.stages.iter().flat_map(|stage| &stage.instructions).filter(|it| it.keyword == "ARG");
+        let declared: BTreeSet<_> = declarations
+            .flat_map(|it| words::split(&it.arguments, self.escape))
+            .flat_map(|it| it.split('=').next())
+            .collect();
+        self.given
+            .keys()
+            .filter(move |name| !declared.contains(name.as_str()) && !self.global.contains_key(*name))
+    }
+
+    /// The templates and images that the target is built from.
+    pub fn images(&self, target: Option<&str>) -> Result<BTreeSet<String>> {
+        let mut names = BTreeSet::new();
+        for index in self.needed(target)? {
+            for origin in self.sources(index)?.into_iter().flatten().chain([self.stages[index].base.clone()])
+            {
+                names.extend(if let Origin::Image(name) = origin { Some(name) } else { None });
+            }
+        }
+        Ok(names)
     }
 }

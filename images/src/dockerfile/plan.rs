@@ -9,7 +9,9 @@ use crate::{Config, Digest, Result, absolute};
 use coppice_proto::builder::{Copy, MakeDirectory, Mount, Run};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const MAX_VARIABLES: usize = 256 << 10;
+const MAX_SOURCES: usize = 256;
+const MAX_MOUNTS: usize = 64;
+const MAX_PATH: usize = 4095;
 /// The first slot holds the disk that the step changes.
 const MAX_BINDS: usize = coppice_proto::MAX_VOLUMES - 1;
 
@@ -52,26 +54,15 @@ pub struct Step {
 #[derive(Clone, Default)]
 pub struct State {
     pub config: Config,
-    args: Variables,
+    /// Its environment and its arguments. Of two with one name the later wins, as in BuildKit.
+    variables: Variables,
 }
 
 impl From<Config> for State {
-    fn from(config: Config) -> State {
-        State { config, args: Variables::new() }
+    fn from(mut config: Config) -> State {
+        config.env.entry("PATH".into()).or_insert_with(|| PATH.into());
+        State { variables: config.env.clone(), config }
     }
-}
-
-pub(super) fn merged(args: &Variables, env: &Variables) -> Variables {
-    args.clone().into_iter().chain(env.clone()).collect()
-}
-
-pub(super) fn check_size(instruction: &Instruction, variables: &Variables) -> Result<()> {
-    if variables.iter().map(|(name, value)| name.len() + value.len() + 256).sum::<usize>() > MAX_VARIABLES {
-        return Err(
-            instruction.error(format!("the variables are over the limit of {} KiB", MAX_VARIABLES >> 10))
-        );
-    }
-    Ok(())
 }
 
 pub(super) fn is_url(text: &str) -> bool {
@@ -113,8 +104,11 @@ pub(super) fn mounts(instruction: &Instruction) -> Result<Vec<MountFlag<'_>>> {
             target,
         });
     }
-    if mounts.iter().filter(|it| it.is_bind && it.from.is_some()).count() > MAX_BINDS {
-        return Err(instruction.error(format!("at most {MAX_BINDS} mounts can be from other stages")));
+    if mounts.len() > MAX_MOUNTS
+        || mounts.iter().filter(|it| it.is_bind && it.from.is_some()).count() > MAX_BINDS
+    {
+        return Err(instruction
+            .error(format!("a step has at most {MAX_MOUNTS} mounts, and {MAX_BINDS} from other stages")));
     }
     Ok(mounts)
 }
@@ -124,23 +118,24 @@ impl Dockerfile {
     pub(super) fn paths(&self, instruction: &Instruction) -> Result<Vec<String>> {
         let spelt =
             || words::split(&instruction.arguments, self.escape).into_iter().map(String::from).collect();
-        let paths = Some(instruction.json().unwrap_or_else(spelt)).filter(|paths| paths.len() >= 2);
+        let paths = Some(instruction.json().unwrap_or_else(spelt))
+            .filter(|paths| (2..=MAX_SOURCES + 1).contains(&paths.len()));
         paths.ok_or_else(|| {
-            instruction.error(format!("{} needs a source and a destination", instruction.keyword))
+            instruction
+                .error(format!("{} takes 1 to {MAX_SOURCES} sources and a destination", instruction.keyword))
         })
     }
 
     /// Takes `state` from that of the stage's base to its own.
     pub fn plan(&self, stage: usize, state: &mut State) -> Result<Vec<Step>> {
-        state.config.env.entry("PATH".into()).or_insert_with(|| PATH.into());
         let (mut steps, mut has_cmd) = (Vec::new(), false);
         for instruction in &self.stages[stage].instructions {
-            let variables = merged(&state.args, &state.config.env);
-            let line = Line { file: self, instruction, variables, stage };
+            self.check_size(instruction, &state.variables)?;
+            let line = Line { file: self, instruction, variables: state.variables.clone(), stage };
             let (config, mut actions) = (&mut state.config, Vec::new());
             match &*instruction.keyword {
-                "ARG" => self.declare(instruction, &mut state.args, &config.env)?,
-                "ENV" => line.set(&mut config.env)?,
+                "ARG" => self.declare(instruction, &mut state.variables)?,
+                "ENV" => line.set(&mut config.env, &mut state.variables)?,
                 "USER" => config.user = line.expand(&instruction.arguments)?,
                 "SHELL" => {
                     let shell = instruction.json().filter(|it| !it.is_empty());
@@ -162,6 +157,8 @@ impl Dockerfile {
                 // The rest only describe a container.
                 _ => {}
             }
+            // Each step holds a copy of these.
+            self.spend(instruction, config.workdir.len() + config.user.len() + config.shell.concat().len())?;
             steps.extend(actions.into_iter().map(|action| Step {
                 line: instruction.line,
                 text: instruction.text.clone(),
@@ -206,7 +203,7 @@ impl Line<'_> {
     }
 
     /// Takes `NAME=VALUE` any number of times, or `NAME VALUE` once.
-    fn set(&self, env: &mut Variables) -> Result<()> {
+    fn set(&self, env: &mut Variables, variables: &mut Variables) -> Result<()> {
         let (arguments, escape) = (&self.instruction.arguments, self.file.escape);
         let pairs = match words::first(arguments, escape) {
             (name, value) if !name.contains('=') => vec![Some((name, value)).filter(|_| !value.is_empty())],
@@ -216,8 +213,10 @@ impl Line<'_> {
             let (name, value) = pair.filter(|it| !it.0.is_empty()).ok_or_else(|| {
                 self.instruction.error("write ENV NAME=VALUE, with quotes around a value that has spaces")
             })?;
-            env.insert(self.expand(name)?, self.expand(value)?);
-            check_size(self.instruction, env)?;
+            let (name, value) = (self.expand(name)?, self.expand(value)?);
+            env.insert(name.clone(), value.clone());
+            variables.insert(name, value);
+            self.file.check_size(self.instruction, variables)?;
         }
         Ok(())
     }
@@ -246,6 +245,7 @@ impl Line<'_> {
         let mut sources = Vec::new();
         for mount in mounts(self.instruction)? {
             let target = absolute(&config.workdir, &self.expand(mount.target)?);
+            self.file.spend(self.instruction, target.len())?;
             run.mounts.push(Mount { target, source: None, path: self.expand(mount.source)? });
             sources.push(mount.is_bind.then(|| self.source(mount.from)).transpose()?);
         }
@@ -266,7 +266,7 @@ impl Line<'_> {
         // In JSON, quotes and escapes have been read already.
         let quoting = if instruction.json().is_some() { Quoting::Heredoc } else { Quoting::Outside };
         let expand = |text: &str, quoting| {
-            words::expand(text, self.file.escape, quoting, &self.variables)
+            words::expand(text, self.file.escape, quoting, &self.variables, &self.file.budget)
                 .map_err(|why| instruction.error(why))
         };
         let written = expand(&paths.pop().unwrap_or_default(), quoting)?;
@@ -287,6 +287,7 @@ impl Line<'_> {
             self.flag("checksum")?.map(|it| it.parse()).transpose().map_err(|why| instruction.error(why))?;
         let (mut heredocs, mut actions) = (instruction.heredocs.iter(), Vec::new());
         for path in paths {
+            self.file.spend(instruction, copy.destination.len() + copy.owner.len() + 1024)?;
             let one =
                 |name: &str, source| Action::Copy(Copy { paths: vec![name.into()], ..copy.clone() }, source);
             if let Some(heredoc) = path.starts_with("<<").then(|| heredocs.next()).flatten() {
@@ -299,6 +300,9 @@ impl Line<'_> {
                 continue;
             }
             let path = expand(&path, quoting)?;
+            if path.len() > MAX_PATH && !is_url(&path) {
+                return Err(instruction.error(format!("a path is over the limit of {MAX_PATH} bytes")));
+            }
             let address = path.split(['?', '#']).next().unwrap_or_default();
             if is_add
                 && (path.starts_with("git@")

@@ -1,15 +1,34 @@
 //! A Dockerfile's own words: splitting them, and taking out their quotes, escapes and variables.
 
 use coppice_proto::wildcard;
-use std::{collections::BTreeMap, iter::Peekable, str::Chars};
+use std::{
+    collections::BTreeMap,
+    iter::Peekable,
+    str::Chars,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 /// Linux's limit on one argument or variable.
 const MAX_WORD: usize = 128 << 10;
 const MAX_DEPTH: usize = 16;
 /// Of a value that a pattern is cut from, since each of its starts is tried.
 const MAX_TRIMMED: usize = 1024;
+const MAX_WORK: usize = 64 << 20;
 
 pub type Variables = BTreeMap<String, String>;
+
+/// Counts the bytes that reading one Dockerfile makes or scans, since a few words can stand for very many.
+#[derive(Default)]
+pub struct Budget(AtomicUsize);
+
+impl Budget {
+    pub fn spend(&self, bytes: usize) -> Result<(), String> {
+        if self.0.fetch_add(bytes, Relaxed) + bytes > MAX_WORK {
+            return Err(format!("the Dockerfile expands to over {} MiB", MAX_WORK >> 20));
+        }
+        Ok(())
+    }
+}
 
 /// The first word as it is written, and the rest.
 pub fn first(text: &str, escape: char) -> (&str, &str) {
@@ -45,14 +64,21 @@ pub enum Quoting {
     Heredoc,
 }
 
-pub fn expand(text: &str, escape: char, quoting: Quoting, variables: &Variables) -> Result<String, String> {
-    Expander { rest: text.chars().peekable(), escape, variables }.until(None, quoting, 0)
+pub fn expand(
+    text: &str,
+    escape: char,
+    quoting: Quoting,
+    variables: &Variables,
+    budget: &Budget,
+) -> Result<String, String> {
+    Expander { rest: text.chars().peekable(), escape, variables, budget }.until(None, quoting, 0)
 }
 
 struct Expander<'a> {
     rest: Peekable<Chars<'a>>,
     escape: char,
     variables: &'a Variables,
+    budget: &'a Budget,
 }
 
 impl Expander<'_> {
@@ -89,6 +115,7 @@ impl Expander<'_> {
         let name: String =
             std::iter::from_fn(|| self.rest.next_if(|it| it.is_alphanumeric() || *it == '_')).collect();
         let value = self.variables.get(&name).map(String::as_str);
+        self.budget.spend(value.map_or(0, str::len))?;
         if !braced || (!name.is_empty() && self.rest.next_if_eq(&'}').is_some()) {
             return Ok(if name.is_empty() { "$" } else { value.unwrap_or_default() }.into());
         }
@@ -102,6 +129,7 @@ impl Expander<'_> {
             '+' => Ok(value.map(|_| word).unwrap_or_default()),
             '?' => value.map(String::from).ok_or_else(|| format!("{name} is not set: {word:.200}")),
             '#' | '%' if !colon && value.unwrap_or_default().len().max(word.len()) <= MAX_TRIMMED => {
+                self.budget.spend(value.map_or(0, str::len).pow(2) * (1 + word.len() / 8))?;
                 Ok(trim(value.unwrap_or_default(), &word, operator == '#', longest).into())
             }
             _ => Err(format!("that form of ${{{name:.80}…}} is not supported")),
@@ -110,9 +138,10 @@ impl Expander<'_> {
 }
 
 fn trim<'a>(value: &'a str, pattern: &str, from_start: bool, longest: bool) -> &'a str {
+    let matches = wildcard::matcher(pattern);
     let cuts = (0..=value.len()).filter_map(|at| value.split_at_checked(at));
     let cuts = cuts.map(|(start, end)| if from_start { (start, end) } else { (end, start) });
-    let kept = cuts.filter(|(cut, _)| wildcard::matches(pattern, cut)).map(|(_, kept)| kept);
+    let kept = cuts.filter(|(cut, _)| matches(cut)).map(|(_, kept)| kept);
     if longest { kept.min_by_key(|it| it.len()) } else { kept.max_by_key(|it| it.len()) }.unwrap_or(value)
 }
 
@@ -123,7 +152,7 @@ mod tests {
     #[test]
     fn words_expand_as_in_docker() {
         let variables = [("a", "1.2.3"), ("e", "")].map(|(name, value)| (name.into(), value.into())).into();
-        let expanded = |text| expand(text, '\\', Quoting::Outside, &variables);
+        let expanded = |text| expand(text, '\\', Quoting::Outside, &variables, &Budget::default());
         for (text, word) in [
             (r#"$a-${a}x$none"$a\"\n"'$a\'\$a\ $"#, r#"1.2.3-1.2.3x1.2.3"\n$a\$a $"#),
             ("${e:-x}|${e-x}|${none-${a}}|${a:+y}|${e:+y}|${e+y}", "x||1.2.3|y||y"),

@@ -20,7 +20,10 @@ use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
-use tokio::{sync::Notify, task::JoinSet};
+use tokio::{
+    sync::{Notify, Semaphore},
+    task::JoinSet,
+};
 use tokio_util::sync::CancellationToken;
 
 /// A claim does not cut it short, so that the refill does not compete with the first command.
@@ -37,22 +40,65 @@ pub struct Warm {
     pub log: Log,
 }
 
+/// The scope and id of a booted snapshot.
+type Key = [String; 2];
+
 struct Pool {
     template: Template,
     shape: Shape,
-    want: size::Want,
+    /// By team and template, since several can have one snapshot.
+    wants: BTreeMap<[String; 2], size::Want>,
     warm: VecDeque<Warm>,
     filling: u32,
     cost: u64,
-    /// `None` until its want has been weighed.
+    /// `None` until its wants have been weighed.
     target: Option<u32>,
     failure: Option<(Instant, String)>,
 }
 
+/// A team's interest in a pool.
+pub struct Wish {
+    pub team: String,
+    pub template: Template,
+    pub shape: Shape,
+}
+
+impl From<Shaped> for Wish {
+    fn from(Shaped { team, template, shape }: Shaped) -> Wish {
+        Wish { team, template: template.unwrap_or_default(), shape: shape.unwrap_or_default() }
+    }
+}
+
+impl Wish {
+    fn key(&self, runtime: &Runtime) -> Key {
+        let SnapshotKey { scope, id } = boot::key(runtime, &self.template, self.shape);
+        [scope, id]
+    }
+
+    fn find<'a>(&self, runtime: &Runtime, pools: &'a mut BTreeMap<Key, Pool>) -> &'a mut Pool {
+        pools.entry(self.key(runtime)).or_insert_with(|| {
+            let (wants, warm, filling, target, failure) = Default::default();
+            Pool {
+                template: self.template.clone(),
+                shape: self.shape,
+                wants,
+                warm,
+                filling,
+                cost: FIRST_COST,
+                target,
+                failure,
+            }
+        })
+    }
+
+    fn want<'a>(&self, pool: &'a mut Pool) -> &'a mut size::Want {
+        pool.wants.entry([self.team.clone(), self.template.id.clone()]).or_default()
+    }
+}
+
 pub struct Pools {
     budget: u64,
-    /// By the scope and id of their booted snapshot.
-    pools: Mutex<BTreeMap<[String; 2], Pool>>,
+    pools: Mutex<BTreeMap<Key, Pool>>,
     changed: Notify,
     pub closed: CancellationToken,
 }
@@ -62,69 +108,44 @@ impl Pools {
         Pools { budget, pools: Mutex::default(), changed: Notify::new(), closed: CancellationToken::new() }
     }
 
-    fn with<T>(
-        &self,
-        runtime: &Runtime,
-        template: &Template,
-        shape: Shape,
-        action: impl FnOnce(&mut Pool) -> T,
-    ) -> T {
-        let SnapshotKey { scope, id } = boot::key(runtime, template, shape);
-        let new = || {
-            let (want, warm, filling, target, failure) = Default::default();
-            Pool { template: template.clone(), shape, want, warm, filling, cost: FIRST_COST, target, failure }
-        };
-        action(self.pools.lock().entry([scope, id]).or_insert_with(new))
-    }
-
     /// It counts as demand whether or not there is one.
-    pub fn claim(&self, runtime: &Runtime, template: &Template, shape: Shape) -> Option<Warm> {
-        self.with(runtime, template, shape, |pool| {
-            pool.want.note_create(Instant::now());
-            pool.warm.pop_front()
-        })
+    pub fn claim(&self, runtime: &Runtime, wish: &Wish) -> Option<Warm> {
+        let mut pools = self.pools.lock();
+        let pool = wish.find(runtime, &mut pools);
+        wish.want(pool).note_create(Instant::now());
+        pool.warm.pop_front()
     }
 
-    /// Sizes that are set for the same snapshot add up.
+    /// Sizes that are set for two names of one template add up.
     pub fn set(&self, runtime: &Runtime, sizes: Vec<node::Pool>) {
-        let mut wanted = BTreeMap::<_, u32>::new();
+        let mut pools = self.pools.lock();
+        pools.values_mut().flat_map(|pool| pool.wants.values_mut()).for_each(|want| want.set = None);
         for node::Pool { of, size, .. } in sizes {
-            let Shaped { template, shape } = of.unwrap_or_default();
-            let (template, shape) = (template.unwrap_or_default(), shape.unwrap_or_default());
-            let SnapshotKey { scope, id } = boot::key(runtime, &template, shape);
-            *wanted.entry([scope, id]).or_default() += size.unwrap_or(0);
-            self.with(runtime, &template, shape, |pool| {
-                (pool.want.set, pool.template.id) = (size, template.id.clone())
-            });
+            let wish = Wish::from(of.unwrap_or_default());
+            *wish.want(wish.find(runtime, &mut pools)).set.get_or_insert(0) += size.unwrap_or(0);
         }
-        self.pools.lock().iter_mut().for_each(|(key, pool)| pool.want.set = wanted.get(key).copied());
         self.changed.notify_one();
     }
 
-    pub fn hint(&self, runtime: &Runtime, template: &Template, shape: Shape, count: u32, lasting: Duration) {
-        self.with(runtime, template, shape, |pool| {
-            pool.want.hint(count, Instant::now() + lasting);
-            (pool.target, pool.failure) = (None, None);
-        });
+    pub fn hint(&self, runtime: &Runtime, wish: &Wish, count: u32, lasting: Duration) {
+        let mut pools = self.pools.lock();
+        let pool = wish.find(runtime, &mut pools);
+        wish.want(pool).hint(count, Instant::now() + lasting);
+        (pool.target, pool.failure) = (None, None);
         self.changed.notify_one();
     }
 
     /// Returns once the pool has `count` VMs, or all that it will get.
-    pub async fn await_warm(
-        &self,
-        runtime: &Runtime,
-        template: &Template,
-        shape: Shape,
-        count: u32,
-    ) -> Result<()> {
-        let settled = |pool: &mut Pool| match (&pool.failure, pool.target) {
+    pub async fn await_warm(&self, runtime: &Runtime, wish: &Wish, count: u32) -> Result<()> {
+        let settled = |pool: &Pool| match (&pool.failure, pool.target) {
             (Some((_, why)), _) => Some(Err(Code::StartFailed.because(why))),
             (None, target) => {
                 target.filter(|target| pool.warm.len() as u32 >= count.min(*target)).map(|_| Ok(()))
             }
         };
+        let key = wish.key(runtime);
         while !self.closed.is_cancelled() {
-            if let Some(result) = self.with(runtime, template, shape, settled) {
+            if let Some(result) = self.pools.lock().get(&key).map_or(Some(Ok(())), settled) {
                 return result;
             }
             tokio::time::sleep(TICK / 10).await;
@@ -140,30 +161,36 @@ impl Pools {
         }
     }
 
-    pub fn list(&self) -> Vec<node::Pool> {
-        let describe = |pool: &Pool| node::Pool {
-            of: Some(Shaped {
-                template: Some(Template { warmup: None, ..pool.template.clone() }),
-                shape: Some(pool.shape),
-            }),
-            size: pool.want.set,
-            target: pool.target.unwrap_or(0),
-            warm: pool.warm.len() as u32,
-            held_bytes: pool.warm.len() as u64 * pool.cost,
-            problem: pool.failure.clone().map(|(_, why)| why),
-        };
-        self.pools
-            .lock()
-            .values()
-            .map(describe)
-            .filter(|it| it.size.is_some() || it.target + it.warm > 0)
-            .collect()
+    /// It shows no more of a pool than the team asks for, since the rest would tell of other teams.
+    pub fn list(&self, team: &str) -> Vec<node::Pool> {
+        let mut listed = Vec::new();
+        for pool in self.pools.lock().values_mut() {
+            for ([team, id], want) in pool.wants.iter_mut().filter(|([own, _], _)| own == team) {
+                let target = want.sizes(Instant::now()).into_iter().max().min(pool.target).unwrap_or(0);
+                let (warm, template) =
+                    (target.min(pool.warm.len() as u32), Template { id: id.clone(), ..Template::default() });
+                listed.extend((want.set.is_some() || target > 0).then(|| node::Pool {
+                    of: Some(Shaped {
+                        template: Some(template),
+                        shape: Some(pool.shape),
+                        team: team.clone(),
+                    }),
+                    size: want.set,
+                    target,
+                    warm,
+                    held_bytes: u64::from(warm) * pool.cost,
+                    problem: pool.failure.clone().map(|(_, why)| why),
+                }));
+            }
+        }
+        listed
     }
 
-    /// Trims each pool to its share, and returns those that should gain a VM, the emptiest first.
-    fn weigh(&self, measure: bool) -> Vec<([String; 2], Template, Shape)> {
+    /// Trims each pool to its share, and returns those that are to gain a VM.
+    fn weigh(&self, measure: bool, at_once: u32) -> Vec<(Key, Template, Shape)> {
         let (mut pools, now) = (self.pools.lock(), Instant::now());
-        pools.retain(|_, pool| !pool.want.is_forgotten() || !pool.warm.is_empty() || pool.filling > 0);
+        pools.values_mut().for_each(|pool| pool.wants.retain(|_, want| !want.is_forgotten()));
+        pools.retain(|_, pool| !pool.wants.is_empty() || !pool.warm.is_empty() || pool.filling > 0);
         if pools.is_empty() {
             return Vec::new();
         }
@@ -179,7 +206,10 @@ impl Pools {
         let held = pools.values().map(|pool| pool.warm.len() as u64 * pool.cost).sum();
         let memory =
             size::allowance(self.budget, held, host::memory("MemAvailable"), host::memory("MemTotal"));
-        let wants: Vec<_> = pools.values_mut().map(|pool| (pool.want.sizes(now), pool.cost)).collect();
+        let wants: Vec<_> = pools
+            .values_mut()
+            .map(|pool| (size::combined(pool.wants.values_mut().map(|want| want.sizes(now))), pool.cost))
+            .collect();
         let mut short = Vec::new();
         for ((key, pool), target) in pools.iter_mut().zip(size::share(&wants, memory)) {
             pool.target = Some(target);
@@ -187,25 +217,26 @@ impl Pools {
             pool.failure.take_if(|(when, _)| now - *when > RETRY);
             let count = pool.warm.len() as u32 + pool.filling;
             // The first may have to boot the template, and others would only wait for it.
-            if count < target && pool.failure.is_none() && (pool.filling == 0 || !pool.warm.is_empty()) {
-                short.push((count, (key.clone(), pool.template.clone(), pool.shape)));
+            if count < target
+                && pool.failure.is_none()
+                && pool.filling < if pool.warm.is_empty() { 1 } else { at_once }
+            {
+                pool.filling += 1;
+                short.push((key.clone(), pool.template.clone(), pool.shape));
             }
         }
-        short.sort_by_key(|(count, _)| *count);
-        short.into_iter().map(|(_, pool)| pool).collect()
+        short
     }
 }
 
 /// Keeps the pools at their sizes until they are closed, and then empties them.
 pub async fn tend(runtime: Arc<Runtime>) {
-    let (pools, mut filling) = (&runtime.pools, JoinSet::new());
+    let (pools, mut filling, at_once) = (&runtime.pools, JoinSet::new(), runtime.starts.at_once.div_ceil(2));
+    let restores = Arc::new(Semaphore::new(at_once));
     for round in (0..MEASURE_EVERY).cycle() {
-        for (key, template, shape) in
-            pools.weigh(round == 0).into_iter().take(runtime.starts.at_once.div_ceil(2) - filling.len())
-        {
-            pools.pools.lock().entry(key.clone()).and_modify(|pool| pool.filling += 1);
-            let runtime = runtime.clone();
-            filling.spawn(async move { (key, warm_one(&runtime, &template, shape).await) });
+        for (key, template, shape) in pools.weigh(round == 0, at_once as u32) {
+            let (runtime, restores) = (runtime.clone(), restores.clone());
+            filling.spawn(async move { (key, warm_one(&runtime, &template, shape, &restores).await) });
         }
         tokio::select! {
             () = pools.closed.cancelled() => break,
@@ -224,8 +255,14 @@ pub async fn tend(runtime: Arc<Runtime>) {
     pools.pools.lock().clear();
 }
 
-async fn warm_one(runtime: &Arc<Runtime>, template: &Template, shape: Shape) -> Result<Warm> {
+async fn warm_one(
+    runtime: &Arc<Runtime>,
+    template: &Template,
+    shape: Shape,
+    restores: &Semaphore,
+) -> Result<Warm> {
     let snapshot = boot::prepare(runtime, template, shape).await?;
+    let _place = restores.acquire().await;
     // Sandboxes that are waiting to start come first.
     let _turn = loop {
         match runtime.starts.spare() {

@@ -33,19 +33,27 @@ impl Want {
         }
     }
 
-    /// The size that it asks for at each rank: as set, then as hinted, then by demand.
+    /// The size that it asks for at each rank: as set, then with its hints, then by demand.
     pub fn sizes(&mut self, now: Instant) -> [u32; 3] {
         self.hints.retain(|until| *until > now);
         self.windows.retain(|(began, _)| now - *began < MEMORY);
         let counts = || self.windows.iter().map(|(_, count)| *count);
         // One create is not yet a habit.
         let demand = counts().max().filter(|_| self.set.is_none() && counts().sum::<u32>() > 1);
-        [self.set.unwrap_or(0), self.hints.len() as u32, demand.unwrap_or(0).min(MAX_SIZE as u32)]
+        let set = self.set.unwrap_or(0);
+        [set, set + self.hints.len() as u32, demand.unwrap_or(0).min(MAX_SIZE as u32)]
     }
 
     pub fn is_forgotten(&self) -> bool {
         self.set.is_none() && self.hints.is_empty() && self.windows.is_empty()
     }
+}
+
+/// The sizes of a pool that serves all of these wants.
+pub fn combined(wants: impl Iterator<Item = [u32; 3]>) -> [u32; 3] {
+    wants.fold([0; 3], |sum, [set, hinted, demand]| {
+        [sum[0] + set, sum[1] + hinted, sum[2] + hinted.max(demand)]
+    })
 }
 
 /// What pools may take in all, when they hold `held` and the host has `available` left of `total`.
@@ -90,7 +98,7 @@ mod tests {
 
         want.set = Some(1);
         [400, 401, 402].into_iter().for_each(|second| want.note_create(at(second)));
-        assert_eq!(want.sizes(at(403)), [1, 0, 0]);
+        assert_eq!(want.sizes(at(403)), [1, 1, 0]);
     }
 
     #[test]

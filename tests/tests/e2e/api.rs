@@ -61,6 +61,7 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
     let build = server.call("POST /builds", json!({ "names": ["ours"], "dockerfile": "FROM base" })).ok();
     let (build, blob) = (crate::images::finish(server, &build), format!("sha256:{}", sha256(b"{}")));
     server.send(&format!("PUT /blobs/{blob}"), &[], "{}").ok();
+    server.call("PUT /templates/ours/pool", json!({ "size": 0 })).ok();
     let routes = routes(server);
     assert!(routes.len() >= 30, "{routes:?}");
     for route in routes {
@@ -108,7 +109,7 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
             "hints" => json!({ "template": build["template"] }),
             "templates" | "pools" => {
                 let listed = server.send(&filled, &[("authorization", "Bearer theirs")], "").ok().to_string();
-                assert!(!listed.contains("ours") && !listed.contains("\"tp"), "{listed}");
+                assert!(!listed.contains("ours") && !listed.contains("target"), "{listed}");
                 continue;
             }
             // All teams share the authority.

@@ -65,7 +65,7 @@ fn begin(server: &Server, name: &str, instructions: &str, mut more: Value) -> Va
 #[test]
 fn a_dockerfile_as_people_write_it_builds_and_a_change_reruns_only_what_follows_it() {
     let (server, shop) = (server(), Workshop::new());
-    shop.sh("small tools; push tools; mkdir -p app/src inner; echo packed > inner/file; tar -cjf app/pack.tar.bz2 inner; ln -s src/a.txt app/link");
+    shop.sh("small tools; push tools; mkdir -p app/src inner; echo packed > inner/file; chmod 700 .; tar -cjf app/pack.tar.bz2 --no-recursion . inner inner/file; ln -s src/a.txt app/link");
     for (path, content) in [
         ("src/a.txt", "a"),
         ("src/b.txt", "b"),
@@ -99,6 +99,8 @@ fn a_dockerfile_as_people_write_it_builds_and_a_change_reruns_only_what_follows_
         "all\nall/.dockerignore\nall/keep.log\nall/linksrc/a.txt\nall/pack.tar.bz2\nall/src\nall/src/a.txt\nall/src/b.txt",
     ];
     assert_eq!(sandbox.sh(script), expected.join("\n"));
+    server.cli(&["cp", &format!("{}:a.txt", sandbox.id), &format!("{}:~", sandbox.id)]).ok();
+    assert_eq!(sandbox.sh("cat /home/user/a.txt"), "a");
     let template = server.get("/templates/written");
     assert_eq!(
         (&template["entrypoint"], &template["cmd"]),
@@ -140,8 +142,11 @@ fn equal_builds_run_once_and_creates_wait_for_them() {
         assert_eq!(server.send("GET /templates/merged", &[], "").code(), "template_not_found");
         // It differs, and shares the step.
         let other = begin(server, "merged:other", &format!("{instructions}\nENV A=b"), grant.clone());
+        let child =
+            server.call("POST /builds", json!({ "names": ["child"], "dockerfile": "FROM merged" })).ok();
         (0..coppice_tests::STAGES).for_each(|_| upstream.release("/download/1/merged"));
         assert_eq!(finish(server, &other)["steps_cached"], 1);
+        assert_eq!(finish(server, &child)["state"], "ready");
         rollouts.into_iter().map(|rollout| rollout.join().unwrap()).collect()
     });
     assert!(ids.iter().all(|id| *id == ids[0]), "{ids:?}");

@@ -98,7 +98,7 @@ fn pools_follow_demand_hints_and_names_inside_their_budget() {
     // A size that is set comes before the hint, and moves with the name.
     server.cli(&["pool", "set", "hinted", "1", "--memory", "256m"]).ok();
     finish(&server, &build("new"));
-    let is_warm = |it: &Value| it["size"] == 1 && it["warm"] == 1 && it["template"] == "hinted";
+    let is_warm = |it: &Value| it["size"] == 1 && it["warm"] == 1 && it["names"][0] == "hinted";
     until("the new version's pool", || server.get("/pools")["pools"].as_array().unwrap().iter().any(is_warm));
     let sandbox = server.create(json!({ "template": "hinted", "memory_bytes": 256 << 20 }));
     assert_eq!((was_warm(&sandbox), &*sandbox.sh("echo $V")), (true, "new"));

@@ -8,8 +8,11 @@ use super::{
 use crate::{
     Result,
     catalog::Page,
-    now,
-    service::{check, sha256},
+    now, rfc3339,
+    service::{
+        check, sha256,
+        templates::{Template, name_of_image},
+    },
 };
 use coppice_images::{
     Context, Digest, MAX_CONTEXT, Part,
@@ -42,8 +45,12 @@ async fn blocking<T: Send + 'static>(
 
 impl Work<'_> {
     pub async fn follow(&self, file: &Dockerfile, context: Option<Part>) -> Result<Built> {
-        let context =
-            blocking(|| context.map(Context::read).transpose()).await.map_err(about("the context"))?;
+        let context = blocking(|| context.map(Context::read).transpose())
+            .await
+            .map_err(about("the context, which must be an uncompressed tar"))?;
+        for name in file.unused_arguments() {
+            self.build.say(format!("no ARG takes the argument {}", check::quoted(name)));
+        }
         let mut walk = Walk { work: self, context, stages: HashMap::new(), images: HashMap::new() };
         let (needed, mut last) = (file.needed(self.request.target.as_deref()).map_err(refusal)?, 0);
         for (number, index) in (1..).zip(needed.clone()) {
@@ -68,6 +75,31 @@ impl Work<'_> {
         Ok(walk.find(&Origin::Stage(last)).await?.0)
     }
 
+    /// A name is a template's if there is one, and otherwise an image's.
+    async fn open(&self, name: &str) -> Result<Built> {
+        let reference = name.parse().map_err(|error| Code::InvalidDockerfile.because(error));
+        let is_stale = |template: &Template| {
+            self.request.no_cache && reference.as_ref().is_ok_and(|it| name_of_image(it) == template.name)
+        };
+        if let Some(template) =
+            self.caller.service.find_template(&self.build.team, name).await?.filter(|it| !is_stale(it))
+        {
+            if let Some(row) = &template.row {
+                self.build.say(format!(
+                    "using the template {}, made at {}",
+                    template.name,
+                    rfc3339(row.created_at)
+                ));
+            }
+            return self.start_from(template).await;
+        }
+        let pulled = async { self.pull(&reference?).await }.await;
+        pulled.map_err(about(format!(
+            "{} is no stage or template, so it was taken for an image",
+            check::quoted(name)
+        )))
+    }
+
     /// The likeliest reason for a command to fail here and not in Docker.
     async fn with_denials(&self, fault: Fault, since: i64) -> Result<Fault> {
         let (service, page) = (&self.caller.service, Page { after: (since, String::new()), limit: 1000 });
@@ -87,7 +119,6 @@ impl Work<'_> {
 }
 
 impl Walk<'_> {
-    /// A name is a template's if there is one, and otherwise an image's.
     async fn find(&mut self, origin: &Origin) -> Result<(Built, State)> {
         let name = match origin {
             Origin::Stage(index) => {
@@ -100,13 +131,7 @@ impl Walk<'_> {
             Origin::Image(name) => name,
         };
         if !self.images.contains_key(name) {
-            let work = self.work;
-            let built = match work.caller.service.find_template(&work.build.team, name).await? {
-                Some(template) => work.start_from(template).await?,
-                None => {
-                    work.pull(&name.parse().map_err(|error| Code::InvalidDockerfile.because(error))?).await?
-                }
-            };
+            let built = self.work.open(name).await?;
             self.images.insert(name.clone(), built);
         }
         Ok((self.images[name].clone(), self.images[name].config.clone().into()))

@@ -88,7 +88,7 @@ impl Work<'_> {
         }
 
         let (mut checks, mut downloads, (sender, mut downloaded)) =
-            (Vec::new(), Vec::new(), mpsc::channel(1));
+            (Vec::new(), Vec::new(), mpsc::unbounded_channel());
         for layer in layers.drain(done..) {
             checks.push(if layer.is_diff_id { layer.digest.hex().into() } else { String::new() });
             downloads.push(layer.bytes);
@@ -96,7 +96,7 @@ impl Work<'_> {
         let mut downloads = stream::iter(downloads).buffered(DOWNLOADS_AT_ONCE).boxed();
         let download = async {
             while let Some(part) = downloads.next().await {
-                let _ = sender.send(part).await;
+                let _ = sender.send(part);
             }
             std::future::pending::<Result<Disk>>().await
         };

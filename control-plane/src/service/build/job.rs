@@ -9,7 +9,7 @@ use crate::{
         Caller, DEFAULT_SHAPE, check,
         sandboxes::to_json,
         sha256,
-        templates::{Settings, Start, Template},
+        templates::{Settings, Start, Template, plain_name},
     },
 };
 use coppice_images::{Config, Digest, Error, Part, Reference, dockerfile::Dockerfile, stock::SCRATCH};
@@ -37,6 +37,8 @@ pub(super) struct Job {
     pub grant: Grant,
     /// Whether it ends by booting the template.
     boots: bool,
+    /// Earlier builds of the templates that it starts from.
+    after: Vec<Arc<Running>>,
 }
 
 /// A job that is running.
@@ -131,7 +133,24 @@ impl Job {
             check_input(&caller, &request)?,
             caller.issue_grant(request.grant.clone().unwrap_or_default()).await?,
         );
-        Ok(Job { caller, request, input, grant, boots })
+        Ok(Job { caller, request, input, grant, boots, after: Vec::new() })
+    }
+
+    /// Returns the id of each template that it starts from, or of the build that is making that.
+    pub async fn find_bases(&mut self, own_names: &[String]) -> Result<Vec<String>> {
+        let Input::Dockerfile(file, _) = &self.input else { return Ok(Vec::new()) };
+        let (Caller { service, team, .. }, mut ids) = (&self.caller, Vec::new());
+        for name in file.images(self.request.target.as_deref()).map_err(refusal)? {
+            let other = plain_name(&name).filter(|name| own_names.iter().all(|own| own != name));
+            match other.and_then(|name| service.builds.of_name(team, name)) {
+                Some(build) => {
+                    ids.push(build.id.clone());
+                    self.after.push(build);
+                }
+                None => ids.extend(service.find_template(team, &name).await?.map(|it| it.id().to_owned())),
+            }
+        }
+        Ok(ids)
     }
 
     pub fn image(&self) -> Option<&Reference> {
@@ -143,6 +162,10 @@ impl Job {
             (&self.caller.service, self.request.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS));
         let made = async {
             self.record(&build).await?;
+            for earlier in &self.after {
+                build.say(format!("waiting for build {}, which it starts from", earlier.id));
+                earlier.ended().await?;
+            }
             if build.turns.available_permits() == 0 {
                 build.say("waiting for this team's other builds");
             }
@@ -187,6 +210,7 @@ impl Job {
         let result = result
             .map_err(|fault| fault.code.because(fault.message.replace('\0', "")))
             .map_err(about(format!("build {}", build.id)));
+        build.end_line();
         build.live.send_modify(|live| live.ended = Some((now(), result)));
         if let Err(fault) = self.record(&build).await {
             tracing::error!("cannot record build {}: {fault}", build.id);
@@ -233,7 +257,8 @@ impl Job {
             } else {
                 "booting it"
             });
-            let shaped = caller.service.shaped(&template, template.shape(None, None, None)?).await?;
+            let shaped =
+                caller.service.shaped(&build.team, &template, template.shape(None, None, None)?).await?;
             caller.service.node().prepare(shaped).await?;
         }
         Ok(id)
@@ -266,6 +291,13 @@ impl Work<'_> {
         start.timeout_seconds =
             request.ready_timeout_seconds.unwrap_or(start.timeout_seconds.max(DEFAULT_READY_SECONDS));
         (start.grant, start.placeholders) = (self.build.grant.clone(), self.placeholders.clone());
+        let start = Some(start)
+            .filter(|it| !it.command.is_empty() || !it.ready.is_empty() || it.ready_port.is_some());
+        if start.is_some() && self.grant.expires_at().is_some() {
+            return Err(Code::InvalidGrant.because(
+                "a start command runs again for each new shape, so its grant cannot have `expires`",
+            ));
+        }
         if request.disk_bytes.is_some_and(|asked| asked < disk.bytes) {
             self.build.say(format!(
                 "its disk is {} MiB, the size of the filesystem that it was built on",
@@ -281,16 +313,19 @@ impl Work<'_> {
             disk_bytes: self.disk_for(&disk),
             least_disk_bytes: disk.bytes,
             used_bytes: disk.used,
-            start: Some(start)
-                .filter(|it| !it.command.is_empty() || !it.ready.is_empty() || it.ready_port.is_some()),
+            start,
             config,
         })
     }
 
     /// A template, as something to build on.
     pub async fn start_from(&self, template: Template) -> Result<Built> {
-        let (service, Settings { config, least_disk_bytes, used_bytes, .. }) =
+        let (service, Settings { mut config, least_disk_bytes, used_bytes, .. }) =
             (&self.caller.service, template.settings.clone());
+        // A stock template's commands start at its user's home.
+        if config.workdir.is_empty() && config.user() != "root" {
+            config.workdir = format!("/home/{}", config.user);
+        }
         let key = service.locate(&template).await?.disk.unwrap_or_default();
         service.catalog.use_disk(&key.id).await?;
         Ok(Built {

@@ -48,14 +48,16 @@ impl Caller {
             given.iter().map(|name| templates::check_new_name(name)).collect::<Result<Vec<_>>>()?;
         // An image that is only being pulled is booted by its first create, in that one's shape.
         let boots = !names.is_empty();
-        let digest = sha256(&[&[boots.into()], &request.encode_to_vec()[..]].concat());
-        let job = Job::check(self.clone(), request, boots).await?;
+        let mut described = request.encode_to_vec();
+        let mut job = Job::check(self.clone(), request, boots).await?;
+        described.extend(format!("{boots} {:?}", job.find_bases(&names).await?).bytes());
         names.extend(job.image().filter(|_| !boots).map(templates::name_of_image));
         if names.is_empty() {
             return Err(check::invalid("give the template a name"));
         }
         self.service.check_open()?;
-        let (build, is_new) = self.service.builds.join(&self.team, digest, names, to_json(&job.grant))?;
+        let (build, is_new) =
+            self.service.builds.join(&self.team, sha256(&described), names, to_json(&job.grant))?;
         if is_new {
             self.service.changes.spawn(job.run(build.clone()));
         }
@@ -65,10 +67,10 @@ impl Caller {
     async fn ended_build(&self, id: &str) -> Result<api::Build> {
         let found =
             if check::is_id(id) { self.service.catalog.find_build(&self.team, id).await? } else { None };
-        found
-            .as_deref()
-            .map(from_summary)
-            .ok_or_else(|| Code::BuildNotFound.because(format!("no build {}", check::quoted(id))))
+        found.as_deref().map(from_summary).ok_or_else(|| {
+            Code::BuildNotFound
+                .because(format!("no build {}; `coppice template builds` lists their ids", check::quoted(id)))
+        })
     }
 
     fn running_build(&self, id: &str) -> Option<Arc<Running>> {

@@ -90,10 +90,13 @@ impl<'a> Registry<'a> {
                 Manifest::Index(chosen) => wanted = Some(chosen.digest),
                 Manifest::Image { config, layers } => {
                     if config.size > oci::MAX_DOCUMENT as u64
-                        || layers.iter().any(|layer| layer.size > MAX_BLOB)
+                        || layers.iter().map(|layer| layer.size).fold(0, u64::saturating_add) > MAX_BLOB
                     {
-                        let limits =
-                            format!("{} MiB or a layer over {} GiB", oci::MAX_DOCUMENT >> 20, MAX_BLOB >> 30);
+                        let limits = format!(
+                            "{} MiB or its layers over {} GiB",
+                            oci::MAX_DOCUMENT >> 20,
+                            MAX_BLOB >> 30
+                        );
                         return Err(Code::TooLarge.because(format!("its configuration is over {limits}")));
                     }
                     return Ok((self.blob(&config).await?.document().map_err(unwritable)?, layers));
@@ -132,7 +135,10 @@ impl<'a> Registry<'a> {
         let known = self.pass.lock().clone();
         let response = self.work.get(url, oci::MANIFEST_TYPES, known.as_ref()).await?;
         if response.status() == StatusCode::NOT_FOUND {
-            return Err(Code::ImageNotFound.because(format!("the registry has no {:.200}", &url.path()[4..])));
+            return Err(Code::ImageNotFound.because(format!(
+                "the registry has no {:.200} in that repository",
+                url.path().rsplit('/').next().unwrap_or_default()
+            )));
         }
         if !is_refusal(&response) {
             return Ok(response);

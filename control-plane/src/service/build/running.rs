@@ -151,10 +151,15 @@ impl Running {
         });
     }
 
+    pub(super) fn end_line(&self) {
+        let is_mid_line = self.live.borrow().log.text.ends_with(|last| last != '\n');
+        self.print(if is_mid_line { "\n" } else { "" });
+    }
+
     /// A line of the build's own.
     pub(super) fn say(&self, line: impl std::fmt::Display) {
-        let is_mid_line = self.live.borrow().log.text.chars().next_back().is_some_and(|last| last != '\n');
-        self.print(&format!("{}{line}\n", if is_mid_line { "\n" } else { "" }));
+        self.end_line();
+        self.print(&format!("{line}\n"));
     }
 
     pub(super) fn summary(&self) -> api::Build {

@@ -114,7 +114,11 @@ impl Vmm for Qemu {
                     .arg(initramfs)
                     .stdin(Stdio::null())
                     .arg("-append");
-                let emulated = format!("reboot=t mitigations=off tsc=reliable tsc_early_khz={}", tsc_khz());
+                // QEMU 7.2 leaves junk in the flags after CMPXCHG16B, and an interrupt just then kills the kernel.
+                let emulated = format!(
+                    "clearcpuid=cx16 reboot=t mitigations=off tsc=reliable tsc_early_khz={}",
+                    tsc_khz()
+                );
                 command.arg(format!("{KERNEL_ARGUMENTS} {emulated} COPPICE_LINK=serial"));
             }
             Origin::Restore { devices } => {

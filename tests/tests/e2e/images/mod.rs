@@ -129,7 +129,7 @@ fn a_scratch_image_with_one_binary_and_a_numeric_user_runs_as_it_says() {
     shop.sh("umoci new --image oci:lone
         change lone lone sh -c 'cp /bin/busybox . && install -d -o 4242 work run/own'
         umoci config --image oci:lone --config.user 4242:7 --config.workingdir /work --config.env 'SAID=a $b' --config.env PATH=/
-        push lone");
+        push lone; umoci config --image oci:lone --config.workingdir /not/there --tag homeless; push homeless");
     let run = server.cli(&["run", "--image", &image("lone"), "--", "busybox", "id"]);
     assert!(run.stderr.contains("unpacking layer 1 of 1"), "{run:?}");
     assert_eq!(run.ok(), "uid=4242 gid=7 groups=7");
@@ -141,6 +141,10 @@ fn a_scratch_image_with_one_binary_and_a_numeric_user_runs_as_it_says() {
     let (said, roots) = said.split_once('\n').unwrap();
     assert!(said == "a $b 1 /work / put" && roots.parse::<u32>().unwrap() > 50, "{said} {roots}");
     assert_eq!(printed(&sandbox.fork(1)[0], &["busybox", "pwd"]), "/work");
+    assert_eq!(
+        printed(&server.create(json!({ "image": image("homeless") })), &["busybox", "pwd"]),
+        "/not/there"
+    );
 }
 
 #[test]
@@ -156,7 +160,7 @@ fn registries_are_reached_with_passwords_tokens_redirects_and_indexes() {
     );
     let digest = shop.sh("manifest both | sha256sum | cut -c-64");
     assert_eq!(pull(server, &image(&format!("both@sha256:{digest}")))["template"], both["template"]);
-    assert_failed(&pull(server, &image("both:none")), "image_not_found", "has no both/manifests/none");
+    assert_failed(&pull(server, &image("both:none")), "image_not_found", "has no none in that repository");
 
     let guarded = format!("{}/guarded", registry.basic);
     assert_failed(
@@ -213,6 +217,11 @@ fn layouts_saved_images_and_root_tars_load() {
             name
         );
     }
+    shop.write("Dockerfile", "FROM loaded:root\nUSER 9\nCMD [\"busybox\", \"httpd\", \"-f\"]");
+    shop.build(server, "-t served -t served:too --start-entrypoint --ready-port 80 .").ok();
+    server
+        .cli(&["template", "rm", server.get("/templates/served")["id"].as_str().unwrap()])
+        .fails(1, "has several names");
     shop.build(server, "x --archive oci").fails(1, "choose one of its images with --ref");
     shop.build(server, "x --tar packed.tar").fails(1, "use --archive");
     shop.build(server, "x --archive junk").fails(1, "not a tar");
