@@ -35,6 +35,10 @@ const OTHER_DEVICES: &str = "\
     -device virtio-balloon-device -device virtio-rng-device -device virtio-serial-device,max_ports=2 \
     -chardev socket,id=link,path=link,server=on,wait=off -device virtserialport,chardev=link";
 
+/// QEMU 7.2 leaves junk in the flags after CMPXCHG16B, and an interrupt just then kills the kernel. And
+/// it translates code for each address, so with random ones every command would translate libc again.
+const EMULATED: &str = "clearcpuid=cx16 norandmaps reboot=t mitigations=off tsc=reliable";
+
 pub struct Qemu {
     program: PathBuf,
     platform: Platform,
@@ -114,11 +118,7 @@ impl Vmm for Qemu {
                     .arg(initramfs)
                     .stdin(Stdio::null())
                     .arg("-append");
-                // QEMU 7.2 leaves junk in the flags after CMPXCHG16B, and an interrupt just then kills the kernel.
-                let emulated = format!(
-                    "clearcpuid=cx16 reboot=t mitigations=off tsc=reliable tsc_early_khz={}",
-                    tsc_khz()
-                );
+                let emulated = format!("{EMULATED} tsc_early_khz={}", tsc_khz());
                 command.arg(format!("{KERNEL_ARGUMENTS} {emulated} COPPICE_LINK=serial"));
             }
             Origin::Restore { devices } => {
