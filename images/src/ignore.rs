@@ -37,6 +37,7 @@ fn translate(pattern: &str) -> String {
 
 impl Ignore {
     pub fn parse(text: &str) -> Result<Ignore> {
+        crate::check_line_ends(text)?;
         let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
         let pattern = |(number, line): (usize, &str)| {
             let (is_exception, line) =
@@ -86,6 +87,7 @@ mod tests {
         for path in ["README.md", "p/a.md", "p/build", "builder", "x.py", "aab", "# c", "docs/keep/x"] {
             assert!(!ignore.ignores(path), "{path}");
         }
+        assert!(super::Ignore::parse("# c\r.env\r").is_err());
         assert_eq!(["docs", "build"].map(|it| ignore.may_spare_inside(it)), [true, false]);
     }
 }

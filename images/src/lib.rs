@@ -66,6 +66,14 @@ pub fn quoted(text: &str) -> String {
     format!("{:?}", &text[..text.floor_char_boundary(80)])
 }
 
+/// A file whose lines end in CR alone would read as one line.
+fn check_line_ends(text: &str) -> Result<()> {
+    let line = text.lines().position(|line| line.trim_end().contains('\r'));
+    line.map_or(Ok(()), |line| {
+        Err(Error::Line(line + 1, "it has a lone CR; end lines with LF or CRLF".into()))
+    })
+}
+
 /// `path` as seen from `directory`.
 fn absolute(directory: &str, path: &str) -> String {
     format!("/{}", coppice_proto::entries::clean(&Path::new(directory).join(path)).0.display())

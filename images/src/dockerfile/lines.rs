@@ -99,9 +99,7 @@ pub fn read(text: &str) -> Result<(Vec<Instruction>, char)> {
         return Err(Error::Line(line + 1, "it has a NUL; save the Dockerfile as UTF-8".into()));
     }
     let text = text.trim_start_matches('\u{feff}');
-    if let Some(line) = text.lines().position(|line| line.trim_end().contains('\r')) {
-        return Err(Error::Line(line + 1, "it has a lone CR; end lines with LF or CRLF".into()));
-    }
+    crate::check_line_ends(text)?;
     let (escape, mut lines, mut instructions) = (escape_of(text)?, (1..).zip(text.lines()), Vec::new());
     let is_code = |(_, line): &(usize, &str)| !line.trim().is_empty() && !line.trim_start().starts_with('#');
     while let Some((line, mut piece)) = lines.find(is_code) {
@@ -125,7 +123,15 @@ pub fn read(text: &str) -> Result<(Vec<Instruction>, char)> {
             Instruction { line, keyword, flags, arguments: arguments.into(), heredocs: Vec::new(), text };
         if ["RUN", "COPY", "ADD"].contains(&&*instruction.keyword) && instruction.json().is_none() {
             for opening in openings(arguments, escape) {
-                let unclosed = || Error::Line(line, format!("no line closes the heredoc {:.80}", opening.0));
+                let unclosed = || {
+                    Error::Line(
+                        line,
+                        format!(
+                            "no line closes the heredoc {:.80}; that line can have nothing else, not even spaces",
+                            opening.0
+                        ),
+                    )
+                };
                 instruction.heredocs.push(heredoc(opening, &mut lines).ok_or_else(unclosed)?);
             }
         }

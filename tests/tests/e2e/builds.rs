@@ -4,7 +4,7 @@ use crate::{
     images::{Workshop, assert_failed, finish, image, printed, server},
     restart::{holdings, started},
 };
-use coppice_tests::{Server, TOKEN, Upstream, rounds, until};
+use coppice_tests::{Registry, Server, TOKEN, Upstream, rounds, until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use std::thread;
@@ -284,16 +284,17 @@ services:
     container_name: client
     command: sh -c 'while :; do busybox wget -qO /new http://web/said && busybox mv /new /heard; busybox sleep 1; done'
 "#;
-    let (server, shop) = (server(), Workshop::new());
-    let sandbox =
-        server.create(json!({ "template": "docker", "grant": { "allow": [{ "host": "api.test" }] } }));
-    sandbox.put("app/docker-compose.yml", COMPOSE);
-    sandbox.put(
-        "root.tar",
-        std::fs::read(shop.sh("small contained; tar -C bundle/rootfs -cf root.tar .; realpath root.tar"))
-            .unwrap(),
-    );
-    sandbox.sh("docker import root.tar small; cd app; docker compose up --detach");
+    let (registry, port) = Registry::shared().basic.split_once(':').unwrap();
+    let allow =
+        json!([{ "host": "api.test" }, { "host": registry, "ports": [port.parse::<u16>().unwrap()] }]);
+    let sandbox = server().create(json!({ "template": "docker", "grant": { "allow": allow } }));
+    Workshop::new().sh("small contained; push contained");
+    sandbox.put("app/docker-compose.yml", COMPOSE.replace("small", &format!("{registry}:{port}/contained")));
+    sandbox.put("ca.crt", Registry::shared().certificate());
+    sandbox.sh(&format!(
+        "sudo install -D ca.crt /etc/docker/certs.d/{registry}:{port}/ca.crt
+        docker login --username ann --password sesame {registry}:{port}; cd app; docker compose up --detach"
+    ));
     let talk = |word: &str| {
         format!("docker exec web sh -c 'echo {word} > /www/said'
             timeout 100 docker exec client sh -c 'until busybox grep -s {word} /heard; do busybox sleep 0.5; done'; curl -s localhost:8080/said")
