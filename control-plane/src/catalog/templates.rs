@@ -22,7 +22,7 @@ pub struct PoolRow {
     pub cpus: i64,
     pub memory_bytes: i64,
     pub disk_bytes: i64,
-    pub size: Option<i64>,
+    pub size: i64,
 }
 
 impl Catalog {
@@ -123,24 +123,24 @@ impl Catalog {
         remove.bind(used_before).execute(&self.pool).await.map_err(database).map(drop)
     }
 
-    /// With no size, the row goes.
-    pub async fn set_pool(&self, pool: &PoolRow) -> Result<()> {
-        let set = query(match pool.size {
-            Some(_) => {
-                "INSERT INTO pools (team, name, cpus, memory_bytes, disk_bytes, size) VALUES ($1, $2, $3, $4, $5, $6) \
-                 ON CONFLICT (team, name, cpus, memory_bytes, disk_bytes) DO UPDATE SET size = $6"
-            }
-            None => {
-                "DELETE FROM pools WHERE (team, name, cpus, memory_bytes, disk_bytes) = ($1, $2, $3, $4, $5) AND size >= $6"
-            }
-        });
-        let set = set
-            .bind(&pool.team)
-            .bind(&pool.name)
-            .bind(pool.cpus)
-            .bind(pool.memory_bytes)
-            .bind(pool.disk_bytes);
-        set.bind(pool.size.unwrap_or(0)).execute(&self.pool).await.map_err(database).map(drop)
+    /// Puts `new`, if there is one, in the place of the `old` rows.
+    pub async fn replace_pools(&self, old: &[PoolRow], new: Option<&PoolRow>) -> Result<()> {
+        const DELETE: &str = "DELETE FROM pools WHERE (team, name, cpus, memory_bytes, disk_bytes, size) = ($1, $2, $3, $4, $5, $6)";
+        const INSERT: &str = "INSERT INTO pools (team, name, cpus, memory_bytes, disk_bytes, size) VALUES ($1, $2, $3, $4, $5, $6) \
+                              ON CONFLICT (team, name, cpus, memory_bytes, disk_bytes) DO UPDATE SET size = $6";
+        let mut transaction = self.pool.begin().await.map_err(database)?;
+        let changes: Vec<_> =
+            old.iter().map(|row| (DELETE, row)).chain(new.map(|row| (INSERT, row))).collect();
+        for (statement, row) in changes {
+            let change = query(statement)
+                .bind(&row.team)
+                .bind(&row.name)
+                .bind(row.cpus)
+                .bind(row.memory_bytes)
+                .bind(row.disk_bytes);
+            change.bind(row.size).execute(&mut *transaction).await.map_err(database)?;
+        }
+        transaction.commit().await.map_err(database)
     }
 
     pub async fn all_pools(&self) -> Result<Vec<PoolRow>> {

@@ -25,11 +25,9 @@ impl Service {
         for row in self.catalog.all_pools().await? {
             let Some(template) = self.find_template(&row.team, &row.name).await? else { continue };
             match async { self.shaped(&row.team, &template, shape_of(&row, &template)?).await }.await {
-                Ok(of) => pools.push(node::Pool {
-                    of: Some(of),
-                    size: row.size.map(|size| size as u32),
-                    ..Default::default()
-                }),
+                Ok(of) => {
+                    pools.push(node::Pool { of: Some(of), size: Some(row.size as u32), ..Default::default() })
+                }
                 Err(fault) => tracing::warn!("cannot keep a pool of {}: {fault}", row.name),
             }
         }
@@ -55,25 +53,24 @@ impl Caller {
             self.service.node().prepare(self.service.shaped(&self.team, &template, shape).await?).await?;
         }
         let unless_own = |asked: u64, own: u64| if asked == own { 0 } else { asked as i64 };
-        let row = PoolRow {
+        let new = size.map(|size| PoolRow {
             team: self.team.clone(),
+            name: template.name.clone(),
             cpus: unless_own(shape.cpus.into(), own.cpus.into()),
             memory_bytes: unless_own(shape.memory_bytes, own.memory_bytes),
             disk_bytes: unless_own(shape.disk_bytes, own.disk_bytes),
-            size: size.map(i64::from),
-            name: template.name.clone(),
-        };
+            size: size.into(),
+        });
+        // A rebuild can have given two rows one shape, or left one with a shape that no longer works.
+        let mut old = self.service.catalog.all_pools().await?;
+        old.retain(|row| {
+            row.team == self.team
+                && row.name == template.name
+                && shape_of(row, &template).ok().is_none_or(|it| it == shape)
+        });
         let service = self.service.clone();
         let set = async move {
-            // A rebuild can have given two rows one shape, or left one with a shape that no longer works.
-            for old in service.catalog.all_pools().await? {
-                if (&old.team, &old.name) == (&row.team, &row.name)
-                    && shape_of(&old, &template).ok().is_none_or(|it| it == shape)
-                {
-                    service.catalog.set_pool(&PoolRow { size: None, ..old }).await?;
-                }
-            }
-            service.catalog.set_pool(&row).await.and(service.send_pools().await)
+            service.catalog.replace_pools(&old, new.as_ref()).await.and(service.send_pools().await)
         };
         self.service.change(set).await.map(|()| api::Empty {})
     }

@@ -91,8 +91,10 @@ fn pools_follow_demand_hints_and_names_inside_their_budget() {
     build("old");
     server.call("POST /hints", json!({ "template": "hinted", "count": 100, "wait": true })).ok();
     let pools = server.get("/pools");
-    let held: u64 =
-        pools["pools"].as_array().unwrap().iter().map(|it| it["held_bytes"].as_u64().unwrap()).sum();
+    let held: u64 = pools["pools"].as_array().unwrap().iter().find(|it| it["names"][0] == "hinted").unwrap()
+        ["held_bytes"]
+        .as_u64()
+        .unwrap();
     assert!((150 << 20..=300 << 20).contains(&held), "{pools}");
 
     // A size that is set comes before the hint, and moves with the name.
@@ -102,6 +104,8 @@ fn pools_follow_demand_hints_and_names_inside_their_budget() {
     until("the new version's pool", || server.get("/pools")["pools"].as_array().unwrap().iter().any(is_warm));
     let sandbox = server.create(json!({ "template": "hinted", "memory_bytes": 256 << 20 }));
     assert_eq!((was_warm(&sandbox), &*sandbox.sh("echo $V")), (true, "new"));
+    server.cli(&["pool", "set", "hinted", "auto", "--memory", "256m"]).ok();
+    assert!(server.get("/pools")["pools"].as_array().unwrap().iter().all(|it| it["size"].is_null()));
     for (hint, code) in [
         (json!({ "template": "none" }), "template_not_found"),
         (json!({ "sandbox": sandbox.id, "count": 2 }), "invalid_argument"),
