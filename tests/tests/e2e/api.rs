@@ -151,7 +151,7 @@ fn bad_input_gets_a_specific_error() {
         ("PUT /sandboxes".into(), json!({}), "method_not_allowed", "method"),
         ("GET /sandboxes?page_size=0".into(), json!({}), "invalid_argument", "page_size"),
         ("GET /sandboxes?page_token=x".into(), json!({}), "invalid_argument", "page_token"),
-        (create.into(), json!({ "template": "nonesuch" }), "template_not_found", "base"),
+        (create.into(), json!({ "template": "nonesuch" }), "template_not_found", "template ls"),
         (create.into(), json!({ "snapshot": "nonesuch" }), "snapshot_not_found", "nonesuch"),
         (create.into(), json!({ "tempalte": "base" }), "invalid_argument", "tempalte"),
         (create.into(), json!({ "cpus": "two" }), "invalid_argument", "cpus"),
