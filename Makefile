@@ -9,6 +9,7 @@ export COPPICE_TEST_STORE := $(CARGO_TARGET_DIR)/seed/store
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/coppice
 MINIO := $(CACHE)/test-minio
 DOCKER := $(CACHE)/test-docker-$(shell cat images/recipes/docker.sh images/recipes/base.sh | cksum | cut -d" " -f1)
+INTERPRETER := $(CACHE)/test-interpreter-$(shell cat images/recipes/interpreter.sh images/recipes/interpreter/*.py images/recipes/base.sh | cksum | cut -d" " -f1)
 RUN = COPPICE_NODE_VMM=qemu env -u COPPICE_URL -u COPPICE_API_KEY $(DEBUG)/coppice run
 
 # The path of the test or benchmark program of that name, from cargo's build messages.
@@ -18,12 +19,12 @@ SHORT := 1
 BENCH := --release --bins --bench figures
 ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/coppice $(call built,e2e,--all-targets)
 
-.PHONY: demo test test-full lint bench fuzz build seed packages minio tools docker firecracker-lifecycle firecracker-gate
+.PHONY: demo test test-full lint bench fuzz build seed packages minio tools clients stock firecracker-lifecycle firecracker-gate
 
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
 
-test: seed minio tools docker
+test: seed minio clients stock
 	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests
 	$(MAKE) --jobs 2 --output-sync firecracker-lifecycle firecracker-gate
 
@@ -41,9 +42,10 @@ test-full:
 lint: tools
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --features coppice-fuzz/libfuzzer-sys -- -D warnings
-	$(CACHE)/test-tools/lint/bin/ruff check --no-cache tests bench
+	$(CACHE)/test-tools/lint/bin/ruff check --no-cache tests bench images
+	PYTHONPATH=$(CACHE)/test-tools/lint /usr/bin/python3 -m mypy --strict --ignore-missing-imports --cache-dir /dev/null images/recipes/interpreter
 	shellcheck .ci/run tests/*.sh tests/tests/e2e/*/*.sh
-	shellcheck --shell=sh --exclude=SC2016 images/recipes/*.sh
+	shellcheck --shell=sh --exclude=SC2016 images/recipes/*.sh control-plane/src/api/e2b/*.sh
 
 bench: seed minio
 	tests/packages.sh nginx-light mitmproxy wrk
@@ -77,12 +79,19 @@ seed: build
 	$(RUN) --data-dir $(CARGO_TARGET_DIR)/seed -- true
 	$(RUN) --data-dir $(CARGO_TARGET_DIR)/seed --memory 2g -- true
 
-docker: $(DOCKER)
+stock: $(DOCKER) $(INTERPRETER)
 
-# Puts that template's disk in the artefact cache, and keeps it out of the store that every test server copies.
+# These put a template's disk in the artefact cache, and keep it out of the store that every test server copies.
 $(DOCKER): | build
 	$(RUN) --data-dir $@.data --template docker -- docker version
 	rm -rf $@.data && touch $@
+
+$(INTERPRETER): | build
+	$(RUN) --data-dir $@.data --template code-interpreter-v1 -- true
+	rm -rf $@.data && touch $@
+
+clients: tools
+	@tests/e2b-clients.sh $(CACHE)/test-e2b $(CACHE)/test-tools
 
 packages:
 	@tests/packages.sh

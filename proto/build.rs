@@ -9,10 +9,11 @@ const API: &str = "coppice/v1/coppice.proto";
 const BINARY: [&str; 6] = ["BlobPiece", "Bytes", "ProcessEvent", "Tunnel", "Upload", "WriteStdinRequest"];
 
 /// Fields that REST takes from the URL.
-const IN_PATH: [&str; 23] = [
+const IN_PATH: [&str; 24] = [
     "ReadBuildRequest.build",
     "NameTemplateRequest.template",
     "SetPoolRequest.template",
+    "PauseRequest.sandbox",
     "ResumeRequest.sandbox",
     "UpdateSnapshotRequest.snapshot",
     "UpdateSandboxRequest.sandbox",
@@ -85,10 +86,17 @@ fn main() -> Result<(), Box<dyn Error>> {
             r#"#[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "crate::not_empty")]"#,
         );
     }
+    for field in ["Rule.except", "Grant.headers"] {
+        builder = builder.field_attribute(
+            format!(".coppice.v1.{field}"),
+            r#"#[serde(skip_serializing_if = "Vec::is_empty")]"#,
+        );
+    }
     for field in [
         "Rule.secret",
         "Rule.effect",
         "Rule.public_only",
+        "Rule.all_ports",
         "Grant.goal",
         "Grant.expires",
         "Grant.limits",
@@ -105,6 +113,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let secret = [
         ".coppice.v1.SetSecretRequest",
         ".coppice.v1.BeginLoginRequest",
+        ".coppice.v1.CreateBuildRequest",
+        ".coppice.v1.Recipe",
+        ".coppice.v1.RegistryLogin",
         ".coppice.node.v1.Secret",
         ".coppice.node.v1.Authority",
         ".coppice.pager.v1.Settings",

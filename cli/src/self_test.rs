@@ -107,7 +107,7 @@ async fn check(mut client: Client, port: u16, token: &str, mut passed: impl FnMu
     passed("snapshotted it, damaged it and rewound it");
 
     let forks = client
-        .fork(ForkRequest { sandbox: sandbox.clone(), count: Some(2), grant: None })
+        .fork(ForkRequest { sandbox: sandbox.clone(), count: Some(2), ..Default::default() })
         .await
         .answer()?
         .sandboxes;

@@ -2,8 +2,9 @@
 -- flags are 0 or 1, and maps and grants are JSON.
 
 CREATE TABLE teams (
-    id   TEXT PRIMARY KEY,
-    name TEXT NOT NULL UNIQUE
+    id        TEXT PRIMARY KEY,
+    name      TEXT NOT NULL UNIQUE,
+    e2b_grant TEXT
 );
 
 CREATE TABLE api_keys (
@@ -36,6 +37,10 @@ CREATE TABLE sandboxes (
     grant_revision BIGINT NOT NULL DEFAULT 0,
     ttl           BIGINT NOT NULL,
     on_expiry     TEXT NOT NULL,
+    traffic       TEXT NOT NULL,
+    -- How long it may stay paused, and since when it has been.
+    paused_ttl    BIGINT,
+    paused_at     BIGINT,
     -- What remains of the TTL while it is stopped, and when it ends while it runs.
     ttl_left      BIGINT NOT NULL,
     expires_at    BIGINT,
@@ -54,6 +59,7 @@ CREATE TABLE sandboxes (
 CREATE INDEX sandboxes_in_order ON sandboxes (team, created_at, id);
 CREATE INDEX sandboxes_by_family ON sandboxes (family);
 CREATE INDEX sandboxes_by_expiry ON sandboxes (expires_at);
+CREATE INDEX sandboxes_by_paused_end ON sandboxes ((paused_at + paused_ttl));
 CREATE INDEX sandboxes_by_head ON sandboxes (head);
 
 CREATE TABLE public_ports (
@@ -167,6 +173,18 @@ CREATE TABLE builds (
 );
 CREATE INDEX builds_in_order ON builds (team, created_at, id);
 
+-- Builds that were announced before their steps were known.
+CREATE TABLE drafts (
+    id         TEXT PRIMARY KEY,
+    team       TEXT NOT NULL REFERENCES teams (id),
+    created_at BIGINT NOT NULL,
+    -- Its first name without the tag, and the request so far.
+    name       TEXT NOT NULL,
+    request    TEXT NOT NULL,
+    build      TEXT
+);
+CREATE INDEX drafts_by_name ON drafts (team, name, created_at);
+
 CREATE TABLE pools (
     team         TEXT NOT NULL REFERENCES teams (id),
     name         TEXT NOT NULL,
@@ -190,6 +208,8 @@ CREATE TABLE secrets (
     -- An envelope that holds the value and, for a login, what refreshes it.
     sealed          TEXT NOT NULL,
     problem         TEXT,
+    labels          TEXT NOT NULL,
+    created_at      BIGINT NOT NULL,
     updated_at      BIGINT NOT NULL,
     PRIMARY KEY (team, name)
 );

@@ -1,7 +1,7 @@
 //! Where one connection leads, and what it is in use for. Each use is judged again when the grant changes.
 
 use crate::{Gate, audit::Action, names::Addresses};
-use coppice_policy::{Denial, Grant, Host, Http, Permit, Request};
+use coppice_policy::{Denial, Grant, HeaderRule, Host, Http, Permit, Request};
 use hyper::{Method, Uri};
 use parking_lot::Mutex;
 use std::{
@@ -17,8 +17,13 @@ pub(crate) struct Destination {
     uses: Mutex<Vec<Option<Allowed>>>,
 }
 
-/// A use, and the secret that it was allowed.
-type Allowed = (Use, Option<String>);
+/// A use, and the secret and headers that it was allowed.
+type Allowed = (Use, Added);
+type Added = (Option<String>, Option<HeaderRule>);
+
+fn added(permit: Option<&Permit>) -> Added {
+    permit.map(|permit| (permit.secret.clone(), permit.headers.clone())).unwrap_or_default()
+}
 
 pub(crate) enum Use {
     /// The connection is open, and nothing need have been asked on it.
@@ -80,7 +85,7 @@ impl Destination {
             uses.push(None);
             uses.len() - 1
         });
-        uses[index] = Some((asked, permit.as_ref().and_then(|permit| permit.secret.clone())));
+        uses[index] = Some((asked, added(permit.as_ref())));
         Ok((permit, Held(self.clone(), index)))
     }
 
@@ -89,10 +94,8 @@ impl Destination {
         let mut grants = self.gate.grant.subscribe();
         loop {
             let (grant, now) = (grants.borrow_and_update().clone(), SystemTime::now());
-            let objection = |(used, secret): &Allowed| match self.judge(&grant, used, now) {
-                Ok(permit) if secret.is_none() || permit.as_ref().is_some_and(|it| it.secret == *secret) => {
-                    None
-                }
+            let objection = |(used, had): &Allowed| match self.judge(&grant, used, now) {
+                Ok(permit) if [Added::default(), added(permit.as_ref())].contains(had) => None,
                 Ok(_) => Some(Denial::RequestNotGranted),
                 Err(denial) => Some(denial),
             };

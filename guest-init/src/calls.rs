@@ -1,6 +1,6 @@
 //! Takes calls from the node, one per stream, and hands each to its module.
 
-use crate::{Machine, compare, files, net, process};
+use crate::{Machine, compare, files, net, process, usage};
 use coppice_link::{Link, Stream};
 use coppice_proto::{
     Code, Fault, framing,
@@ -35,9 +35,7 @@ async fn answer(request: Request, mut stream: Stream, machine: &Rc<Machine>) -> 
         Some(Call::Start(start)) => process::start(machine, start, &mut stream).await,
         Some(Call::Read(read)) => process::read(machine, read, &mut stream).await,
         Some(Call::Stdin(stdin)) => process::write_stdin(processes, stdin, &mut stream).await,
-        Some(Call::Signal(signal)) => {
-            processes.get(&signal.id).and_then(|process| process.signal(signal.signal))
-        }
+        Some(Call::Signal(signal)) => process::signal(processes, signal).await,
         Some(Call::Resize(resize)) => {
             processes.get(&resize.id).and_then(|process| process.resize(resize.size.unwrap_or_default()))
         }
@@ -51,6 +49,9 @@ async fn answer(request: Request, mut stream: Stream, machine: &Rc<Machine>) -> 
         Some(Call::WriteArchive(target)) => {
             return files::transfer(machine, target, stream, files::write_archive);
         }
+        Some(Call::Files(request)) => return files::manage::answer(machine, request, stream).await,
+        Some(Call::Watcher(request)) => files::watch::read(&machine.watchers, request, &mut stream).await,
+        Some(Call::Usage(_)) => usage::report(machine, &mut stream).await,
         None => {
             Err(Code::GuestError
                 .because("this sandbox's guest-init predates that call; create a new sandbox"))

@@ -6,6 +6,8 @@ use rustix::time::{ClockId, Timespec};
 use std::{collections::BTreeMap, fs::File, io, os::fd::AsRawFd};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// For a template's start command, which has been running since before the sandbox had variables.
+const ENVIRONMENT: &str = "/run/coppice-environment";
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
@@ -57,7 +59,12 @@ impl Identity {
             // An image need not have it. If it cannot be made, commands start at the root.
             let _ = std::fs::create_dir_all(&new.workdir);
         }
+        let is_new = (&timeline, &new.env) != (&self.timeline, &self.env);
         (self.timeline, self.user, self.workdir, self.env) = (timeline, new.user, new.workdir, new.env);
+        if is_new {
+            let variables: String = self.env().map(|(name, value)| format!("{name}={value}\0")).collect();
+            let _ = std::fs::write(ENVIRONMENT, variables);
+        }
         Ok(())
     }
 

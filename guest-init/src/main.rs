@@ -13,6 +13,7 @@ mod modules;
 mod net;
 mod process;
 mod trust;
+mod usage;
 mod volumes;
 
 use std::{cell::RefCell, process::ExitCode, rc::Rc};
@@ -21,6 +22,8 @@ use std::{cell::RefCell, process::ExitCode, rc::Rc};
 struct Machine {
     identity: RefCell<identity::Identity>,
     processes: process::Table,
+    watchers: files::watch::Watchers,
+    usage: RefCell<usage::Usage>,
 }
 
 fn main() -> ExitCode {
@@ -44,7 +47,8 @@ fn init() -> anyhow::Result<()> {
     boot::prepare()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
-        let machine = Rc::new(Machine { identity: RefCell::default(), processes: process::Table::new()? });
+        let (identity, watchers, usage) = Default::default();
+        let machine = Rc::new(Machine { identity, processes: process::Table::new()?, watchers, usage });
         let network = net::Network::start().await?;
         channel::serve(|link| {
             network.switch_to(link.clone());

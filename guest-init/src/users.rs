@@ -20,8 +20,14 @@ pub struct User {
 impl User {
     /// `spec` is a name or a number, with an optional `:group`.
     pub fn find(spec: &str) -> Result<User, Fault> {
-        let read = |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
-        User::find_in(spec, &read("/etc/passwd"), &read("/etc/group"))
+        let Names { passwd, group } = Names::read();
+        User::find_in(spec, &passwd, &group)
+    }
+
+    /// A path that is relative or starts with `~` is in the user's home.
+    pub fn expand(&self, path: &str) -> PathBuf {
+        let in_home = path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/'));
+        self.home.join(in_home.map_or(path, |rest| rest.trim_start_matches('/')))
     }
 
     fn find_in(spec: &str, passwd: &str, group: &str) -> Result<User, Fault> {
@@ -56,6 +62,35 @@ impl User {
         thread::set_thread_gid(Gid::from_raw(self.gid))?;
         Ok(thread::set_thread_uid(Uid::from_raw(self.uid))?)
     }
+}
+
+/// The two files, as they were when they were read.
+#[derive(Default)]
+pub struct Names {
+    passwd: String,
+    group: String,
+}
+
+impl Names {
+    pub fn read() -> Names {
+        let read = |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
+        Names { passwd: read("/etc/passwd"), group: read("/etc/group") }
+    }
+
+    pub fn user(&self, uid: u32) -> String {
+        name_of::<7>(&self.passwd, uid)
+    }
+
+    pub fn group(&self, gid: u32) -> String {
+        name_of::<4>(&self.group, gid)
+    }
+}
+
+/// The number itself, if the file does not list it.
+fn name_of<const N: usize>(text: &str, number: u32) -> String {
+    rows::<N>(text)
+        .find(|row| id(row[2]) == Some(number))
+        .map_or_else(|| number.to_string(), |row| row[0].into())
 }
 
 fn rows<const N: usize>(text: &str) -> impl Iterator<Item = [&str; N]> {

@@ -75,7 +75,7 @@ fn check_line_ends(text: &str) -> Result<()> {
 }
 
 /// `path` as seen from `directory`.
-fn absolute(directory: &str, path: &str) -> String {
+pub fn absolute(directory: &str, path: &str) -> String {
     format!("/{}", coppice_proto::entries::clean(&Path::new(directory).join(path)).0.display())
 }
 

@@ -38,11 +38,31 @@ pub const DOCKER: Stock = Stock {
     ..BASE
 };
 
+/// For E2B's `e2b-code-interpreter`, which asks for it by this name.
+pub const INTERPRETER: Stock = Stock {
+    name: "code-interpreter-v1",
+    disk_bytes: 3 << 29,
+    memory_bytes: 1 << 30,
+    start: &["python3", "/opt/interpreter/server.py"],
+    ready: &["curl", "--silent", "--fail", "http://127.0.0.1:49999/health"],
+    ready_seconds: 300,
+    recipe: concat!(
+        "cat > server.py << 'PYTHON'\n",
+        include_str!("../recipes/interpreter/server.py"),
+        "PYTHON\ncat > coppice_kernel.py << 'PYTHON'\n",
+        include_str!("../recipes/interpreter/coppice_kernel.py"),
+        "PYTHON\n",
+        include_str!("../recipes/interpreter.sh"),
+        include_str!("../recipes/base.sh")
+    ),
+    ..BASE
+};
+
 /// What images are unpacked onto. It has nothing to run, so it is not listed.
 pub const SCRATCH: Stock =
     Stock { name: "scratch", user: "root", recipe: include_str!("../recipes/scratch.sh"), ..BASE };
 
-pub const STOCK: [&Stock; 3] = [&BASE, &DOCKER, &SCRATCH];
+pub const STOCK: [&Stock; 4] = [&BASE, &DOCKER, &INTERPRETER, &SCRATCH];
 
 impl Stock {
     pub fn named(name: &str) -> Option<&'static Stock> {

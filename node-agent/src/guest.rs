@@ -48,7 +48,7 @@ pub async fn next_reply(reader: &mut (impl AsyncRead + Unpin)) -> Result<Option<
 
 /// A guest must not pass its own failure off as the platform's, or as the caller's key being wrong.
 fn distrust(fault: guest::Fault) -> Fault {
-    const PLAUSIBLE: [Code; 13] = [
+    const PLAUSIBLE: [Code; 14] = [
         Code::InvalidArgument,
         Code::UnknownUser,
         Code::ProgramNotFound,
@@ -57,6 +57,7 @@ fn distrust(fault: guest::Fault) -> Fault {
         Code::PermissionDenied,
         Code::ProcessNotFound,
         Code::FileNotFound,
+        Code::FileExists,
         Code::StdinClosed,
         Code::DiskFull,
         Code::TooLarge,

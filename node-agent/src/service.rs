@@ -144,7 +144,8 @@ impl node::node_server::Node for Node {
 
     async fn pause(&self, request: Request<SnapshotRequest>) -> Answer<Captured> {
         let request = request.get_ref();
-        Ok(Response::new(self.driver(&request.sandbox)?.ask(Ask::Pause(request.snapshot.parse()?)).await?))
+        let pause = Ask::Pause { id: request.snapshot.parse()?, disk_only: request.disk_only };
+        Ok(Response::new(self.driver(&request.sandbox)?.ask(pause).await?))
     }
 
     async fn resume(&self, request: Request<ResumeRequest>) -> Answer<Status> {

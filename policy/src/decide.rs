@@ -1,7 +1,8 @@
 //! The decision: from a grant and a request to a permit, or a denial with its reason.
 
 use crate::{
-    Denial, Effect, Grant, Host, HostPattern, Network, PathPattern, Rule, network::is_public, path::Readings,
+    Denial, Effect, Grant, HeaderRule, Host, HostPattern, Network, PathPattern, Rule, network::is_public,
+    path::Readings,
 };
 use std::{
     net::{IpAddr, SocketAddr},
@@ -53,6 +54,8 @@ impl Lookup<'_> {
 pub struct Permit {
     addresses: Vec<SocketAddr>,
     pub secret: Option<String>,
+    /// For a request that goes over TLS.
+    pub headers: Option<HeaderRule>,
     pub effect: Effect,
 }
 
@@ -82,8 +85,9 @@ impl Rule {
             && (self.ports.is_empty() || self.ports.iter().any(|port| port.get() == request.port))
     }
 
-    fn allows_port(&self, port: u16) -> bool {
-        self.allowed_ports().iter().any(|own| own.get() == port)
+    /// An address that only a proxy knows could be any.
+    fn excepts(&self, address: Option<IpAddr>) -> bool {
+        self.except.iter().any(|range| address.is_none_or(|address| range.matches(&Host::Address(address))))
     }
 }
 
@@ -107,7 +111,8 @@ impl Grant {
 
     /// Whether any connection could need inspection.
     pub fn may_inspect(&self) -> bool {
-        self.allow.iter().chain(&self.deny).any(|rule| rule.is_about_http() || rule.secret.is_some())
+        !self.headers.is_empty()
+            || self.allow.iter().chain(&self.deny).any(|rule| rule.is_about_http() || rule.secret.is_some())
     }
 
     /// Whether each HTTP request on the connection needs a decision of its own, so that the gate must
@@ -117,6 +122,7 @@ impl Grant {
         let denies = |rule: &&Rule| request.places().any(|address| rule.denies_at(request, address));
         let mut rules = self.allow.iter().filter(allows).chain(self.deny.iter().filter(denies));
         rules.any(|rule| rule.is_about_http() || rule.secret.is_some())
+            || self.headers_for(request.host, request.port).is_some_and(|rule| !rule.set.is_empty())
     }
 
     /// Whether anything at all could be allowed at the request's host and port.
@@ -147,7 +153,8 @@ impl Grant {
             (Err(_), Ok(next)) => Ok(next),
             (first, _) => first,
         });
-        merged.unwrap_or(Err(Denial::NameNotFound))
+        let headers = request.http.and(self.headers_for(request.host, request.port)).cloned();
+        merged.unwrap_or(Err(Denial::NameNotFound)).map(|permit| Permit { headers, ..permit })
     }
 
     /// The allow and deny entries that are left once the host, port and address have been judged.
@@ -164,6 +171,7 @@ impl Grant {
         let mut allows: Vec<_> = self.allow.iter().collect();
         keep(&mut allows, Denial::HostNotGranted, |rule| rule.host.matches(request.host))?;
         keep(&mut allows, Denial::PortNotGranted, |rule| rule.allows_port(request.port))?;
+        keep(&mut allows, Denial::DeniedByRule, |rule| !rule.excepts(address))?;
         let open = address.is_none_or(|address| network.is_open(address, request.port));
         keep(&mut allows, Denial::AddressClosed, |rule| {
             open && (!rule.needs_public() || address.is_none_or(is_public))
@@ -218,5 +226,5 @@ fn keep(rules: &mut Vec<&Rule>, otherwise: Denial, test: impl Fn(&Rule) -> bool)
 
 fn permit(allows: &[&Rule], address: Option<SocketAddr>, secret: Option<String>, default: Effect) -> Permit {
     let effect = allows.iter().map(|rule| rule.effect.unwrap_or(default)).max().unwrap_or(default);
-    Permit { addresses: address.into_iter().collect(), secret, effect }
+    Permit { addresses: address.into_iter().collect(), secret, headers: None, effect }
 }

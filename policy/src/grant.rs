@@ -1,6 +1,6 @@
 //! The grant as users write it, and what makes one well formed.
 
-use crate::{HostPattern, Invalid, Limits, PathPattern};
+use crate::{HeaderRule, HostPattern, Invalid, Limits, PathPattern};
 use serde::{Deserialize, Deserializer, Serialize};
 use std::{
     fmt,
@@ -23,6 +23,8 @@ pub struct Grant {
     pub expires: Option<Expiry>,
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub headers: Vec<HeaderRule>,
     #[serde(skip_serializing_if = "Limits::is_unset")]
     pub limits: Limits,
 }
@@ -42,6 +44,11 @@ pub struct Rule {
     pub effect: Option<Effect>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub public_only: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub all_ports: bool,
+    /// Ranges that an allow entry does not reach. Unlike a deny, they leave other entries alone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub except: Vec<HostPattern>,
 }
 
 fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
@@ -68,7 +75,7 @@ impl Grant {
     /// Checks what no single field shows, and fixes a relative expiry as an instant.
     pub fn issue(mut self, now: SystemTime) -> Result<Grant, Invalid> {
         let invalid = |why: String| Err(Invalid(why));
-        if self.allow.len() + self.deny.len() > MAX_ENTRIES {
+        if self.allow.len() + self.deny.len() + self.headers.len() > MAX_ENTRIES {
             return invalid(format!("a grant has at most {MAX_ENTRIES} entries"));
         }
         if self.goal.as_ref().is_some_and(|goal| goal.len() > MAX_GOAL) {
@@ -77,6 +84,21 @@ impl Grant {
         if let Some(rule) = self.deny.iter().find(|rule| rule.secret.is_some() || rule.effect.is_some()) {
             return invalid(format!("the deny entry for {} cannot have a secret or an effect", rule.host));
         }
+        if let Some(rule) = self.deny.iter().find(|rule| !rule.except.is_empty()) {
+            return invalid(format!("the deny entry for {} cannot have `except`", rule.host));
+        }
+        for rule in self.allow.iter().chain(&self.deny) {
+            if rule.all_ports && !rule.ports.is_empty() {
+                return invalid(format!("the entry for {} has both `ports` and `all_ports`", rule.host));
+            }
+            let is_range = |it: &HostPattern| matches!(it, HostPattern::Network(_));
+            if rule.except.len() > MAX_ENTRIES || !rule.except.iter().all(is_range) {
+                return invalid(format!(
+                    "`except` takes up to {MAX_ENTRIES} addresses and CIDRs, and no names"
+                ));
+            }
+        }
+        self.check_headers()?;
         let with_secrets: Vec<_> = self.allow.iter().filter(|rule| rule.secret.is_some()).collect();
         for (index, rule) in with_secrets.iter().enumerate() {
             if let Some(other) =
@@ -109,8 +131,13 @@ impl Grant {
 }
 
 impl Rule {
+    /// Empty for all of them.
     pub(crate) fn allowed_ports(&self) -> &[NonZeroU16] {
-        if self.ports.is_empty() { &DEFAULT_PORTS } else { &self.ports }
+        if self.ports.is_empty() && !self.all_ports { &DEFAULT_PORTS } else { &self.ports }
+    }
+
+    pub(crate) fn allows_port(&self, port: u16) -> bool {
+        self.all_ports || self.allowed_ports().iter().any(|own| own.get() == port)
     }
 
     pub(crate) fn needs_public(&self) -> bool {
@@ -148,6 +175,8 @@ impl FromStr for Rule {
             secret: None,
             effect: None,
             public_only: false,
+            all_ports: false,
+            except: Vec::new(),
         })
     }
 }

@@ -4,6 +4,7 @@
 mod decide;
 mod denial;
 mod grant;
+mod headers;
 mod host;
 mod limits;
 mod narrow;
@@ -14,6 +15,7 @@ mod scheme;
 pub use decide::{Http, Lookup, Permit, Request};
 pub use denial::Denial;
 pub use grant::{Effect, Expiry, Grant, Method, Rule};
+pub use headers::HeaderRule;
 pub use host::{Host, HostPattern};
 pub use limits::Limits;
 pub use network::{Network, Opening};

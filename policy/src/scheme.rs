@@ -18,28 +18,32 @@ pub enum Scheme {
     },
     /// AWS Signature Version 4.
     SigV4,
+    /// Only where a header rule names it.
+    Rules,
+}
+
+pub(crate) fn is_settable(header: &str) -> bool {
+    (1..=128).contains(&header.len())
+        && header.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        && !RESERVED.iter().any(|reserved| reserved.eq_ignore_ascii_case(header))
 }
 
 impl FromStr for Scheme {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Scheme, Invalid> {
-        let is_header = |name: &str| {
-            (1..=128).contains(&name.len())
-                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-                && !RESERVED.iter().any(|reserved| reserved.eq_ignore_ascii_case(name))
-        };
         match text.split_once(':') {
             None if text == "bearer" => Ok(Scheme::Bearer),
             None if text == "sigv4" => Ok(Scheme::SigV4),
+            None if text == "rules" => Ok(Scheme::Rules),
             Some(("basic", user))
                 if !user.contains(|c: char| c == ':' || c.is_control()) && user.len() <= 256 =>
             {
                 Ok(Scheme::Basic { user: user.into() })
             }
-            Some(("header", name)) if is_header(name) => Ok(Scheme::Header { name: name.into() }),
+            Some(("header", name)) if is_settable(name) => Ok(Scheme::Header { name: name.into() }),
             Some(("header", name)) => Err(Invalid(format!("a secret cannot go in a header called {name:?}"))),
-            _ => Err(Invalid(format!("{text:?} is not bearer, basic:USER, header:NAME or sigv4"))),
+            _ => Err(Invalid(format!("{text:?} is not bearer, basic:USER, header:NAME, sigv4 or rules"))),
         }
     }
 }

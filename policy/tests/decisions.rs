@@ -311,3 +311,65 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn an_exception_leaves_other_entries_alone() {
+    let text =
+        r#"allow = [{ host = "public", all_ports = true, except = ["8.8.0.0/16"] }, { host = "a.org" }]"#;
+    check(
+        text,
+        &[
+            ("9.9.9.9 5432 9.9.9.9", "Irreversible"),
+            ("8.8.8.8 443 8.8.8.8", "denied_by_rule"),
+            ("b.org 443 ::ffff:8.8.8.8", "denied_by_rule"),
+            ("b.org 443 proxy", "denied_by_rule"),
+            ("a.org 443 8.8.8.8", "Irreversible"),
+            ("a.org 22 8.8.8.8", "denied_by_rule"),
+            ("b.org 22 169.254.169.254", "address_closed"),
+        ],
+    );
+    let child = grant(text).narrow_to(grant(r#"allow = [{ host = "b.org", ports = [22] }]"#)).unwrap();
+    assert_eq!(decide(&child, "b.org 22 8.8.8.8"), Err("denied_by_rule"));
+    assert!(grant(r#"allow = [{ host = "public" }]"#).narrow_to(grant(text)).is_err());
+    assert!(try_grant(r#"allow = [{ host = "public", except = ["a.org"] }]"#).is_err());
+}
+
+#[test]
+fn the_most_specific_header_rule_applies_and_allows_nothing() {
+    let rules = r#"headers = [{ host = "*.org", set = { A = "wide" } }, { host = "x.a.org", set = { A = "exact" } },
+        { host = "*.a.org", set = { A = "${secret:one} ${secret:two}" } }]"#;
+    check(rules, &[("x.a.org 443 8.8.8.8 GET /", "host_not_granted")]);
+    let open = grant(&format!("allow = [{{ host = 'public' }}]\n{rules}"));
+    let set = |host| Some(decide(&open, &format!("{host} 8.8.8.8 GET /")).unwrap().headers?.set["A"].clone());
+    assert_eq!(["x.a.org 443", "a.org 443"].map(|host| set(host).unwrap()), ["exact", "wide"]);
+    assert_eq!(["x.a.org 80", "a.com 443"].map(set), [None, None]);
+    let filled = coppice_policy::HeaderRule::fill(&set("y.z.a.org 443").unwrap(), |_| "${secret:x}");
+    assert_eq!(filled, "${secret:x} ${secret:x}");
+
+    assert!(open.narrow_to(grant(r#"headers = [{ host = "*.org", set = { A = "wide" } }]"#)).is_err());
+    assert!(open.narrow_to(grant(r#"headers = [{ host = "x.a.org", set = { A = "exact" } }]"#)).is_ok());
+    for bad in [r#""public""#, r#""a.org", set = { Host = "b" }"#, r#""a.org", set = { A = "1\r\nB: 2" }"#] {
+        assert!(try_grant(&format!("headers = [{{ host = {bad} }}]")).is_err(), "{bad}");
+    }
+}
+
+#[test]
+fn a_cut_grant_allows_only_what_both_do() {
+    let bound =
+        grant(r#"allow = [{ host = "*.a.org", methods = ["GET"] }, { host = "8.8.0.0/16", ports = [22] }]"#);
+    let cut = |asked: &str| bound.cut_to(grant(&format!("allow = [{asked}]")));
+    let open = cut(r#"{ host = "public", all_ports = true, except = ["8.8.8.0/24"] }"#).unwrap();
+    assert!(
+        decide(&open, "x.a.org 443 9.9.9.9 GET /").is_ok() && decide(&open, "8.8.4.4 22 8.8.4.4").is_ok()
+    );
+    for request in
+        ["x.a.org 443 9.9.9.9 PUT /", "b.org 443 9.9.9.9", "8.8.8.8 22 8.8.8.8", "8.8.4.4 23 8.8.4.4"]
+    {
+        assert!(decide(&open, request).is_err(), "{request}");
+    }
+    assert_eq!(
+        decide(&cut(r#"{ host = "x.a.org" }"#).unwrap(), "y.a.org 443 9.9.9.9 GET /"),
+        Err("host_not_granted")
+    );
+    assert!(cut(r#"{ host = "b.org" }"#).is_err());
+}

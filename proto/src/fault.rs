@@ -30,6 +30,7 @@ macro_rules! codes {
 
 codes! {
     InvalidArgument = "invalid_argument", 400, false;
+    Unsupported = "unsupported", 400, false;
     InvalidGrant = "invalid_grant", 400, false;
     InvalidImage = "invalid_image", 400, false;
     InvalidDockerfile = "invalid_dockerfile", 400, false;
@@ -52,6 +53,7 @@ codes! {
     ProcessNotFound = "process_not_found", 404, false;
     FileNotFound = "file_not_found", 404, false;
     MethodNotAllowed = "method_not_allowed", 405, false;
+    FileExists = "file_exists", 409, false;
     NameTaken = "name_taken", 409, false;
     IdempotencyMismatch = "idempotency_mismatch", 409, false;
     SandboxStarting = "sandbox_starting", 409, true;

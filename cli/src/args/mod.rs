@@ -3,7 +3,7 @@
 mod gate;
 mod templates;
 
-pub use gate::{AuditCommand, CaCommand, GrantCommand, LoginOptions, SecretCommand};
+pub use gate::{AuditCommand, CaCommand, GrantCommand, LoginOptions, SecretCommand, TeamCommand};
 pub use templates::{BuildOptions, HintOptions, PoolCommand, TemplateCommand};
 
 use crate::units;
@@ -37,7 +37,7 @@ pub enum Command {
         #[command(flatten)]
         server: ServerOptions,
     },
-    /// Print export lines for the local server
+    /// Print export lines that point Coppice's and E2B's clients at the local server
     Env,
     /// Show what this host can do, and the fix for what it cannot
     Doctor {
@@ -165,7 +165,12 @@ pub enum Command {
         boot: Boot,
     },
     /// Store a sandbox and free its VM
-    Pause { sandbox: String },
+    Pause {
+        sandbox: String,
+        /// Flush the guest's files and leave its RAM out, so that it boots when it is resumed
+        #[arg(long)]
+        disk_only: bool,
+    },
     /// Run a paused sandbox again
     Resume {
         sandbox: String,
@@ -207,6 +212,9 @@ pub enum Command {
     /// Show or change what a sandbox may reach
     #[command(subcommand)]
     Grant(GrantCommand),
+    /// Show or narrow what the sandboxes of E2B's clients may reach
+    #[command(subcommand)]
+    Team(TeamCommand),
     /// Show or rotate the authority that signs the gate's certificates
     #[command(subcommand)]
     Ca(CaCommand),

@@ -1,12 +1,8 @@
 //! The gate's grants, secrets, authority and decisions.
 
-use super::{
-    PAGE_SIZE, all_pages, login, remove_each,
-    sandboxes::{read_grant, wire_grant},
-    terminal::Mode,
-};
+use super::{PAGE_SIZE, all_pages, login, remove_each, sandboxes, terminal::Mode};
 use crate::{
-    args::{CaCommand, Format, GrantCommand, SecretCommand},
+    args::{CaCommand, Format, GrantCommand, Reach, SecretCommand, TeamCommand},
     client::{Answer, Client},
     output::{self, or_dash},
 };
@@ -17,24 +13,40 @@ use std::io::{self, IsTerminal, Read};
 /// Past the server's limit, which is the one to say so.
 const MAX_INPUT: u64 = 1 << 20;
 
+fn as_file(grant: &Grant) -> Result<String> {
+    let text = output::printable(&toml::to_string(grant)?);
+    // TOML could not add an `[[allow]]` after an `allow = []`.
+    let lines = text.split_inclusive('\n').filter(|line| !["allow = []\n", "deny = []\n"].contains(line));
+    let text = Some(lines.collect::<String>().trim_start().to_owned()).filter(|text| !text.is_empty());
+    Ok(text.unwrap_or_else(|| "# Nothing is allowed.\n".into()))
+}
+
+pub async fn team(mut client: Client, command: TeamCommand) -> Result<()> {
+    let e2b_grant = match command {
+        TeamCommand::Show(format) => {
+            let team = client.get_team(Empty {}).await.answer()?;
+            let text = team.e2b_grant.as_ref().map(as_file).transpose()?;
+            let open =
+                "# E2B's clients get every public address.\n[[allow]]\nhost = \"public\"\nall_ports = true\n";
+            return output::show(format, &team, |_| text.unwrap_or_else(|| open.into()));
+        }
+        TeamCommand::Set { e2b_grant, e2b_allow } => {
+            Some(sandboxes::grant(Reach { grant: e2b_grant, allow: e2b_allow })?)
+        }
+        TeamCommand::Reset => None,
+    };
+    Ok(client.update_team(Team { e2b_grant }).await.answer().map(drop)?)
+}
+
 pub async fn grant(mut client: Client, command: GrantCommand) -> Result<()> {
     let (sandbox, grant) = match command {
         GrantCommand::Show { sandbox, format } => {
             let grant = client.get_grant(SandboxRef { sandbox }).await.answer()?;
-            let text = output::printable(&toml::to_string(&grant)?);
-            // TOML could not add an `[[allow]]` after an `allow = []`.
-            let lines =
-                text.split_inclusive('\n').filter(|line| !["allow = []\n", "deny = []\n"].contains(line));
-            let text =
-                Some(lines.collect::<String>().trim_start().to_owned()).filter(|text| !text.is_empty());
-            return output::show(format, &grant, |_| {
-                text.unwrap_or_else(|| "# Nothing is allowed.\n".into())
-            });
+            let text = as_file(&grant)?;
+            return output::show(format, &grant, |_| text);
         }
         GrantCommand::Set { sandbox, file, grant, allow } => {
-            let mut grant = file.or(grant).as_deref().map(read_grant).transpose()?.unwrap_or_default();
-            grant.allow.extend(allow);
-            (sandbox, wire_grant(&grant)?)
+            (sandbox, sandboxes::grant(Reach { grant: file.or(grant), allow })?)
         }
         GrantCommand::Revoke { sandbox } => (sandbox, Grant::default()),
     };
@@ -56,7 +68,8 @@ pub async fn secret(mut client: Client, command: SecretCommand) -> Result<i32> {
     match command {
         SecretCommand::Set { name, hosts, scheme, env, allow_plaintext } => {
             let (scheme, value) = (scheme.unwrap_or_default(), read_value()?);
-            let request = SetSecretRequest { name, hosts, scheme, value, env, allow_plaintext };
+            let request =
+                SetSecretRequest { name, hosts, scheme, value, env, allow_plaintext, ..Default::default() };
             output::line(&client.set_secret(request).await.answer()?.name)?;
         }
         SecretCommand::Login(options) => {

@@ -62,8 +62,22 @@ pub async fn env(data: &DataDir) -> Result<()> {
         server = data.server().await?;
     }
     let (url, key) = server.context(NO_SERVER)?;
-    let quoted = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
-    output::print(&format!("export COPPICE_URL={}\nexport COPPICE_API_KEY={}\n", quoted(&url), quoted(&key)))
+    let domain = std::fs::read_to_string(data.join("domain")).context(NO_SERVER)?;
+    let variables = [
+        ("COPPICE_URL", &url),
+        ("COPPICE_API_KEY", &key),
+        ("E2B_API_KEY", &key),
+        ("E2B_API_URL", &url),
+        ("E2B_SANDBOX_URL", &url),
+        // Without these two, the SDKs would send some calls, and their tokens, to E2B's cloud.
+        ("E2B_VOLUME_API_URL", &url),
+        ("E2B_DOMAIN", &domain),
+    ];
+    output::print(
+        &variables
+            .map(|(name, value)| format!("export {name}='{}'\n", value.replace('\'', r"'\''")))
+            .concat(),
+    )
 }
 
 pub async fn run(
@@ -86,6 +100,7 @@ pub async fn run(
         }
         let mut config = Config::load(&ServerOptions::default())?;
         config.server.listen = Some("127.0.0.1:0".into());
+        config.tls = Default::default();
         config.node.pool_memory = Some("0B".into());
         if let Some(started) = start(data, config, &mut signals).await? {
             break started;

@@ -22,7 +22,10 @@ use crate::{
 use anyhow::{Context, Result};
 use coppice_proto::{
     Fault,
-    api::{CreateSnapshotRequest, DiffRequest, ExposeRequest, ResumeRequest, RewindRequest, SandboxRef},
+    api::{
+        CreateSnapshotRequest, DiffRequest, ExposeRequest, PauseRequest, ResumeRequest, RewindRequest,
+        SandboxRef,
+    },
 };
 use std::io::IsTerminal;
 
@@ -77,7 +80,9 @@ pub async fn run(arguments: Arguments) -> Result<i32> {
             })
             .await;
         }
-        Command::Pause { sandbox } => drop(client().await?.pause(SandboxRef { sandbox }).await.answer()?),
+        Command::Pause { sandbox, disk_only } => {
+            drop(client().await?.pause(PauseRequest { sandbox, disk_only }).await.answer()?)
+        }
         Command::Resume { sandbox, boot } => drop(
             client().await?.resume(ResumeRequest { sandbox, cold_boot: boot.cold_boot }).await.answer()?,
         ),
@@ -121,6 +126,7 @@ pub async fn run(arguments: Arguments) -> Result<i32> {
             })?
         }
         Command::Grant(command) => gate::grant(client().await?, command).await?,
+        Command::Team(command) => gate::team(client().await?, command).await?,
         Command::Ca(command) => gate::authority(client().await?, command).await?,
         Command::Secret(command) => return gate::secret(client().await?, command).await,
         Command::Audit(AuditCommand::Ls { sandbox, format }) => {

@@ -55,6 +55,7 @@ pub fn request(options: CreateOptions) -> Result<CreateSandboxRequest> {
         grant: Some(grant(options.reach)?),
         volumes: options.volume,
         cold_boot: options.boot.cold_boot,
+        ..Default::default()
     })
 }
 

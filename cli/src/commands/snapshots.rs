@@ -19,7 +19,8 @@ use std::{
 
 pub async fn fork(mut client: Client, sandbox: String, count: u32, grant: Option<&Path>) -> Result<()> {
     let grant = grant.map(|path| wire_grant(&read_grant(path)?)).transpose()?;
-    let forked = client.fork(ForkRequest { sandbox, count: Some(count), grant }).await.answer()?;
+    let forked =
+        client.fork(ForkRequest { sandbox, count: Some(count), grant, ttl_seconds: None }).await.answer()?;
     forked.sandboxes.iter().try_for_each(|sandbox| output::line(&sandbox.id))
 }
 

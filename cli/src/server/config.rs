@@ -15,10 +15,13 @@ use std::{
 };
 use toml::{Table, Value};
 
-const KEYS: [&str; 23] = [
+const KEYS: [&str; 26] = [
     "server.listen",
     "server.domain",
     "server.master_key",
+    "tls.listen",
+    "tls.certificate",
+    "tls.key",
     "node.vmm",
     "node.firecracker",
     "node.kernel",
@@ -43,13 +46,21 @@ const KEYS: [&str; 23] = [
 /// In the environment, these can be separated by commas.
 const LISTS: [&str; 2] = ["gate.reachable_private", "gate.no_proxy"];
 /// In a file, these are relative to it.
-const PATHS: [&str; 5] =
-    ["server.master_key", "node.firecracker", "node.kernel", "store.url", "gate.extra_ca"];
+const PATHS: [&str; 7] = [
+    "server.master_key",
+    "tls.certificate",
+    "tls.key",
+    "node.firecracker",
+    "node.kernel",
+    "store.url",
+    "gate.extra_ca",
+];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Config {
     pub server: Server,
+    pub tls: Tls,
     pub node: Node,
     pub store: Store,
     pub gate: Gate,
@@ -61,6 +72,14 @@ pub struct Server {
     pub listen: Option<String>,
     pub domain: Option<String>,
     pub master_key: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Tls {
+    pub listen: Option<String>,
+    pub certificate: Option<PathBuf>,
+    pub key: Option<PathBuf>,
 }
 
 #[derive(Default, Deserialize)]

@@ -4,6 +4,7 @@ pub mod config;
 mod gate;
 mod master_key;
 mod store;
+mod tls;
 
 use crate::data_dir::{self, DataDir};
 use anyhow::{Context, Result, anyhow};
@@ -45,7 +46,8 @@ impl Server {
         let listen = config.server.listen.as_deref().unwrap_or(DEFAULT_LISTEN);
         let listener =
             TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen}"))?;
-        let address = listener.local_addr()?;
+        let (address, tls) = (listener.local_addr()?, tls::listen(config.tls).await?);
+        let tls_address = tls.as_ref().map(|(listener, _)| listener.local_addr()).transpose()?;
         // Each VM and each of its connections takes descriptors.
         let most = rustix::process::getrlimit(Resource::Nofile).maximum;
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
@@ -55,11 +57,17 @@ impl Server {
             .trim()
             .to_owned();
         let master_key = master_key::load(config.server.master_key.as_deref(), data)?;
-        let domain = domain(config.server.domain, address.port())?;
+        let domain = domain(config.server.domain, tls_address.unwrap_or(address).port())?;
+        let domain = domain.strip_suffix(":443").filter(|_| tls.is_some()).unwrap_or(&domain).to_owned();
+        std::fs::write(data.join("domain"), &domain)?;
         let store = store::Store::configure(config.store, data, &master_key)?;
         let (records, authority) = Records::open(&data.join("catalog.db"), &master_key).await?;
-        let gate =
-            gate::configure(config.gate, data, authority, [&[address][..], &store.addresses].concat())?;
+        let gate = gate::configure(
+            config.gate,
+            data,
+            authority,
+            [&[address][..], tls_address.as_slice(), &store.addresses].concat(),
+        )?;
         let (cache, limits, kernel_package) = (data_dir::cache()?, config.node.limits()?, config.node.kernel);
         let images = cache.clone();
         let (kernel, base) = tokio::task::spawn_blocking(move || {
@@ -94,6 +102,7 @@ impl Server {
             records,
             gate,
             domain,
+            domain_has_tls: tls.is_some(),
             blobs: data.join("uploads"),
             node: socket::channel(node_socket.clone()),
             ingress: socket::channel(node_socket),
@@ -108,7 +117,11 @@ impl Server {
         };
         service.ensure_key(DEFAULT_TEAM, &key).await?;
         listeners.spawn(coppice_control_plane::serve_node(service.clone(), &control_socket)?.err_into());
-        listeners.spawn(coppice_control_plane::serve_api(service.clone(), listener).err_into());
+        listeners.spawn(coppice_control_plane::serve_api(service.clone(), listener, None).err_into());
+        if let Some((listener, tls)) = tls {
+            listeners
+                .spawn(coppice_control_plane::serve_api(service.clone(), listener, Some(tls)).err_into());
+        }
 
         let local = if address.ip().is_unspecified() {
             (Ipv4Addr::LOCALHOST, address.port()).into()

@@ -78,7 +78,7 @@ face! {
     update_sandbox(UpdateSandboxRequest) -> Sandbox;
     delete_sandbox(SandboxRef) -> Empty;
     get_log(SandboxRef) -> Log;
-    pause(SandboxRef) -> Sandbox;
+    pause(PauseRequest) -> Sandbox;
     resume(ResumeRequest) -> Sandbox;
     fork(ForkRequest) -> ForkResult;
     rewind(RewindRequest) -> RewindResult;
@@ -119,6 +119,8 @@ face! {
     get_grant(SandboxRef) -> Grant;
     get_authority(Empty) -> Authority;
     rotate_authority(RotateAuthorityRequest) -> Authority;
+    get_team(Empty) -> Team;
+    update_team(Team) -> Team;
     expose(ExposeRequest) -> Exposure;
     begin_login(BeginLoginRequest) -> Login;
     finish_login(FinishLoginRequest) -> Secret;

@@ -1,23 +1,29 @@
 //! The faces of the service. They only translate.
 
+mod e2b;
 mod grpc;
 mod ingress;
+mod listener;
 mod rest;
 
 use crate::Service;
-use axum::serve::ListenerExt;
 use coppice_proto::{
     API_DESCRIPTOR, MAX_MESSAGE,
     api::coppice_server::CoppiceServer,
     node::{Secret, SecretRequest, control_server},
     socket,
 };
+use listener::{Connections, Peer};
 use std::{io, path::Path, sync::Arc};
 use tokio::net::TcpListener;
 use tonic::{Request, Response, Status, service::Routes};
 
-/// Serves gRPC, REST and ingress on one port.
-pub async fn serve_api(service: Arc<Service>, listener: TcpListener) -> io::Result<()> {
+/// Serves gRPC, REST, E2B's API and ingress on one port.
+pub async fn serve_api(
+    service: Arc<Service>,
+    listener: TcpListener,
+    tls: Option<Arc<rustls::ServerConfig>>,
+) -> io::Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<CoppiceServer<grpc::Grpc>>().await;
     let reflection = || {
@@ -31,8 +37,8 @@ pub async fn serve_api(service: Arc<Service>, listener: TcpListener) -> io::Resu
             .add_service(reflection().build_v1().map_err(io::Error::other)?)
             .add_service(reflection().build_v1alpha().map_err(io::Error::other)?);
     let api = grpc.into_axum_router().reset_fallback().merge(rest::router(service.clone()));
-    let router = ingress::before(api, service);
-    axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), router).await
+    let router = ingress::before(api.merge(e2b::router(service.clone())), service);
+    axum::serve(Connections::new(listener, tls), router.into_make_service_with_connect_info::<Peer>()).await
 }
 
 /// Serves what the node asks of the control plane, on a socket that only they can reach.

@@ -3,6 +3,7 @@
 mod builds;
 mod calls;
 mod decisions;
+mod drafts;
 mod sandboxes;
 mod secrets;
 mod snapshots;
@@ -12,11 +13,12 @@ mod templates;
 mod volumes;
 
 pub use decisions::DecisionRow;
+pub use drafts::DraftRow;
 pub use sandboxes::{Lineage, NewSandbox, SandboxRow};
 pub use secrets::SecretRow;
 pub use snapshots::{NewSnapshot, Origin, SnapshotRow};
 pub use steps::StepRow;
-pub use templates::{PoolRow, TemplateRow};
+pub use templates::{NameRow, PoolRow, TemplateRow};
 pub use volumes::{Slot, VolumeRow};
 
 use crate::{Result, now};
@@ -95,6 +97,16 @@ impl Catalog {
             .await
             .map_err(database)
             .map(drop)
+    }
+
+    pub async fn e2b_grant(&self, team: &str) -> Result<Option<String>> {
+        let find = query_scalar("SELECT e2b_grant FROM teams WHERE id = $1").bind(team);
+        find.fetch_one(&self.pool).await.map_err(database)
+    }
+
+    pub async fn set_e2b_grant(&self, team: &str, json: Option<&str>) -> Result<()> {
+        let set = query("UPDATE teams SET e2b_grant = $2 WHERE id = $1").bind(team).bind(json);
+        set.execute(&self.pool).await.map_err(database).map(drop)
     }
 
     pub async fn team_of_key(&self, sha256: &str) -> Result<Option<String>> {

@@ -66,6 +66,8 @@ pub struct NewSandbox {
     pub grant_json: String,
     pub ttl: i64,
     pub on_expiry: String,
+    pub traffic: String,
+    pub paused_ttl: Option<i64>,
 }
 
 #[derive(Clone, FromRow)]
@@ -74,6 +76,7 @@ pub struct SandboxRow {
     pub spec: NewSandbox,
     pub created_at: i64,
     pub expires_at: Option<i64>,
+    pub paused_at: Option<i64>,
     pub committed: i64,
     pub grant_revision: i64,
     /// Separated by spaces.
@@ -125,8 +128,8 @@ impl Catalog {
             query(
                 "INSERT INTO sandboxes (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, \
                  disk_bytes, env, labels, grant_json, ttl, ttl_left, on_expiry, volumes, copied_slots, head_scope, head, \
-                 template_id, workdir) \
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $14, $15, $16, $17, $18, $19, $20, $21)",
+                 template_id, workdir, traffic, paused_ttl) \
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23)",
             )
             .bind(&new.id)
             .bind(&new.team)
@@ -149,6 +152,8 @@ impl Catalog {
             .bind(&from.id)
             .bind(&new.lineage.template_id)
             .bind(&new.lineage.workdir)
+            .bind(&new.traffic)
+            .bind(new.paused_ttl)
             .execute(&mut *transaction)
             .await
             .map_err(naming("sandbox", new.name.as_deref()))?;
@@ -192,10 +197,19 @@ impl Catalog {
         query_as(select!("WHERE id = $1")).bind(id).fetch_optional(&self.pool).await.map_err(database)
     }
 
-    pub async fn list_sandboxes(&self, team: &str, page: &Page) -> Result<Vec<SandboxRow>> {
-        let list = query_as(select!(
-            "WHERE team = $1 AND (created_at, id) > ($2, $3) ORDER BY created_at, id LIMIT $4"
-        ));
+    pub async fn list_sandboxes(
+        &self,
+        team: &str,
+        page: &Page,
+        newest_first: bool,
+    ) -> Result<Vec<SandboxRow>> {
+        let list = query_as(if newest_first {
+            select!(
+                "WHERE team = $1 AND (created_at, id) < ($2, $3) ORDER BY created_at DESC, id DESC LIMIT $4"
+            )
+        } else {
+            select!("WHERE team = $1 AND (created_at, id) > ($2, $3) ORDER BY created_at, id LIMIT $4")
+        });
         list.bind(team)
             .bind(page.after.0)
             .bind(&page.after.1)
@@ -217,11 +231,17 @@ impl Catalog {
         query_as(select!("")).fetch_all(&self.pool).await.map_err(database)
     }
 
-    pub async fn expired_sandboxes(&self) -> Result<Vec<SandboxRow>> {
-        let expired = query_as(select!(
-            "WHERE expires_at <= $1 AND committed = 1 AND (state = 'running' OR on_expiry = 'delete')"
-        ));
+    /// The ids of those whose TTL has run out, or that have been paused for too long.
+    pub async fn expired_sandboxes(&self) -> Result<Vec<String>> {
+        let expired = query_scalar(
+            "SELECT id FROM sandboxes WHERE expires_at <= $1 AND committed = 1 AND (state = 'running' OR on_expiry = 'delete') \
+             UNION ALL SELECT id FROM sandboxes WHERE paused_at + paused_ttl <= $1",
+        );
         expired.bind(now()).fetch_all(&self.pool).await.map_err(database)
+    }
+
+    pub async fn sandbox_ids(&self) -> Result<Vec<String>> {
+        query_scalar("SELECT id FROM sandboxes").fetch_all(&self.pool).await.map_err(database)
     }
 
     pub async fn count_sandboxes_by_state(&self, team: &str) -> Result<Vec<(String, i64)>> {
@@ -243,6 +263,20 @@ impl Catalog {
         .await
         .map_err(database)
         .map(drop)
+    }
+
+    pub async fn set_paused_ttl(&self, id: &str, ttl: Option<i64>) -> Result<()> {
+        let set = query("UPDATE sandboxes SET paused_ttl = $2 WHERE id = $1").bind(id).bind(ttl);
+        set.execute(&self.pool).await.map_err(database).map(drop)
+    }
+
+    /// A running sandbox keeps any later end that it has. A paused one gets just this long when it runs again.
+    pub async fn keep_for(&self, id: &str, span: i64) -> Result<()> {
+        let keep = query(
+            "UPDATE sandboxes SET ttl_left = $2, expires_at = CASE WHEN expires_at < $3 THEN $3 ELSE expires_at END \
+             WHERE id = $1",
+        );
+        keep.bind(id).bind(span).bind(now() + span).execute(&self.pool).await.map_err(database).map(drop)
     }
 
     /// Returns the grant's revision, unless the sandbox is gone.
@@ -282,7 +316,7 @@ fn mirror(status: &Status) -> sqlx::query::Query<'static, sqlx::Any, sqlx::any::
     let head = status.head.clone().unwrap_or_default();
     query(
         "UPDATE sandboxes SET revision = $2, state = $3, generation = $4, head_scope = $5, head = $6, \
-         error_code = $7, error_message = $8, \
+         error_code = $7, error_message = $8, paused_at = CASE WHEN $3 = 'paused' THEN COALESCE(paused_at, $9) END, \
          ttl_left = CASE WHEN expires_at > $9 THEN expires_at - $9 WHEN expires_at <= $9 THEN ttl ELSE ttl_left END, \
          expires_at = CASE WHEN $3 IN ('starting', 'paused') THEN NULL \
                            WHEN expires_at <= $9 AND state IN ('lost', 'failed') THEN $9 + ttl \

@@ -18,6 +18,8 @@ pub struct SecretRow {
     pub allow_plaintext: i64,
     pub sealed: String,
     pub problem: Option<String>,
+    pub labels: String,
+    pub created_at: i64,
     pub updated_at: i64,
 }
 
@@ -25,10 +27,10 @@ impl Catalog {
     /// Gives it the next version, and returns what was stored.
     pub async fn put_secret(&self, secret: &SecretRow) -> Result<SecretRow> {
         let put = query_as(
-            "INSERT INTO secrets (team, name, hosts, env, scheme, allow_plaintext, sealed, updated_at, version) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, 1) ON CONFLICT (team, name) DO UPDATE SET hosts = $3, env = $4, \
+            "INSERT INTO secrets (team, name, hosts, env, scheme, allow_plaintext, sealed, updated_at, created_at, labels, version) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $8, $9, 1) ON CONFLICT (team, name) DO UPDATE SET hosts = $3, env = $4, \
              scheme = $5, allow_plaintext = $6, sealed = $7, updated_at = $8, version = secrets.version + 1, \
-             problem = NULL RETURNING *",
+             labels = $9, problem = NULL RETURNING *",
         );
         let put = put
             .bind(&secret.team)
@@ -36,7 +38,7 @@ impl Catalog {
             .bind(&secret.hosts)
             .bind(&secret.env)
             .bind(&secret.scheme);
-        let put = put.bind(secret.allow_plaintext).bind(&secret.sealed).bind(now());
+        let put = put.bind(secret.allow_plaintext).bind(&secret.sealed).bind(now()).bind(&secret.labels);
         Ok(put.fetch_all(&self.pool).await.map_err(database)?.pop().unwrap_or_default())
     }
 

@@ -154,6 +154,19 @@ impl Catalog {
         .map(drop)
     }
 
+    /// Takes the name from any snapshot that has it.
+    pub async fn move_snapshot_name(&self, team: &str, id: &str, name: &str) -> Result<()> {
+        let mut transaction = self.pool.begin().await.map_err(database)?;
+        for statement in [
+            "UPDATE snapshots SET name = NULL WHERE team = $1 AND id <> $2 AND name = $3",
+            "UPDATE snapshots SET name = $3 WHERE team = $1 AND id = $2 AND state <> 'removed'",
+        ] {
+            let change = query(statement).bind(team).bind(id).bind(name);
+            change.execute(&mut *transaction).await.map_err(naming("snapshot", Some(name)))?;
+        }
+        transaction.commit().await.map_err(database)
+    }
+
     /// Returns false, and does nothing, if a paused sandbox needs it.
     pub async fn remove_snapshot(&self, id: &str) -> Result<bool> {
         let [_, statement] = removal!(

@@ -14,6 +14,13 @@ pub struct TemplateRow {
     pub settings: String,
 }
 
+#[derive(FromRow)]
+pub struct NameRow {
+    pub name: String,
+    pub template: String,
+    pub asked_at: i64,
+}
+
 /// In its shape, 0 stands for the template's own.
 #[derive(FromRow)]
 pub struct PoolRow {
@@ -76,6 +83,15 @@ impl Catalog {
     pub async fn names_of_template(&self, id: &str) -> Result<Vec<String>> {
         let names = query_scalar("SELECT name FROM template_names WHERE template = $1 ORDER BY name");
         names.bind(id).fetch_all(&self.pool).await.map_err(database)
+    }
+
+    /// `name` with any tag or none, or else every name. Oldest first.
+    pub async fn template_names(&self, team: &str, name: Option<&str>) -> Result<Vec<NameRow>> {
+        let list = query_as(
+            "SELECT name, template, asked_at FROM template_names WHERE team = $1 \
+             AND ($2 = '' OR name = $2 OR substr(name, 1, length($2) + 1) = $2 || ':') ORDER BY asked_at, name",
+        );
+        list.bind(team).bind(name.unwrap_or_default()).fetch_all(&self.pool).await.map_err(database)
     }
 
     /// Those that have a name.

@@ -2,7 +2,7 @@
 
 use super::{ByteStream, Caller, Service, check};
 use crate::Result;
-use coppice_images::{Digest, MAX_BLOB, Part};
+use coppice_images::{Digest, MAX_BLOB, MAX_CONTEXT, Part};
 use coppice_proto::{Code, Fault, api};
 use futures_util::TryStreamExt;
 use std::{
@@ -93,12 +93,36 @@ impl Caller {
         if found != claimed {
             return Err(check::invalid(format!("the upload has the digest {found}, not {claimed}")));
         }
+        self.keep_blob(file, &found).await?;
+        self.get_blob(request).await
+    }
+
+    fn key_path(&self, key: &str) -> PathBuf {
+        self.service.blobs.join(format!("{}-key-{key}", self.team))
+    }
+
+    pub(super) async fn put_keyed_blob(&self, key: &str, bytes: ByteStream) -> Result<()> {
+        let (file, digest) = self.service.receive(bytes, MAX_CONTEXT, drop).await?;
+        self.keep_blob(file, &digest).await?;
+        let note = NamedTempFile::new_in(&self.service.blobs).map_err(unwritable)?;
+        fs::write(&note, digest.to_string())
+            .and_then(|()| Ok(note.persist(self.key_path(key)).map(drop)?))
+            .map_err(unwritable)
+    }
+
+    /// This counts as a use of the key and of the blob.
+    pub(super) fn recall_blob(&self, key: &str) -> Option<String> {
+        let note = File::open(self.key_path(key)).ok()?;
+        note.set_modified(SystemTime::now()).ok()?;
+        io::read_to_string(note).ok().filter(|digest| self.open_blob(digest).is_ok())
+    }
+
+    async fn keep_blob(&self, file: NamedTempFile, digest: &Digest) -> Result<()> {
         // Steps are cached by its name, so a power cut must not leave other bytes under it.
-        let path = self.blob_path(&found);
+        let path = self.blob_path(digest);
         let kept = tokio::task::spawn_blocking(move || {
             file.as_file().sync_all().and_then(|()| Ok(file.persist(path).map(drop)?))
         });
-        kept.await.unwrap_or_else(|panic| Err(panic.into())).map_err(unwritable)?;
-        self.get_blob(request).await
+        kept.await.unwrap_or_else(|panic| Err(panic.into())).map_err(unwritable)
     }
 }

@@ -1,7 +1,8 @@
 //! The limits on what callers send. `docs/api.md` lists them.
 
 use crate::{Result, SECOND};
-use coppice_proto::{Code, Fault, node::Shape};
+use coppice_proto::{Code, Fault, api, node::Shape};
+use hyper::http::uri::Authority;
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
 pub use coppice_images::quoted;
@@ -11,7 +12,7 @@ const MAX_ENV_BYTES: usize = 256 << 10;
 const MAX_LABEL_BYTES: usize = 16 << 10;
 const MAX_ARGV_BYTES: usize = 2 << 20;
 /// Linux's own limit, less the closing zero.
-const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
+pub const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
 const MAX_PATH_BYTES: usize = 4095;
 
 pub fn invalid(message: impl std::fmt::Display) -> Fault {
@@ -77,11 +78,28 @@ pub fn ttl(seconds: u64) -> Result<i64> {
     Ok(within("the TTL in seconds", seconds, 1..=365 * 86_400)? as i64 * SECOND)
 }
 
+pub fn paused_ttl(seconds: u64) -> Result<i64> {
+    Ok(within("the time that it may stay paused, in seconds,", seconds, 1..=100 * 366 * 86_400)? as i64
+        * SECOND)
+}
+
+pub fn traffic(traffic: &api::Traffic) -> Result<()> {
+    within("the number of TLS ports", traffic.tls_ports.len(), 0..=256)?;
+    traffic.tls_ports.iter().try_for_each(|port| within("a TLS port", *port, 1..=65_535).map(drop))?;
+    let is_host = |host: &str| host.len() <= 300 && !host.contains('@') && host.parse::<Authority>().is_ok();
+    match &traffic.host {
+        Some(host) if !is_host(&host.replace("${PORT}", "1")) => {
+            Err(invalid(format!("{} is not HOST or HOST:PORT", quoted(host))))
+        }
+        _ => Ok(()),
+    }
+}
+
 pub fn on_expiry(action: &str) -> Result<&str> {
-    if matches!(action, "pause" | "delete") {
+    if matches!(action, "pause" | "pause_disk" | "delete") {
         Ok(action)
     } else {
-        Err(invalid(format!("on_expiry is pause or delete, not {}", quoted(action))))
+        Err(invalid(format!("on_expiry is pause, pause_disk or delete, not {}", quoted(action))))
     }
 }
 

@@ -9,15 +9,17 @@ use coppice_policy::Grant;
 use coppice_proto::{Code, api, node};
 use std::time::SystemTime;
 
+pub(super) fn read_grant(grant: api::Grant) -> Result<Grant> {
+    let malformed =
+        |why: &dyn std::fmt::Display| Code::InvalidGrant.because(format!("the grant is malformed: {why}"));
+    let grant: Grant =
+        serde_json::to_value(grant).and_then(serde_json::from_value).map_err(|error| malformed(&error))?;
+    grant.issue(SystemTime::now()).map_err(|error| malformed(&error))
+}
+
 impl Caller {
     pub(super) async fn issue_grant(&self, grant: api::Grant) -> Result<Grant> {
-        let malformed = |why: &dyn std::fmt::Display| {
-            Code::InvalidGrant.because(format!("the grant is malformed: {why}"))
-        };
-        let grant: Grant = serde_json::to_value(grant)
-            .and_then(serde_json::from_value)
-            .map_err(|error| malformed(&error))?;
-        let grant = grant.issue(SystemTime::now()).map_err(|error| malformed(&error))?;
+        let grant = read_grant(grant)?;
         self.check_secrets_of(&grant).await?;
         Ok(grant)
     }

@@ -13,11 +13,11 @@ use std::future::ready;
 
 /// An error marks bytes that were cut short.
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
-pub(super) type Replies = BoxStream<'static, Result<reply::Kind>>;
+pub type Replies = BoxStream<'static, Result<reply::Kind>>;
 
 const PIECE: usize = 256 << 10;
 
-pub(super) fn unexpected() -> Fault {
+pub fn unexpected() -> Fault {
     Code::GuestProtocolError.because("the guest's reply does not fit the call")
 }
 

@@ -4,14 +4,17 @@
 mod authority;
 mod blobs;
 mod build;
-mod check;
+pub mod check;
 mod decisions;
 mod diff;
+mod drafts;
 mod files;
 mod grants;
 mod guest;
 mod idempotency;
 mod ingress;
+mod inside;
+mod lifetime;
 mod login;
 mod paging;
 mod pools;
@@ -20,15 +23,19 @@ mod sandboxes;
 mod secrets;
 mod snapshots;
 mod store;
+mod team;
 mod templates;
 mod upkeep;
 mod vault;
 mod volumes;
 
 pub use authority::Records;
-pub use guest::ByteStream;
+pub use drafts::Draft;
+pub use guest::{ByteStream, Replies, unexpected};
 pub use ingress::{TOKEN_NAME, Visitor};
+pub use inside::{Inside, Token};
 pub use sandboxes::DEFAULT_SHAPE;
+pub use templates::Tag;
 
 use crate::{Result, catalog::Catalog};
 use coppice_proto::{
@@ -45,6 +52,8 @@ pub struct Config {
     pub gate: Arc<coppice_gate::Node>,
     /// Sandboxes' ports are at `PORT-ID.` and this, which can end in a port of its own.
     pub domain: String,
+    /// Whether that port has TLS.
+    pub domain_has_tls: bool,
     /// A folder for what builds read.
     pub blobs: PathBuf,
     pub node: Channel,
@@ -65,8 +74,12 @@ pub struct Service {
     vault: vault::Vault,
     gate: Arc<coppice_gate::Node>,
     domain: String,
+    domain_has_tls: bool,
+    token_searches: tokio::sync::Semaphore,
     /// By team and secret.
     refreshes: coppice_proto::Locks,
+    /// By sandbox. It is held while one expires, or is kept from that.
+    expiries: coppice_proto::Locks,
     rotating: tokio::sync::Mutex<()>,
     /// Changes in progress. It is closed when the service is stopping.
     changes: TaskTracker,
@@ -100,7 +113,10 @@ impl Service {
             vault: config.records.vault,
             gate: config.gate,
             domain: config.domain,
+            domain_has_tls: config.domain_has_tls,
+            token_searches: tokio::sync::Semaphore::new(inside::MAX_SEARCHES),
             refreshes: Default::default(),
+            expiries: Default::default(),
             rotating: Default::default(),
             changes: TaskTracker::new(),
             copying_spool: Default::default(),
@@ -132,6 +148,10 @@ impl Service {
             Code::Unauthenticated.because("the API key is not valid; `coppice env` prints the server's own")
         })?;
         Ok(Caller { service: self.clone(), team, idempotency_key: idempotency_key.map(sha256) })
+    }
+
+    pub(crate) fn domain(&self) -> &str {
+        &self.domain
     }
 
     /// Whether a create could succeed.

@@ -16,6 +16,25 @@ pub fn page(size: Option<u32>, token: Option<&str>) -> Result<Page> {
     Ok(Page { after, limit: i64::from(check::within("page_size", size.unwrap_or(100), 1..=1000)?) + 1 })
 }
 
+/// Reads on from `page` until it has a page of the rows that are wanted. Also returns the next page's token.
+pub async fn search<T, F: Future<Output = Result<Vec<T>>>>(
+    mut page: Page,
+    read: impl Fn(Page) -> F,
+    place: impl Fn(&T) -> (i64, &str),
+    is_wanted: impl Fn(&T) -> bool,
+) -> Result<(Vec<T>, Option<String>)> {
+    let mut found = Vec::new();
+    while found.len() < page.limit as usize {
+        let rows = read(Page { after: page.after.clone(), limit: page.limit.max(100) }).await?;
+        let Some((time, id)) = rows.last().map(&place) else { break };
+        page.after = (time, id.into());
+        found.extend(rows.into_iter().filter(&is_wanted));
+    }
+    found.truncate(page.limit as usize);
+    let next = next_token(&mut found, &page, place);
+    Ok((found, next))
+}
+
 /// Cuts `rows` to the page's size, and returns the next page's token.
 pub fn next_token<T>(rows: &mut Vec<T>, page: &Page, place: impl Fn(&T) -> (i64, &str)) -> Option<String> {
     if rows.len() < page.limit as usize {

@@ -18,8 +18,8 @@ use std::time::Duration;
 /// Of each of stdout and stderr, in an exec's answer.
 const MAX_OUTPUT: usize = 10 << 20;
 /// More than a guest keeps.
-const MAX_LISTED: usize = 2048;
-const MAX_LISTED_BYTES: usize = 4096;
+pub(super) const MAX_LISTED: usize = 2048;
+pub(super) const MAX_LISTED_BYTES: usize = 8192;
 /// The guest enforces a timeout, and gets this long to say that it has.
 const TIMEOUT_MARGIN: Duration = Duration::from_secs(30);
 const TIMED_OUT: i32 = 124;
@@ -47,7 +47,7 @@ fn process(reply: Option<Kind>, target: &Target) -> Result<api::Process> {
     }
 }
 
-fn size(columns: u32, rows: u32) -> Result<guest::Size> {
+pub(super) fn size(columns: u32, rows: u32) -> Result<guest::Size> {
     Ok(guest::Size {
         columns: check::within("columns", columns, 1..=10_000)?,
         rows: check::within("rows", rows, 1..=10_000)?,
@@ -70,7 +70,7 @@ impl Caller {
         .await
     }
 
-    async fn plan(&self, request: api::StartProcessRequest) -> Result<(Target, guest::Start)> {
+    pub(super) async fn plan(&self, request: api::StartProcessRequest) -> Result<(Target, guest::Start)> {
         let api::StartProcessRequest {
             sandbox,
             argv,
@@ -112,7 +112,7 @@ impl Caller {
                 stdin,
                 terminal,
                 await_reader,
-                follow: false,
+                ..Default::default()
             },
         ))
     }
@@ -197,7 +197,7 @@ impl Caller {
             (self.process(&request.sandbox, &request.process).await?, request.offset);
         let mut replies = self
             .service
-            .call(target.clone(), Call::Read(guest::Read { id, offset: next_offset }), None)
+            .call(target.clone(), Call::Read(guest::Read { id, offset: next_offset, from_end: false }), None)
             .await?;
         process(replies.try_next().await?, &target)?;
         let events = replies.map(move |reply| {
@@ -242,7 +242,9 @@ impl Caller {
     pub async fn signal_process(self, request: api::SignalProcessRequest) -> Result<api::Empty> {
         let signal = check::within("signal", request.signal, 1..=64)?;
         let (target, id) = self.process(&request.sandbox, &request.process).await?;
-        self.service.command(target, Call::Signal(guest::Signal { id, signal }), None).await
+        self.service
+            .command(target, Call::Signal(guest::Signal { id, signal, if_running: false }), None)
+            .await
     }
 
     pub async fn resize_terminal(self, request: api::ResizeTerminalRequest) -> Result<api::Empty> {

@@ -8,7 +8,7 @@ use crate::{
 };
 use coppice_proto::{
     Code, Fault, Id, api,
-    node::{self, CreateRequest, ResumeRequest, SandboxId, Shape, SnapshotKey, Spec, create_request::Source},
+    node::{self, CreateRequest, SandboxId, Shape, SnapshotKey, Spec, create_request::Source},
 };
 use futures_util::future::{join_all, try_join_all};
 use serde::{Serialize, de::DeserializeOwned};
@@ -31,7 +31,19 @@ impl From<SandboxRow> for api::Sandbox {
     fn from(row: SandboxRow) -> Self {
         let public_ports = row.public_ports();
         let (
-            NewSandbox { id, name, lineage, copied_slots, labels, grant_json, ttl, on_expiry, .. },
+            NewSandbox {
+                id,
+                name,
+                lineage,
+                copied_slots,
+                labels,
+                grant_json,
+                ttl,
+                on_expiry,
+                traffic,
+                paused_ttl,
+                ..
+            },
             committed,
         ) = (row.spec, row.committed == 1);
         let Shape { cpus, memory_bytes, disk_bytes } = lineage.shape();
@@ -66,6 +78,9 @@ impl From<SandboxRow> for api::Sandbox {
             expires_at: row.expires_at.map(rfc3339),
             created_at: rfc3339(row.created_at),
             public_ports,
+            traffic: Some(from_json(&traffic)),
+            paused_ttl_seconds: paused_ttl.map(|ttl| (ttl / SECOND) as u64),
+            paused_at: row.paused_at.map(rfc3339),
         }
     }
 }
@@ -90,7 +105,15 @@ impl Caller {
         check::labels(&request.labels)?;
         check::env(&request.env)?;
         let ttl = check::ttl(request.ttl_seconds.unwrap_or(DEFAULT_TTL_SECONDS))?;
-        let on_expiry = check::on_expiry(request.on_expiry.as_deref().unwrap_or("pause"))?.into();
+        let on_expiry = check::on_expiry(request.on_expiry.as_deref().unwrap_or("pause"))?.to_owned();
+        let (traffic, paused_ttl) = (
+            request.traffic.clone().unwrap_or_default(),
+            request.paused_ttl_seconds.map(check::paused_ttl).transpose()?,
+        );
+        check::traffic(&traffic)?;
+        if traffic.resumes && on_expiry == "pause_disk" {
+            return Err(check::invalid("traffic resumes only a sandbox that is paused with its RAM"));
+        }
         let grant_json = to_json(&self.issue_grant(request.grant.clone().unwrap_or_default()).await?);
         let id = Id::random("sb").to_string();
         let (mut lineage, from) = match &request.snapshot {
@@ -118,6 +141,8 @@ impl Caller {
             grant_json,
             ttl,
             on_expiry,
+            traffic: to_json(&traffic),
+            paused_ttl,
         };
         self.service.start_all(&[new], from, request.cold_boot).await?;
         self.get_sandbox(api::SandboxRef { sandbox: id }).await
@@ -207,32 +232,34 @@ impl Caller {
     }
 
     pub async fn list_sandboxes(self, request: api::ListSandboxesRequest) -> Result<api::SandboxList> {
-        let page = paging::page(request.page_size, request.page_token.as_deref())?;
-        let mut rows = self.service.catalog.list_sandboxes(&self.team, &page).await?;
-        let next_page_token = paging::next_token(&mut rows, &page, |row| (row.created_at, &row.spec.id));
-        Ok(api::SandboxList { sandboxes: rows.into_iter().map(Into::into).collect(), next_page_token })
+        self.find_sandboxes(request, false, |_| true).await
     }
 
-    pub async fn update_sandbox(self, request: api::UpdateSandboxRequest) -> Result<api::Sandbox> {
-        let ttl = request.ttl_seconds.map(check::ttl).transpose()?;
-        let on_expiry = request.on_expiry.as_deref().map(check::on_expiry).transpose()?;
-        let id = self.sandbox(&request.sandbox).await?.spec.id;
-        self.service.catalog.set_expiry(&id, ttl, on_expiry).await?;
-        Ok(self.sandbox(&id).await?.into())
+    pub(crate) async fn find_sandboxes(
+        &self,
+        request: api::ListSandboxesRequest,
+        newest_first: bool,
+        is_wanted: impl Fn(&api::Sandbox) -> bool,
+    ) -> Result<api::SandboxList> {
+        let mut page = paging::page(request.page_size, request.page_token.as_deref())?;
+        if newest_first && page.after.1.is_empty() {
+            page.after.0 = i64::MAX;
+        }
+        let read =
+            |page| async move { self.service.catalog.list_sandboxes(&self.team, &page, newest_first).await };
+        let (rows, next_page_token) = paging::search(
+            page,
+            read,
+            |row| (row.created_at, &row.spec.id),
+            |row| is_wanted(&row.clone().into()),
+        )
+        .await?;
+        Ok(api::SandboxList { sandboxes: rows.into_iter().map(Into::into).collect(), next_page_token })
     }
 
     pub async fn delete_sandbox(self, request: api::SandboxRef) -> Result<api::Empty> {
         let (id, service) = (self.sandbox(&request.sandbox).await?.spec.id, self.service.clone());
         self.service.change(async move { service.delete(&id).await }).await.map(|()| api::Empty {})
-    }
-
-    pub async fn resume(self, request: api::ResumeRequest) -> Result<api::Sandbox> {
-        let (id, service) = (self.started_sandbox(&request.sandbox).await?.spec.id, self.service.clone());
-        let resume = ResumeRequest { sandbox: id.clone(), cold_boot: request.cold_boot };
-        self.service
-            .change(async move { service.mirror(service.node().resume(resume).await?.get_ref()).await })
-            .await?;
-        Ok(self.sandbox(&id).await?.into())
     }
 
     pub async fn get_log(self, request: api::SandboxRef) -> Result<api::Log> {

@@ -1,6 +1,12 @@
 //! Secrets: sealed at rest, never returned to a caller, and opened only for a gate whose grant names them.
 
-use super::{Caller, Service, check, login::Renewal, paging, sandboxes::from_json, templates::Settings};
+use super::{
+    Caller, Service, check,
+    login::Renewal,
+    paging,
+    sandboxes::{from_json, to_json},
+    templates::Settings,
+};
 use crate::{
     Result, SECOND,
     catalog::{NewSandbox, SecretRow},
@@ -37,8 +43,11 @@ fn list(text: &str) -> Vec<String> {
     text.split_whitespace().map(String::from).collect()
 }
 
-fn named_by(grant: &Grant) -> BTreeSet<&str> {
-    grant.allow.iter().filter_map(|rule| rule.secret.as_deref()).collect()
+/// Each secret that the grant names, with the hosts that it is named for and whether a header rule does that.
+fn named_by(grant: &Grant) -> impl Iterator<Item = (&str, &HostPattern, bool)> {
+    let of_rules =
+        grant.headers.iter().flat_map(|rule| rule.secrets().into_iter().map(|name| (name, &rule.host, true)));
+    grant.allow.iter().filter_map(|rule| Some((rule.secret.as_deref()?, &rule.host, false))).chain(of_rules)
 }
 
 /// `github` gives `GITHUB_TOKEN`, and `openai-api-key` gives `OPENAI_API_KEY`.
@@ -46,6 +55,7 @@ fn default_variables(name: &str, scheme: &Scheme) -> String {
     let name = name.to_ascii_uppercase().replace(['-', '.'], "_");
     match scheme {
         Scheme::SigV4 => "AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY".into(),
+        Scheme::Rules => String::new(),
         _ if ["KEY", "TOKEN", "SECRET", "PASSWORD"].iter().any(|end| name.ends_with(end)) => name,
         _ => name + "_TOKEN",
     }
@@ -61,6 +71,8 @@ impl From<SecretRow> for api::Secret {
             scheme: row.scheme,
             allow_plaintext: row.allow_plaintext == 1,
             problem: row.problem,
+            labels: from_json(&row.labels),
+            created_at: rfc3339(row.created_at),
             updated_at: rfc3339(row.updated_at),
         }
     }
@@ -68,8 +80,9 @@ impl From<SecretRow> for api::Secret {
 
 impl Caller {
     pub async fn set_secret(self, request: api::SetSecretRequest) -> Result<api::Secret> {
-        let api::SetSecretRequest { name, hosts, scheme, mut value, env, allow_plaintext } = request;
-        let row = if hosts.is_empty() && scheme.is_empty() && env.is_empty() && !allow_plaintext {
+        let api::SetSecretRequest { name, hosts, scheme, mut value, env, allow_plaintext, labels } = request;
+        check::labels(&labels)?;
+        let mut row = if hosts.is_empty() && scheme.is_empty() && env.is_empty() && !allow_plaintext {
             self.service.secret(&self.team, &name).await.map_err(|fault| match fault.code {
                 Code::SecretNotFound => fault.code.because(format!(
                     "no secret {} to rotate; a new one needs its hosts (--host) and scheme (--as)",
@@ -80,6 +93,9 @@ impl Caller {
         } else {
             SecretRow { allow_plaintext: allow_plaintext.into(), ..self.terms(name, &hosts, scheme, &env)? }
         };
+        if !labels.is_empty() {
+            row.labels = to_json(&labels);
+        }
         check::within("the length of the value", value.len(), 1..=MAX_VALUE)?;
         if let Some(token) = value.strip_prefix("Bearer ").filter(|_| row.scheme == "bearer") {
             value = token.trim_start().into();
@@ -107,9 +123,9 @@ impl Caller {
         check::name(Some(&name))?;
         check::within("the number of hosts", hosts.len(), 1..=MAX_HOSTS)?;
         check::within("the number of variables", env.len(), 0..=MAX_VARIABLES)?;
-        let parsed = scheme.parse().map_err(check::invalid)?;
+        let parsed: Scheme = scheme.parse().map_err(check::invalid)?;
         let canonical = |host: &String| match host.parse().map_err(check::invalid)? {
-            HostPattern::Public => {
+            HostPattern::Public if parsed != Scheme::Rules => {
                 Err(check::invalid("a secret must name its hosts; `public` would send it to anyone"))
             }
             pattern => Ok(pattern.to_string()),
@@ -139,6 +155,10 @@ impl Caller {
         self.service.change(store).await
     }
 
+    pub(crate) async fn get_secret(&self, name: &str) -> Result<api::Secret> {
+        Ok(self.service.secret(&self.team, name).await?.into())
+    }
+
     pub async fn list_secrets(self, request: api::ListSecretsRequest) -> Result<api::SecretList> {
         let page = paging::page(request.page_size, request.page_token.as_deref())?;
         let mut rows = self.service.catalog.list_secrets(&self.team, &page.after.1, page.limit).await?;
@@ -158,19 +178,18 @@ impl Caller {
 
     /// The gate checks again for each request. This finds the mistake while its author is looking.
     pub(super) async fn check_secrets_of(&self, grant: &Grant) -> Result<()> {
-        for (rule, name) in grant.allow.iter().filter_map(|rule| Some((rule, rule.secret.as_deref()?))) {
-            let listed = list(&self.service.secret(&self.team, name).await?.hosts);
-            if !listed
-                .iter()
-                .filter_map(|host| host.parse::<HostPattern>().ok())
-                .any(|host| host.overlaps(&rule.host))
-            {
-                return Err(Code::InvalidGrant.because(format!(
-                    "the secret {name} is for {}, not for {}",
-                    listed.join(", "),
-                    rule.host
-                )));
-            }
+        for (name, host, in_rule) in Vec::from_iter(named_by(grant)) {
+            let row = self.service.secret(&self.team, name).await?;
+            let listed = list(&row.hosts);
+            let why = match (&*row.scheme, in_rule) {
+                ("rules", false) => "is only for header rules".into(),
+                ("sigv4", true) => "is an AWS key, which no header rule can send".into(),
+                _ if listed.iter().flat_map(|it| it.parse()).any(|it: HostPattern| it.overlaps(host)) => {
+                    continue;
+                }
+                _ => format!("is for {}, not for {host}", listed.join(", ")),
+            };
+            return Err(Code::InvalidGrant.because(format!("the secret {name} {why}")));
         }
         Ok(())
     }
@@ -185,7 +204,7 @@ impl Caller {
 
     pub(super) async fn placeholders_of(&self, grant: &Grant) -> Result<BTreeMap<String, String>> {
         let mut variables = BTreeMap::new();
-        for name in named_by(grant) {
+        for name in named_by(grant).map(|it| it.0).collect::<BTreeSet<_>>() {
             let row = self.service.catalog.find_secret(&self.team, name).await?;
             variables
                 .extend(row.iter().flat_map(|row| list(&row.env)).map(|name| (name, PLACEHOLDER.into())));
@@ -231,7 +250,7 @@ impl Service {
     ) -> Result<node::Secret> {
         let holder = self.holder(&request.sandbox).await?;
         let (team, _) = holder
-            .filter(|(_, grant)| named_by(&from_json(grant)).contains(request.name.as_str()))
+            .filter(|(_, grant)| named_by(&from_json(grant)).any(|it| it.0 == request.name))
             .ok_or_else(|| Code::PermissionDenied.because("the sandbox's grant does not name that secret"))?;
         let (mut row, mut contents) = self.open_secret(&team, &request.name).await?;
         match contents.renewal.as_mut().filter(|renewal| renewal.is_due()) {

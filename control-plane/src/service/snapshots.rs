@@ -69,10 +69,10 @@ impl Caller {
         Ok(self.service.catalog.snapshot(&key.id).await?.into())
     }
 
-    pub async fn pause(self, request: api::SandboxRef) -> Result<api::Sandbox> {
+    pub async fn pause(self, request: api::PauseRequest) -> Result<api::Sandbox> {
         let (sandbox, service) = (self.started_sandbox(&request.sandbox).await?, self.service.clone());
         let id = sandbox.spec.id.clone();
-        self.service.change(async move { service.pause(&sandbox).await }).await?;
+        self.service.change(async move { service.pause(&sandbox, request.disk_only).await }).await?;
         Ok(self.sandbox(&id).await?.into())
     }
 
@@ -85,7 +85,8 @@ impl Caller {
 
     async fn make_forks(self, request: api::ForkRequest) -> Result<api::ForkResult> {
         let count = check::within("count", request.count.unwrap_or(1), 1..=MAX_FORKS)?;
-        let parent = self.started_sandbox(&request.sandbox).await?;
+        let (ttl, parent) =
+            (request.ttl_seconds.map(check::ttl).transpose()?, self.started_sandbox(&request.sandbox).await?);
         let mut grant: Grant = from_json(&parent.spec.grant_json);
         if let Some(asked) = request.grant {
             let too_wide = |why| {
@@ -100,6 +101,7 @@ impl Caller {
         let child = |_| NewSandbox {
             id: Id::random("sb").to_string(),
             name: None,
+            ttl: ttl.unwrap_or(parent.spec.ttl),
             grant_json: to_json(&grant),
             copied_slots: parent.spec.lineage.slots().len() as i64,
             ..parent.spec.clone()
@@ -176,11 +178,38 @@ impl Caller {
         Ok(self.snapshot(&id).await?.into())
     }
 
+    /// The snapshot that had the name keeps its id.
+    pub(crate) async fn move_snapshot_name(&self, id: &str, name: &str) -> Result<api::Snapshot> {
+        check::name(Some(name))?;
+        self.service.catalog.move_snapshot_name(&self.team, id, name).await?;
+        Ok(self.snapshot(id).await?.into())
+    }
+
     pub async fn list_snapshots(self, request: api::ListSnapshotsRequest) -> Result<api::SnapshotList> {
+        self.find_snapshots(request, |_| true).await
+    }
+
+    /// Leaves out those that only a fork or pause made.
+    pub(crate) async fn find_kept_snapshots(
+        &self,
+        request: api::ListSnapshotsRequest,
+        is_wanted: impl Fn(&api::Snapshot) -> bool,
+    ) -> Result<api::SnapshotList> {
+        self.find_snapshots(request, |row| row.kept == 1 && is_wanted(&row.clone().into())).await
+    }
+
+    async fn find_snapshots(
+        &self,
+        request: api::ListSnapshotsRequest,
+        is_wanted: impl Fn(&SnapshotRow) -> bool,
+    ) -> Result<api::SnapshotList> {
         let page = paging::page(request.page_size, request.page_token.as_deref())?;
-        let sandbox = self.id_of_any_sandbox(request.sandbox).await?;
-        let mut rows = self.service.catalog.list_snapshots(&self.team, sandbox.as_deref(), &page).await?;
-        let next_page_token = paging::next_token(&mut rows, &page, |row| (row.created_at, &row.id));
+        let sandbox = &self.id_of_any_sandbox(request.sandbox).await?;
+        let read = |page| async move {
+            self.service.catalog.list_snapshots(&self.team, sandbox.as_deref(), &page).await
+        };
+        let (rows, next_page_token) =
+            paging::search(page, read, |row| (row.created_at, &row.id), is_wanted).await?;
         Ok(api::SnapshotList { snapshots: rows.into_iter().map(Into::into).collect(), next_page_token })
     }
 
@@ -233,7 +262,7 @@ impl Service {
     /// Makes a paused sandbox's snapshot serve as the one that was asked for.
     async fn keep_pause(&self, id: &str, new: NewSnapshot<'_>) -> Result<()> {
         let row = self.catalog.snapshot(id).await?;
-        if new.disk_only {
+        if new.disk_only && row.disk_only == 0 {
             return Err(Code::SandboxPaused
                 .because("a paused sandbox is a snapshot with RAM; resume it for a disk-only one"));
         }
@@ -251,11 +280,9 @@ impl Service {
         self.catalog.update_snapshot(id, new.name, Some(expires_at)).await
     }
 
-    pub(super) async fn pause(self: &Arc<Self>, sandbox: &SandboxRow) -> Result<()> {
-        self.settle(
-            &self.capture(sandbox, NewSnapshot { origin: Origin::Pause, ..Default::default() }).await?,
-        )
-        .await
+    pub(super) async fn pause(self: &Arc<Self>, sandbox: &SandboxRow, disk_only: bool) -> Result<()> {
+        let new = NewSnapshot { origin: Origin::Pause, disk_only, ..Default::default() };
+        self.settle(&self.capture(sandbox, new).await?).await
     }
 
     /// Waits until the snapshot is durable. One that the node has lost is removed.

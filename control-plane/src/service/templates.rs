@@ -4,7 +4,11 @@ use super::{
     Caller, Service, check, paging,
     sandboxes::{DEFAULT_SHAPE, from_json},
 };
-use crate::{Result, catalog::TemplateRow, now, rfc3339};
+use crate::{
+    Result,
+    catalog::{NameRow, TemplateRow},
+    now, rfc3339,
+};
 use coppice_images::{
     Config, Reference, reference,
     stock::{SCRATCH, STOCK, Stock},
@@ -51,6 +55,15 @@ pub(super) struct Template {
     pub settings: Settings,
     /// A stock one has none.
     pub row: Option<TemplateRow>,
+}
+
+/// One name of a template, taken apart.
+pub struct Tag {
+    pub name: String,
+    pub tag: String,
+    /// The version's id.
+    pub template: String,
+    pub given_at: String,
 }
 
 impl From<&Stock> for Template {
@@ -260,6 +273,32 @@ impl Caller {
             templates.push(self.describe_template(template).await?);
         }
         Ok(api::TemplateList { templates, next_page_token })
+    }
+
+    /// Those of one name or of all, oldest first. Stock templates have only `latest`.
+    pub(crate) async fn tags(&self, of: Option<&str>) -> Result<Vec<Tag>> {
+        if of.is_some_and(|name| plain_name(name).is_none()) {
+            return Ok(Vec::new());
+        }
+        let stock = STOCK.into_iter().map(|it| it.name).filter(|it| *it != SCRATCH.name);
+        let stock = stock.map(|name| NameRow { name: name.into(), template: name.into(), asked_at: 0 });
+        let rows = stock.chain(self.service.catalog.template_names(&self.team, of).await?);
+        let tags = rows.filter(|row| !row.name.contains('@')).map(|row| {
+            let (name, tag) = reference::split_tag(&row.name);
+            Tag {
+                name: name.into(),
+                tag: tag.into(),
+                template: row.template,
+                given_at: rfc3339(row.asked_at),
+            }
+        });
+        Ok(tags.filter(|tag| of.is_none_or(|name| tag.name == name)).collect())
+    }
+
+    /// Whether a create would find the name, or wait for its build.
+    pub(crate) async fn knows_template(&self, name: &str) -> Result<bool> {
+        let building = plain_name(name).and_then(|name| self.service.builds.of_name(&self.team, name));
+        Ok(building.is_some() || self.service.find_template(&self.team, name).await?.is_some())
     }
 
     async fn own_template(&self, name: &str) -> Result<Template> {

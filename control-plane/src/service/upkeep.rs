@@ -100,21 +100,16 @@ impl Service {
     async fn expire(self: Arc<Self>) {
         let in_hand = Arc::new(Mutex::new(HashSet::new()));
         while self.check_open().is_ok() {
-            for row in self.catalog.expired_sandboxes().await.unwrap_or_default() {
-                if !in_hand.lock().insert(row.spec.id.clone()) {
+            for id in self.catalog.expired_sandboxes().await.unwrap_or_default() {
+                if !in_hand.lock().insert(id.clone()) {
                     continue;
                 }
                 let (service, in_hand) = (self.clone(), in_hand.clone());
                 tokio::spawn(async move {
-                    let (id, worker) = (row.spec.id.clone(), service.clone());
-                    let end = async move {
-                        if row.spec.on_expiry == "delete" {
-                            worker.delete(&row.spec.id).await
-                        } else {
-                            worker.pause(&row).await
-                        }
-                    };
-                    if let Err(fault) = service.change(end).await {
+                    let (expired, worker) = (id.clone(), service.clone());
+                    if let Err(fault) =
+                        service.change(async move { worker.end_expired(&expired).await }).await
+                    {
                         tracing::warn!("cannot expire sandbox {id}: {fault}");
                         sleep(RETRY).await;
                     }
@@ -177,7 +172,7 @@ impl Service {
         self.builds.cancel_all();
         self.changes.wait().await;
         let running = self.catalog.all_sandboxes().await?.into_iter().filter(|row| row.is(State::Running));
-        let pause = async |row: SandboxRow| match self.pause(&row).await {
+        let pause = async |row: SandboxRow| match self.pause(&row, false).await {
             Ok(()) => tracing::info!("paused {}", row.spec.id),
             Err(fault) => tracing::error!("cannot pause {}: {fault}", row.spec.id),
         };

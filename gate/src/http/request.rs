@@ -74,13 +74,15 @@ impl Opened {
             None => None,
         };
 
-        let (name, effect) = (permit.secret.clone(), permit.effect);
+        let of_rule = permit.headers.as_ref().map(|rule| Vec::from_iter(rule.secrets()).join(" "));
+        let (name, effect) = (permit.secret.clone().or(of_rule.filter(|it| !it.is_empty())), permit.effect);
         let added = name.as_deref().zip(prepared.as_ref().map(Prepared::version));
         let cleared = gate.clear(action, permit, effect, added).await?;
         let mut outcome = Outcome { gate, decision: &cleared.decision, text: None };
         let route = Route { host: host.clone(), port: *port, tls: self.tls.clone(), http2: self.http2 };
         let sent = async {
-            let echoes = prepared.as_ref().map(|prepared| prepared.add_to(&mut request)).transpose()?;
+            let echoes =
+                prepared.as_ref().map(|prepared| prepared.add_to(&mut request)).transpose()?.flatten();
             let mut response = gate.pool.send(&gate.node.upstream, &cleared, route, request).await?;
             if wire::pass_back(&mut response) {
                 let guest = upgrade.ok_or_else(|| io::Error::other("it switched protocols unasked"))?;
@@ -109,10 +111,23 @@ impl Opened {
     ) -> Result<(Permit, Held, Option<Arc<Secret>>), Denial> {
         let (asked, named) = head::read(request, &self.destination, self.tls.as_ref(), upgrade)?;
         let (permit, held) = self.destination.hold(asked)?;
-        let Some(name) = &permit.secret else { return Ok((permit, held, None)) };
+        let secret = match (&permit.secret, &permit.headers) {
+            (Some(name), _) => Some(self.secret(name, &named).await?),
+            (None, Some(rule)) if self.tls.is_some() => {
+                let mut secrets = Vec::new();
+                for name in rule.secrets() {
+                    secrets.push((name, self.secret(name, &named).await?));
+                }
+                Some(Secret::of_rule(rule, &secrets).ok_or(Denial::SecretUnavailable)?.into())
+            }
+            _ => None,
+        };
+        Ok((permit, held, secret))
+    }
+
+    async fn secret(&self, name: &str, named: &Host) -> Result<Arc<Secret>, Denial> {
         let secret = self.destination.gate.secrets.get(name).await.ok_or(Denial::SecretUnavailable)?;
-        secret.terms.check(&self.destination.host, &named, self.tls.is_some())?;
-        Ok((permit, held, Some(secret)))
+        secret.terms.check(&self.destination.host, named, self.tls.is_some()).map(|()| secret)
     }
 }
 

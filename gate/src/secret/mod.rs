@@ -8,11 +8,11 @@ pub(crate) use mask::Echoes;
 use crate::http::Body;
 use aws_credential_types::Credentials;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use coppice_policy::{AwsKey, Denial, Host, Scheme, Terms};
+use coppice_policy::{AwsKey, Denial, HeaderRule, Host, Scheme, Terms};
 use futures_util::future::BoxFuture;
 use hyper::{
     Request,
-    header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderName, HeaderValue, SEC_WEBSOCKET_EXTENSIONS},
+    header::{ACCEPT_ENCODING, HeaderName, HeaderValue, SEC_WEBSOCKET_EXTENSIONS},
 };
 use parking_lot::Mutex;
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
@@ -31,11 +31,19 @@ pub struct Secret {
     /// How long a gate may use it before it asks again.
     lifetime: Duration,
     credential: Credential,
-    echoes: Arc<Echoes>,
+    /// For header rules. An AWS key has none.
+    value: Option<String>,
+    echoes: Option<Arc<Echoes>>,
+}
+
+fn header(name: &str, text: &str) -> Option<(HeaderName, HeaderValue)> {
+    let mut value = HeaderValue::from_str(text).ok()?;
+    value.set_sensitive(true);
+    Some((name.parse().ok()?, value))
 }
 
 enum Credential {
-    Header(HeaderName, HeaderValue),
+    Headers(Vec<(HeaderName, HeaderValue)>),
     Aws(Credentials),
 }
 
@@ -48,25 +56,46 @@ impl Secret {
         version: u64,
         lifetime: Duration,
     ) -> Option<Secret> {
-        let header = |name, text: &str| {
-            let mut value = HeaderValue::from_str(text).ok()?;
-            value.set_sensitive(true);
-            Some(Credential::Header(name, value))
-        };
+        let header = |name, text: &str| Some(Credential::Headers(vec![header(name, text)?]));
         let (credential, echoes) = match scheme {
-            Scheme::Bearer => (header(AUTHORIZATION, &format!("Bearer {value}"))?, Echoes::of(&[], [value])),
-            Scheme::Header { name } => (header(name.parse().ok()?, value)?, Echoes::of(&[], [value])),
+            Scheme::Bearer => {
+                (header("authorization", &format!("Bearer {value}"))?, Echoes::of(&[], [value]))
+            }
+            Scheme::Header { name } => (header(name, value)?, Echoes::of(&[], [value])),
             Scheme::Basic { user } => {
                 let encoded = BASE64_STANDARD.encode(format!("{user}:{value}"));
-                (header(AUTHORIZATION, &format!("Basic {encoded}"))?, Echoes::of(&[&encoded], [value]))
+                (header("authorization", &format!("Basic {encoded}"))?, Echoes::of(&[&encoded], [value]))
             }
+            Scheme::Rules => (Credential::Headers(Vec::new()), Echoes::of(&[], [value])),
             Scheme::SigV4 => {
                 let AwsKey { id, secret, session_token } = AwsKey::parse(value).ok()?;
                 let credentials = Credentials::new(id, secret, session_token.map(String::from), None, "gate");
                 (Credential::Aws(credentials), Echoes::of(&[], session_token.into_iter().chain([secret])))
             }
         };
-        Some(Secret { terms, version, lifetime, credential, echoes: echoes.into() })
+        let value = (*scheme != Scheme::SigV4).then(|| value.into());
+        Some(Secret { terms, version, lifetime, credential, value, echoes: Some(echoes.into()) })
+    }
+
+    /// A rule's headers, filled in from the secrets that it names, for one request. Its version is the first one's.
+    pub(crate) fn of_rule(rule: &HeaderRule, secrets: &[(&str, Arc<Secret>)]) -> Option<Secret> {
+        let values = secrets.iter().map(|(name, secret)| Some((*name, secret.value.as_deref()?)));
+        let values = values.collect::<Option<HashMap<_, _>>>()?;
+        let fill = |(name, text): (&String, &String)| {
+            header(name, &HeaderRule::fill(text, |name| values.get(name).copied().unwrap_or_default()))
+        };
+        Some(Secret {
+            terms: Terms { hosts: vec![rule.host.clone()], allow_plaintext: false },
+            version: secrets.first().map_or(0, |(_, secret)| secret.version),
+            lifetime: Duration::ZERO,
+            credential: Credential::Headers(rule.set.iter().map(fill).collect::<Option<_>>()?),
+            value: None,
+            echoes: match secrets {
+                [] => None,
+                [(_, only)] => only.echoes.clone(),
+                _ => Some(Echoes::of(&[], values.into_values()).into()),
+            },
+        })
     }
 }
 
@@ -116,7 +145,7 @@ impl Cache {
         request: &mut Request<Body>,
     ) -> Result<Option<Prepared<'a>>, Denial> {
         let step = match &secret.credential {
-            Credential::Header(name, value) => Some(Step::Set(name, value)),
+            Credential::Headers(headers) => Some(Step::Set(headers)),
             Credential::Aws(key) => {
                 Box::pin(sigv4::Plan::read(request, &self.room)).await?.map(|plan| Step::Sign(key, plan))
             }
@@ -134,7 +163,7 @@ pub(crate) struct Prepared<'a> {
 }
 
 enum Step<'a> {
-    Set(&'a HeaderName, &'a HeaderValue),
+    Set(&'a [(HeaderName, HeaderValue)]),
     Sign(&'a Credentials, sigv4::Plan<'a>),
 }
 
@@ -144,13 +173,19 @@ impl Prepared<'_> {
     }
 
     /// It replaces whatever the guest put in the same header.
-    pub fn add_to(&self, request: &mut Request<Body>) -> io::Result<Arc<Echoes>> {
+    pub fn add_to(&self, request: &mut Request<Body>) -> io::Result<Option<Arc<Echoes>>> {
         // An echo could not be found in a compressed reply.
-        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        request.headers_mut().remove(SEC_WEBSOCKET_EXTENSIONS);
-        request.headers_mut().remove("grpc-accept-encoding");
+        if self.secret.echoes.is_some() {
+            request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            request.headers_mut().remove(SEC_WEBSOCKET_EXTENSIONS);
+            request.headers_mut().remove("grpc-accept-encoding");
+        }
         match &self.step {
-            Step::Set(name, value) => drop(request.headers_mut().insert(*name, (*value).clone())),
+            Step::Set(headers) => {
+                for (name, value) in *headers {
+                    request.headers_mut().insert(name, value.clone());
+                }
+            }
             Step::Sign(key, plan) => {
                 plan.sign(key, request).map_err(|_| io::Error::other("it could not be signed"))?
             }

@@ -29,15 +29,15 @@ use tokio::{
     sync::{Mutex, oneshot, watch},
 };
 
+/// How long a kill waits to see the process gone.
+const DEATH_WAIT: Duration = Duration::from_secs(2);
+
 type Pipe = Rc<AsyncFd<OwnedFd>>;
 
 pub struct Process {
-    id: String,
+    listed: guest::Process,
     pid: Pid,
-    /// Cut short: it is only for listings.
-    argv: Vec<String>,
     cgroup: Rc<Cgroup>,
-    is_terminal: bool,
     /// The pipe, or the terminal's master.
     stdin: Cell<Option<Pipe>>,
     /// How much input it has been given. Held for a whole write, so that writes do not interleave.
@@ -48,7 +48,7 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn signal(&self, signal: u32) -> Result<(), Fault> {
+    fn signal(&self, signal: u32) -> Result<(), Fault> {
         if signal == libc::SIGKILL as u32 {
             self.kill_tree();
         } else if !*self.reaped.borrow() {
@@ -61,7 +61,7 @@ impl Process {
     }
 
     pub fn resize(&self, size: guest::Size) -> Result<(), Fault> {
-        match self.stdin().filter(|_| self.is_terminal) {
+        match self.stdin().filter(|_| self.listed.has_terminal) {
             Some(master) => {
                 rustix::termios::tcsetwinsize(&master, winsize(size)).map_err(failed("the terminal"))
             }
@@ -81,13 +81,7 @@ impl Process {
     }
 
     fn describe(&self) -> Kind {
-        let pid = self.pid.as_raw_pid() as u32;
-        Kind::Process(guest::Process {
-            id: self.id.clone(),
-            pid,
-            argv: self.argv.clone(),
-            exit: self.output.exit(),
-        })
+        Kind::Process(guest::Process { exit: self.output.exit(), ..self.listed.clone() })
     }
 
     /// Waits for the end of the process and of its output, and records how it ended.
@@ -165,8 +159,21 @@ pub async fn read(machine: &Machine, request: guest::Read, stream: &mut Stream) 
         return Err(Code::InvalidArgument
             .because(format!("offset {} is past the output's {end} bytes", request.offset)));
     }
+    let offset = if request.from_end { process.output.end() } else { request.offset };
     reply(stream, process.describe()).await?;
-    follow(machine, &process, request.offset, stream).await
+    follow(machine, &process, offset, stream).await
+}
+
+pub async fn signal(table: &Table, request: guest::Signal) -> Result<(), Fault> {
+    let process = table.get(&request.id)?;
+    if request.if_running && *process.reaped.borrow() {
+        return Err(Code::ProcessNotFound.because("the process has ended"));
+    }
+    process.signal(request.signal)?;
+    if request.signal == libc::SIGKILL as u32 {
+        let _ = tokio::time::timeout(DEATH_WAIT, process.ended()).await;
+    }
+    Ok(())
 }
 
 async fn follow(machine: &Machine, process: &Process, offset: u64, stream: &mut Stream) -> Result<(), Fault> {
@@ -229,7 +236,7 @@ pub async fn write_stdin(table: &Table, request: guest::Stdin, stream: &mut Stre
     if request.close {
         match process.stdin() {
             // Closing the master would hang up the terminal. End of input there is Ctrl-D.
-            Some(master) if process.is_terminal => drop(rustix::io::write(&master, b"\x04")),
+            Some(master) if process.listed.has_terminal => drop(rustix::io::write(&master, b"\x04")),
             _ => process.stdin.set(None),
         }
     }

@@ -18,7 +18,8 @@ use std::{
 };
 use tokio::io::unix::AsyncFd;
 
-const LISTED_ARGV_BYTES: usize = 1024;
+/// Of each of the arguments, the variables and the directory.
+const LISTED_BYTES: usize = 1024;
 
 /// Returns the process and its output: stdout, then stderr unless it has a terminal.
 pub fn spawn(
@@ -27,18 +28,31 @@ pub fn spawn(
     cgroup: Cgroup,
 ) -> Result<(Process, Vec<Pipe>), Fault> {
     let (pid, stdin, outputs) = launch(request, identity, &cgroup).inspect_err(|_| _ = cgroup.remove())?;
-    let mut room = LISTED_ARGV_BYTES;
+    let mut room = LISTED_BYTES;
     let argv = request.argv.iter().map_while(|argument| {
         let kept = &argument[..argument.floor_char_boundary(room.checked_sub(1)?)];
         room -= kept.len() + 1;
         Some(kept.to_owned())
     });
-    let process = Process {
+    let mut env_bytes = 0;
+    let env = request.env.iter().take_while(|(name, value)| {
+        env_bytes += name.len() + value.len() + 8;
+        env_bytes <= LISTED_BYTES
+    });
+    let listed = guest::Process {
         id: request.id.clone(),
-        pid,
+        pid: pid.as_raw_pid() as u32,
         argv: argv.collect(),
+        exit: None,
+        has_terminal: request.terminal.is_some(),
+        tag: request.tag.clone(),
+        env: env.map(|(name, value)| (name.clone(), value.clone())).collect(),
+        workdir: request.workdir[..request.workdir.floor_char_boundary(LISTED_BYTES)].into(),
+    };
+    let process = Process {
+        listed,
+        pid,
         cgroup: Rc::new(cgroup),
-        is_terminal: request.terminal.is_some(),
         stdin: stdin.into(),
         stdin_offset: Default::default(),
         output: Rc::default(),
@@ -56,7 +70,8 @@ fn launch(
     let (program, arguments) =
         request.argv.split_first().ok_or_else(|| Code::InvalidArgument.because("argv is empty"))?;
     let user = User::find(identity.user_or_default(&request.user))?;
-    let mut workdir = user.home.join(&identity.workdir).join(&request.workdir);
+    let start = if request.workdir.starts_with('~') { "" } else { &identity.workdir };
+    let mut workdir = user.expand(&Path::new(start).join(&request.workdir).to_string_lossy());
     if !workdir.is_dir() {
         if !request.workdir.is_empty() {
             return Err(Code::FileNotFound

@@ -48,8 +48,14 @@ impl Table {
     }
 
     pub fn get(&self, id: &str) -> Result<Rc<Process>, Fault> {
-        let found = self.processes.borrow().get(id).cloned();
-        found.ok_or_else(|| {
+        let (processes, pid) = (self.processes.borrow(), id.strip_prefix('#').and_then(|it| it.parse().ok()));
+        let tag = id.strip_prefix('@').filter(|tag| !tag.is_empty());
+        let found = processes.get(id).or_else(|| {
+            let matching =
+                processes.values().filter(|it| pid == Some(it.listed.pid) || tag == Some(&it.listed.tag));
+            matching.max_by_key(|it| (!*it.reaped.borrow(), it.cgroup.number))
+        });
+        found.cloned().ok_or_else(|| {
             Code::ProcessNotFound.because("no such process; only the latest finished ones are kept")
         })
     }
@@ -78,7 +84,7 @@ impl Table {
     pub(super) fn insert(&self, process: Process) -> (Rc<Process>, oneshot::Receiver<WaitStatus>) {
         let (process, (waiter, status)) = (Rc::new(process), oneshot::channel());
         self.waiting.borrow_mut().insert(process.pid, waiter);
-        self.processes.borrow_mut().insert(process.id.clone(), process.clone());
+        self.processes.borrow_mut().insert(process.listed.id.clone(), process.clone());
         (process, status)
     }
 
@@ -90,7 +96,7 @@ impl Table {
             let oldest = finished.iter().position(|process| !process.output.is_held());
             let Some(oldest) = oldest.and_then(|index| finished.remove(index)) else { break };
             bytes -= oldest.output.retained();
-            self.processes.borrow_mut().remove(&oldest.id);
+            self.processes.borrow_mut().remove(&oldest.listed.id);
         }
         finished.push_back(process.clone());
 

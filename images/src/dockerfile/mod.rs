@@ -12,6 +12,11 @@ use lines::Instruction;
 use std::collections::BTreeSet;
 use words::{Budget, Quoting, Variables};
 
+/// Fills in the variables of a text in which quotes mean nothing.
+pub fn expand(text: &str, variables: &Variables) -> std::result::Result<String, String> {
+    words::expand(text, '\\', Quoting::Heredoc, variables, &Budget::default())
+}
+
 const MAX_VARIABLES: usize = 256 << 10;
 /// Each instruction that is taken, with its flags.
 const KNOWN: [(&str, &[&str]); 17] = [

@@ -21,7 +21,10 @@ pub enum Request {
         id: Id,
         disk_only: bool,
     },
-    Pause(Id),
+    Pause {
+        id: Id,
+        disk_only: bool,
+    },
     Resume {
         cold_boot: bool,
     },

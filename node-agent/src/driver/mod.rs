@@ -142,7 +142,7 @@ impl Driver {
         let action = match request {
             Request::Start { .. } => Action::Start,
             Request::Snapshot { .. } | Request::Peek(_) => Action::Snapshot,
-            Request::Pause(_) => Action::Pause,
+            Request::Pause { .. } => Action::Pause,
             Request::Resume { .. } => Action::Resume,
             Request::Rewind { .. } => Action::Rewind,
             Request::Call => Action::Call,
@@ -180,7 +180,7 @@ impl Driver {
             }
             Request::Rewind { to, cold_boot } => self.restore(to, cold_boot, generation + 1, next).await,
             Request::Snapshot { id, disk_only } => self.snapshot(self.key(&id), disk_only).await,
-            Request::Pause(id) => self.pause(self.key(&id)).await,
+            Request::Pause { id, disk_only } => self.pause(self.key(&id), disk_only).await,
             Request::Peek(id) => {
                 let key = self.key(&id);
                 self.running()?.capture_disks(&key, Keep::Briefly).await
@@ -280,13 +280,18 @@ impl Driver {
     }
 
     /// The guest goes on afterwards, unless the snapshot has become durable.
-    async fn pause(&mut self, snapshot: SnapshotKey) -> Result<()> {
-        let status =
-            Status { state: State::Paused.into(), head: Some(snapshot.clone()), ..self.status.clone() };
+    async fn pause(&mut self, snapshot: SnapshotKey, disk_only: bool) -> Result<()> {
+        // Without RAM the processes end here, and so must their handles.
+        let (head, generation) = (Some(snapshot.clone()), self.status.generation + u64::from(disk_only));
+        let status = Status { state: State::Paused.into(), head, generation, ..self.status.clone() };
         let (patience, machine) = (if self.writes_back() { FLUSH_WAIT } else { SYNC_WAIT }, self.running()?);
-        let synced = machine.sync(patience).await;
-        let (captured, pager) =
-            (machine.capture(&snapshot, synced, Keep::UntilRemoved).await, machine.pager().clone());
+        let captured = if disk_only {
+            machine.capture_disks(&snapshot, Keep::UntilRemoved).await
+        } else {
+            let synced = machine.sync(patience).await;
+            machine.capture(&snapshot, synced, Keep::UntilRemoved).await
+        };
+        let pager = machine.pager().clone();
         let parked = async {
             captured?;
             pager.persist(&snapshot).await?;
@@ -301,6 +306,7 @@ impl Driver {
                 self.publish(status);
                 Ok(())
             }
+            Err(fault) if disk_only => Err(fault),
             Err(fault) => self.resume_guest().await.and(Err(fault)),
         }
     }

@@ -53,7 +53,7 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
         .await
         .unwrap();
         let add =
-            "INSERT INTO teams VALUES ('others', 'others'); INSERT INTO api_keys VALUES ($1, 'others', 0)";
+            "INSERT INTO teams (id, name) VALUES ('others', 'others'); INSERT INTO api_keys VALUES ($1, 'others', 0)";
         sqlx::query(add).bind(sha256(b"theirs")).execute(&mut catalog).await.unwrap();
     });
 

@@ -5,6 +5,7 @@ mod api;
 mod builds;
 mod cli;
 mod diff;
+mod e2b;
 mod exec;
 mod files;
 mod gate;

@@ -3,10 +3,16 @@
 mod routes;
 mod wire;
 
-pub use wire::Failure;
+pub use wire::{Failure, body, query};
 
 use crate::Service;
-use axum::{Router, extract::State, http::Method, response::IntoResponse, routing::get};
+use axum::{
+    Router,
+    extract::State,
+    http::{HeaderMap, Method},
+    response::IntoResponse,
+    routing::get,
+};
 use coppice_proto::{Code, api::*};
 use routes::Routes;
 use std::sync::Arc;
@@ -31,9 +37,11 @@ pub fn router(service: Arc<Service>) -> Router {
             get(async |service: State<Arc<Service>>| service.ready().await.map(|()| "ok\n").map_err(Failure)),
         )
         .route("/metrics", get(async |call: Call| call.caller.metrics().await.map_err(Failure)))
-        .fallback(async || {
-            Failure(Code::RouteNotFound.because("no such route; /api/v1/openapi.json lists them"))
-                .into_response()
+        .fallback(async |headers: HeaderMap| {
+            super::e2b::no_route(&headers).unwrap_or_else(|| {
+                Failure(Code::RouteNotFound.because("no such route; /api/v1/openapi.json lists them"))
+                    .into_response()
+            })
         })
         .method_not_allowed_fallback(async || {
             Failure(Code::MethodNotAllowed.because("that route does not take that method"))
@@ -60,8 +68,8 @@ fn sandboxes(routes: &mut Routes) {
     routes.at(Method::GET, "/sandboxes/{id}/logs", "GetLog", |call, NoInput| {
         call.caller.get_log(SandboxRef { sandbox: call.id })
     });
-    routes.at(Method::POST, "/sandboxes/{id}/pause", "Pause", |call, NoInput| {
-        call.caller.pause(SandboxRef { sandbox: call.id })
+    routes.at(Method::POST, "/sandboxes/{id}/pause", "Pause", |call, Json(request)| {
+        call.caller.pause(PauseRequest { sandbox: call.id, ..request })
     });
     routes.at(Method::POST, "/sandboxes/{id}/resume", "Resume", |call, Json(request)| {
         call.caller.resume(ResumeRequest { sandbox: call.id, ..request })
@@ -240,6 +248,8 @@ fn gate(routes: &mut Routes) {
     routes.at(Method::POST, "/sandboxes/{id}/expose", "Expose", |call, Json(request)| {
         call.caller.expose(ExposeRequest { sandbox: call.id, ..request })
     });
+    routes.at(Method::GET, "/team", "GetTeam", |call, NoInput| call.caller.get_team(Empty {}));
+    routes.at(Method::PUT, "/team", "UpdateTeam", |call, Json(request)| call.caller.update_team(request));
     routes.at(Method::GET, "/authority", "GetAuthority", |call, NoInput| call.caller.get_authority(Empty {}));
     routes.at(Method::POST, "/authority/rotate", "RotateAuthority", |call, Json(request)| {
         call.caller.rotate_authority(request)

@@ -8,7 +8,7 @@ use crate::{
 use axum::{
     body::Body,
     extract::{FromRequestParts, RawPathParams, Request},
-    http::{HeaderValue, StatusCode, header, request::Parts},
+    http::{HeaderValue, StatusCode, Uri, header, request::Parts},
     response::{IntoResponse, Response},
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -108,13 +108,13 @@ pub struct StdinQuery {
     pub close: bool,
 }
 
-fn query<T: DeserializeOwned>(request: &Request) -> Result<T> {
-    let parsed = axum::extract::Query::try_from_uri(request.uri());
+pub fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T> {
+    let parsed = axum::extract::Query::try_from_uri(uri);
     parsed.map(|query| query.0).map_err(|error| Code::InvalidArgument.because(error.body_text()))
 }
 
 /// An empty body counts as `{}`, and the content type is not looked at, so that a bare `curl -d` works.
-async fn body<T: DeserializeOwned>(request: Request) -> Result<T> {
+pub async fn body<T: DeserializeOwned>(request: Request) -> Result<T> {
     let too_large = |_| {
         Code::TooLarge
             .because(format!("the body is cut short, or over the limit of {} MiB", MAX_MESSAGE >> 20))
@@ -132,7 +132,7 @@ async fn body<T: DeserializeOwned>(request: Request) -> Result<T> {
 
 impl<T: DeserializeOwned + ToSchema + Send + 'static> Input for Json<T> {
     async fn read(request: Request) -> Result<Self> {
-        query::<api::Empty>(&request)?;
+        query::<api::Empty>(request.uri())?;
         body(request).await.map(Json)
     }
 
@@ -143,7 +143,7 @@ impl<T: DeserializeOwned + ToSchema + Send + 'static> Input for Json<T> {
 
 impl<T: DeserializeOwned + IntoParams + Send + 'static> Input for Query<T> {
     async fn read(request: Request) -> Result<Self> {
-        query(&request).map(Query)
+        query(request.uri()).map(Query)
     }
 
     fn describe(operation: &mut Operation<'_>) {
@@ -153,7 +153,7 @@ impl<T: DeserializeOwned + IntoParams + Send + 'static> Input for Query<T> {
 
 impl<T: DeserializeOwned + IntoParams + Send + 'static> Input for (Query<T>, Raw) {
     async fn read(request: Request) -> Result<Self> {
-        let query = Query(query(&request)?);
+        let query = Query(query(request.uri())?);
         Ok((
             query,
             Raw(request

@@ -30,14 +30,15 @@ struct Inputs {
     hash: String,
 }
 
-struct Walk<'a> {
+pub(super) struct Walk<'a> {
     work: &'a Work<'a>,
-    context: Option<Context>,
+    pub context: Option<Context>,
+    pub no_cache: bool,
     stages: HashMap<usize, (Built, State)>,
     images: HashMap<String, Built>,
 }
 
-async fn blocking<T: Send + 'static>(
+pub(super) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> coppice_images::Result<T> + Send + 'static,
 ) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|panic| Code::Internal.because(panic))?.map_err(refusal)
@@ -51,7 +52,7 @@ impl Work<'_> {
         for name in file.unused_arguments() {
             self.build.say(format!("no ARG takes the argument {}", check::quoted(name)));
         }
-        let mut walk = Walk { work: self, context, stages: HashMap::new(), images: HashMap::new() };
+        let mut walk = Walk { context, ..Walk::new(self) };
         let (needed, mut last) = (file.needed(self.request.target.as_deref()).map_err(refusal)?, 0);
         for (number, index) in (1..).zip(needed.clone()) {
             let stage = &file.stages[index];
@@ -76,7 +77,7 @@ impl Work<'_> {
     }
 
     /// A name is a template's if there is one, and otherwise an image's.
-    async fn open(&self, name: &str) -> Result<Built> {
+    pub async fn open(&self, name: &str) -> Result<Built> {
         let reference = name.parse().map_err(|error| Code::InvalidDockerfile.because(error));
         let is_stale = |template: &Template| {
             self.request.no_cache && reference.as_ref().is_ok_and(|it| name_of_image(it) == template.name)
@@ -118,7 +119,17 @@ impl Work<'_> {
     }
 }
 
-impl Walk<'_> {
+impl<'a> Walk<'a> {
+    pub fn new(work: &'a Work<'a>) -> Walk<'a> {
+        Walk {
+            work,
+            context: None,
+            no_cache: work.request.no_cache,
+            stages: HashMap::new(),
+            images: HashMap::new(),
+        }
+    }
+
     async fn find(&mut self, origin: &Origin) -> Result<(Built, State)> {
         let name = match origin {
             Origin::Stage(index) => {
@@ -216,7 +227,7 @@ impl Walk<'_> {
         Ok((action, inputs))
     }
 
-    async fn step(&mut self, from: &Disk, action: Action) -> Result<Disk> {
+    pub async fn step(&mut self, from: &Disk, action: Action) -> Result<Disk> {
         let (work, is_online) = (self.work, matches!(action, Action::Run { offline: false, .. }));
         let (mut action, Inputs { disks, body, hash }) = self.gather(action).await?;
         let mut described = format!(
@@ -228,7 +239,7 @@ impl Walk<'_> {
         let digest = sha256(&described);
 
         let _alone = work.lock(&digest).await;
-        let disk = match if work.request.no_cache { None } else { work.cached(&digest).await? } {
+        let disk = match if self.no_cache { None } else { work.cached(&digest).await? } {
             Some(disk) => {
                 work.build.say("cached");
                 work.count_cached(1);

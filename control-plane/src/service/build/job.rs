@@ -1,6 +1,6 @@
 //! One build, from its checked request to its named template.
 
-use super::{running::Running, step::Disk};
+use super::{recipe, running::Running, step::Disk};
 use crate::{
     Result,
     catalog::TemplateRow,
@@ -28,6 +28,8 @@ enum Input {
     Layers(Option<Part>, Vec<Blob>),
     /// With its context.
     Dockerfile(Dockerfile, Option<Part>),
+    /// With the tar of each step that copies.
+    Recipe(api::Recipe, Vec<Option<Part>>),
 }
 
 pub(super) struct Job {
@@ -73,7 +75,7 @@ pub(super) fn about(what: impl std::fmt::Display) -> impl FnOnce(Fault) -> Fault
     move |fault| fault.code.because(format!("{what}: {}", fault.message))
 }
 
-fn check_settings(request: &api::CreateBuildRequest) -> Result<()> {
+pub fn check_settings(request: &api::CreateBuildRequest) -> Result<()> {
     let shape = Shape {
         cpus: request.cpus.unwrap_or(DEFAULT_SHAPE.cpus),
         memory_bytes: request.memory_bytes.unwrap_or(DEFAULT_SHAPE.memory_bytes),
@@ -87,6 +89,7 @@ fn check_settings(request: &api::CreateBuildRequest) -> Result<()> {
     check::within("ready_port", request.ready_port.unwrap_or(1), 1..=65_535)?;
     check::within("ready_timeout_seconds", request.ready_timeout_seconds.unwrap_or(1), 1..=3600)?;
     check::within("timeout_seconds", request.timeout_seconds.unwrap_or(1), 1..=86_400)?;
+    check::within("free_disk_bytes", request.free_disk_bytes.unwrap_or(0), 0..=512 << 30)?;
     if request.start_entrypoint && !request.start.is_empty() {
         return Err(check::invalid("give `start` or `start_entrypoint`, not both"));
     }
@@ -100,19 +103,21 @@ fn check_input(caller: &Caller, request: &api::CreateBuildRequest) -> Result<Inp
     let api::CreateBuildRequest {
         image, dockerfile, context, args, target, layers, config, no_cache, ..
     } = request;
-    if dockerfile.is_none() && (context.is_some() || !args.is_empty() || target.is_some() || *no_cache) {
+    let skips_no_cache = *no_cache && request.recipe.is_none();
+    if dockerfile.is_none() && (context.is_some() || !args.is_empty() || target.is_some() || skips_no_cache) {
         return Err(check::invalid("context, args, target and no_cache go with a dockerfile"));
     }
-    match (image, dockerfile, !layers.is_empty() || config.is_some()) {
-        (Some(image), None, false) => Ok(Input::Image(image.parse().map_err(check::invalid)?)),
-        (None, None, true) => {
+    match (image, dockerfile, !layers.is_empty() || config.is_some(), &request.recipe) {
+        (None, None, false, Some(steps)) => Ok(Input::Recipe(steps.clone(), recipe::check(caller, steps)?)),
+        (Some(image), None, false, None) => Ok(Input::Image(image.parse().map_err(check::invalid)?)),
+        (None, None, true, None) => {
             check::within("the number of layers", layers.len(), 0..=coppice_images::oci::MAX_LAYERS)?;
             Ok(Input::Layers(
                 open(config)?,
                 layers.iter().map(|it| caller.open_blob(it)).collect::<Result<_>>()?,
             ))
         }
-        (None, Some(text), false) => {
+        (None, Some(text), false, None) => {
             let file = Dockerfile::parse(text, args).map_err(refusal)?;
             let reads = file
                 .reads_context(target.as_deref())
@@ -122,7 +127,7 @@ fn check_input(caller: &Caller, request: &api::CreateBuildRequest) -> Result<Inp
             }
             Ok(Input::Dockerfile(file, open(context)?))
         }
-        _ => Err(check::invalid("give one of image, dockerfile and layers")),
+        _ => Err(check::invalid("give one of image, dockerfile, layers and recipe")),
     }
 }
 
@@ -138,9 +143,15 @@ impl Job {
 
     /// Returns the id of each template that it starts from, or of the build that is making that.
     pub async fn find_bases(&mut self, own_names: &[String]) -> Result<Vec<String>> {
-        let Input::Dockerfile(file, _) = &self.input else { return Ok(Vec::new()) };
+        let bases = match &self.input {
+            Input::Dockerfile(file, _) => {
+                Vec::from_iter(file.images(self.request.target.as_deref()).map_err(refusal)?)
+            }
+            Input::Recipe(recipe, _) => vec![recipe.base.clone()],
+            _ => Vec::new(),
+        };
         let (Caller { service, team, .. }, mut ids) = (&self.caller, Vec::new());
-        for name in file.images(self.request.target.as_deref()).map_err(refusal)? {
+        for name in bases {
             let other = plain_name(&name).filter(|name| own_names.iter().all(|own| own != name));
             match other.and_then(|name| service.builds.of_name(team, name)) {
                 Some(build) => {
@@ -238,6 +249,7 @@ impl Job {
             Input::Image(reference) => work.pull(reference).await?,
             Input::Layers(config, layers) => work.load(config.as_ref(), layers).await?,
             Input::Dockerfile(file, context) => work.follow(file, context.clone()).await?,
+            Input::Recipe(recipe, tars) => work.cook(recipe, tars).await?,
         };
         let (disk, settings) = (built.disk.key.clone(), to_json(&work.settings(built)?));
         let id = format!("tp{}", &sha256(to_json(&[&build.team, &disk.id, &settings]).as_bytes())[..16]);

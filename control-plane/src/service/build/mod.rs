@@ -4,10 +4,12 @@ mod dockerfile;
 mod download;
 mod image;
 mod job;
+mod recipe;
 mod registry;
 mod running;
 mod step;
 
+pub(super) use job::check_settings;
 pub(super) use running::Builds;
 
 use super::{
@@ -134,6 +136,8 @@ impl super::Service {
         let idle = self.builds.busy_since();
         self.catalog.remove_nameless_templates(idle).await?;
         self.catalog.remove_unneeded_steps(idle, now() - 7 * DAY).await?;
+        // A day sooner, so that none outlasts its build.
+        self.catalog.forget_drafts_before(now() - 29 * DAY).await?;
         self.catalog.forget_builds_before(now() - 30 * DAY).await
     }
 }

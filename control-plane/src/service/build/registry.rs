@@ -22,7 +22,7 @@ use url::Url;
 
 const MAX_TOKEN_REPLY: u64 = 64 << 10;
 
-/// A team's `basic` secret that lists the registry.
+/// The build's own, or a team's `basic` secret that lists the registry.
 struct Login {
     pass: Pass,
     hosts: Vec<HostPattern>,
@@ -42,6 +42,10 @@ pub(super) struct Registry<'a> {
     /// That of the repository.
     url: Url,
     pass: Mutex<Option<Pass>>,
+}
+
+fn basic(user: &str, password: &str) -> String {
+    format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")))
 }
 
 fn host_of(url: &Url) -> Option<Host> {
@@ -221,14 +225,23 @@ impl<'a> Registry<'a> {
 
     async fn logins(&self) -> Result<Vec<Login>> {
         let (service, team, mut logins) = (&self.work.caller.service, &self.work.build.team, Vec::new());
+        // As in Docker, it goes wherever the registry has its tokens made.
+        if let Some(own) = self.work.request.recipe.as_ref().and_then(|recipe| recipe.login.as_ref()) {
+            let pass = Pass { header: basic(&own.user, &own.password), secret: None };
+            logins.push(Login {
+                pass,
+                hosts: vec![HostPattern::Public],
+                allow_plaintext: self.url.scheme() == "http",
+            });
+        }
         for row in service.catalog.list_secrets(team, "", i64::MAX).await? {
             let hosts: Vec<HostPattern> = row.hosts.split(' ').flat_map(str::parse).collect();
             if let Ok(Scheme::Basic { user }) = row.scheme.parse()
                 && host_of(&self.url).is_some_and(|host| hosts.iter().any(|it| it.matches(&host)))
             {
                 let value = service.open_secret(team, &row.name).await?.1.value;
-                let header = format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{value}")));
-                let pass = Pass { header, secret: Some((row.name, row.version as u64)) };
+                let pass =
+                    Pass { header: basic(&user, &value), secret: Some((row.name, row.version as u64)) };
                 logins.push(Login { pass, hosts, allow_plaintext: row.allow_plaintext == 1 });
             }
         }

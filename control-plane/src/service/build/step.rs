@@ -62,8 +62,8 @@ fn input(head: StepHead, body: Vec<Part>) -> stream::BoxStream<'static, StepInpu
 impl Work<'_> {
     /// The disk that commands get, in the build and in sandboxes.
     pub fn disk_for(&self, disk: &Disk) -> u64 {
-        let roomy =
-            (disk.used + HEADROOM).next_multiple_of(HEADROOM).clamp(DEFAULT_SHAPE.disk_bytes, 512 << 30);
+        let free = self.request.free_disk_bytes.unwrap_or(0).max(HEADROOM);
+        let roomy = (disk.used + free).next_multiple_of(HEADROOM).clamp(DEFAULT_SHAPE.disk_bytes, 512 << 30);
         self.request.disk_bytes.unwrap_or(roomy).max(disk.bytes)
     }
 

@@ -72,3 +72,17 @@ awkward() {
     mkdir fresh && echo new > fresh/new
     umoci insert --opaque --image oci:awkward fresh /data/emptied
 }
+
+bash_alone() {
+    with_busybox bash
+    for program in $(bin/busybox --list); do [ -e "bin/$program" ] || ln -s busybox "bin/$program"; done
+    { echo /bin/bash; ldd /bin/bash | grep -o '/[^ ]*'; } | xargs cp --parents --target-directory .
+    mkdir etc root
+    echo root:x:0:0::/root:/bin/sh > etc/passwd && echo root:x:0: > etc/group
+}
+
+# with_bash NAME: it has no user but root, and no package manager.
+with_bash() {
+    umoci new --image "oci:$1"
+    change "$1" "$1" bash_alone
+}

@@ -1,35 +1,29 @@
 //! The ingress face: HTTP to a sandbox's port, by host name or by header. It takes out only what is
 //! Coppice's own, so `Authorization` and the rest are the application's.
 
-use super::rest::Failure;
-use crate::{
-    Result, Service,
-    service::{TOKEN_NAME, Visitor},
-};
+mod relay;
+
+pub use relay::relay;
+
+use super::{e2b, rest::Failure};
+use crate::{Result, Service, service::TOKEN_NAME};
 use axum::{
     Router,
-    body::Body,
     extract::Request,
     response::{IntoResponse, Response},
 };
-use coppice_gate::wire;
 use coppice_proto::{Code, Fault};
-use futures_util::{StreamExt, TryStreamExt};
 use hyper::{
-    HeaderMap, Method, StatusCode, Uri, Version,
-    client::conn::{http1, http2},
+    HeaderMap, Method, StatusCode, Uri,
     header::{self, HeaderValue},
     http::uri::Authority,
 };
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use std::{future::ready, io, sync::Arc};
-use tokio_util::io::{ReaderStream, StreamReader};
+use std::sync::Arc;
 use tower::ServiceExt;
 
 const SANDBOX: &str = "coppice-sandbox";
 const PORT: &str = "coppice-port";
 const KEY: &str = "coppice-key";
-const BUFFER: usize = 64 << 10;
 
 /// Hands `api` the requests that are for no sandbox.
 pub fn before(api: Router, service: Arc<Service>) -> Router {
@@ -38,6 +32,9 @@ pub fn before(api: Router, service: Arc<Service>) -> Router {
 
 async fn dispatch(api: Router, service: Arc<Service>, request: Request) -> Response {
     let named = authority(&request).and_then(|it| service.ingress_at(it.host()));
+    if let Some(address) = e2b::Address::of(&request, named.clone()) {
+        return address.answer(service, request).await;
+    }
     let has_header = [SANDBOX, PORT].iter().any(|name| request.headers().contains_key(*name));
     let answer = match named {
         Some((sandbox, port)) => by_name(&service, &sandbox, port, request).await,
@@ -47,7 +44,7 @@ async fn dispatch(api: Router, service: Arc<Service>, request: Request) -> Respo
     answer.unwrap_or_else(refused)
 }
 
-fn authority(request: &Request) -> Option<Authority> {
+pub fn authority(request: &Request) -> Option<Authority> {
     request
         .uri()
         .authority()
@@ -55,17 +52,22 @@ fn authority(request: &Request) -> Option<Authority> {
         .or_else(|| request.headers().get(header::HOST)?.as_bytes().try_into().ok())
 }
 
-fn take(headers: &mut HeaderMap, name: &str) -> Option<String> {
+pub fn take(headers: &mut HeaderMap, name: &str) -> Option<String> {
     Some(headers.remove(name)?.to_str().ok()?.into())
 }
 
 /// Here the reply comes from the API's own origin, so no browser may get it, nor any cache reuse it.
-async fn by_header(service: &Arc<Service>, mut request: Request) -> Result<Response> {
+pub fn refuse_browsers(request: &Request) -> Result<()> {
     if ["sec-fetch-dest", "sec-fetch-site", "origin"].iter().any(|name| request.headers().contains_key(*name))
     {
         return Err(Code::PermissionDenied
             .because("a browser reaches a sandbox only by the URL that `coppice expose` prints"));
     }
+    Ok(())
+}
+
+async fn by_header(service: &Arc<Service>, mut request: Request) -> Result<Response> {
+    refuse_browsers(&request)?;
     let [sandbox, port, key] = [SANDBOX, PORT, KEY].map(|name| take(request.headers_mut(), name));
     let (sandbox, port) = sandbox.zip(port.and_then(|port| port.parse().ok())).ok_or_else(|| {
         Code::InvalidArgument.because("send both `Coppice-Sandbox: ID` and `Coppice-Port: NUMBER`")
@@ -84,6 +86,7 @@ async fn by_name(service: &Arc<Service>, sandbox: &str, port: u32, mut request: 
         tokens.clear();
     }
     tokens.splice(..0, in_query.clone());
+    tokens.extend(take(request.headers_mut(), e2b::TRAFFIC_TOKEN));
     let key = take(request.headers_mut(), KEY);
     let visitor = service.admit(sandbox, port, key.as_deref(), &tokens).await?;
 
@@ -154,55 +157,14 @@ fn take_from_cookies(headers: &mut HeaderMap) -> Vec<String> {
     tokens
 }
 
-/// Each request has a connection of its own: HTTP/2 for gRPC, and HTTP/1.1 for the rest.
-async fn relay(visitor: Visitor, mut request: Request) -> Result<Response> {
-    let (input, writer) = tokio::io::duplex(BUFFER);
-    let input = ReaderStream::with_capacity(input, BUFFER).map_err(|error| Code::Internal.because(error));
-    let output = visitor.connect(input.boxed()).await?.try_take_while(|piece| ready(Ok(!piece.is_empty())));
-    let guest = TokioIo::new(tokio::io::join(StreamReader::new(output.map_err(io::Error::other)), writer));
-
-    let is_grpc = request.version() == Version::HTTP_2
-        && request
-            .headers()
-            .get(header::CONTENT_TYPE)
-            .is_some_and(|it| it == "application/grpc" || it.as_bytes().starts_with(b"application/grpc+"));
-    let client = wire::offered_upgrade(&request).is_some().then(|| hyper::upgrade::on(&mut request));
-    wire::as_http1(&mut request);
-    wire::end_hop(request.headers_mut(), client.is_some());
-    let mut response = if is_grpc {
-        wire::as_http2(&mut request, false).map_err(|error| Code::InvalidArgument.because(error))?;
-        let (mut sender, connection) =
-            http2::handshake(TokioExecutor::new(), guest).await.map_err(no_answer)?;
-        tokio::spawn(connection);
-        sender.send_request(request).await.map_err(no_answer)?
-    } else {
-        let (mut sender, connection) =
-            http1::Builder::new().max_buf_size(2 * BUFFER).handshake(guest).await.map_err(no_answer)?;
-        tokio::spawn(connection.with_upgrades());
-        sender.send_request(request).await.map_err(no_answer)?
-    };
-    if wire::pass_back(&mut response) {
-        let (client, guest) = (
-            client.ok_or_else(|| no_answer("it switched protocols unasked"))?,
-            hyper::upgrade::on(&mut response),
-        );
-        tokio::spawn(async move {
-            let (client, guest) = tokio::try_join!(client, guest).map_err(io::Error::other)?;
-            tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await
-        });
-    }
-    Ok(response.map(Body::new))
-}
-
-fn no_answer(error: impl std::fmt::Display) -> Fault {
-    Code::GuestError.because(format!("the sandbox's port did not answer in HTTP: {error}"))
-}
-
-/// To an HTTP client, a server that is not there is a bad gateway.
+/// To an HTTP client, a server that is not there is a bad gateway. A 401 would ask for `Authorization`.
 fn refused(fault: Fault) -> Response {
     let mut response = Failure(fault).into_response();
-    if response.status() == StatusCode::CONFLICT {
-        *response.status_mut() = StatusCode::BAD_GATEWAY;
-    }
+    response.headers_mut().remove(header::WWW_AUTHENTICATE);
+    *response.status_mut() = match response.status() {
+        StatusCode::CONFLICT => StatusCode::BAD_GATEWAY,
+        StatusCode::UNAUTHORIZED => StatusCode::FORBIDDEN,
+        status => status,
+    };
     response
 }

@@ -1,5 +1,9 @@
 //! File and directory transfers, each on a thread that has become the calling user.
 
+mod entry;
+pub mod manage;
+pub mod watch;
+
 use crate::{
     Machine,
     calls::{self, failed},

@@ -1,0 +1,86 @@
+//! How long a sandbox runs and stays paused, and what resumes it.
+
+use super::{Caller, Service, check, sandboxes::from_json};
+use crate::{Result, SECOND, catalog::SandboxRow, now};
+use coppice_proto::{
+    api,
+    node::{ResumeRequest, State},
+};
+use std::sync::Arc;
+
+const LEAST_WAKING: i64 = 300 * SECOND;
+
+impl Caller {
+    pub async fn update_sandbox(self, request: api::UpdateSandboxRequest) -> Result<api::Sandbox> {
+        // A TTL that has run out starts afresh at a resume, so it is never nothing.
+        let ttl = request.ttl_seconds.map(|seconds| check::ttl(seconds.max(1))).transpose()?;
+        let on_expiry = request.on_expiry.as_deref().map(check::on_expiry).transpose()?;
+        let paused_ttl =
+            request.paused_ttl_seconds.filter(|it| *it > 0).map(check::paused_ttl).transpose()?;
+        let (id, catalog) = (self.sandbox(&request.sandbox).await?.spec.id, &self.service.catalog);
+        if request.paused_ttl_seconds.is_some() {
+            catalog.set_paused_ttl(&id, paused_ttl).await?;
+        }
+        catalog.set_expiry(&id, ttl, on_expiry).await?;
+        Ok(self.sandbox(&id).await?.into())
+    }
+
+    pub async fn resume(self, request: api::ResumeRequest) -> Result<api::Sandbox> {
+        let id = self.started_sandbox(&request.sandbox).await?.spec.id;
+        self.service.resume(&id, request.cold_boot).await?;
+        Ok(self.sandbox(&id).await?.into())
+    }
+
+    /// Resumes the sandbox if need be, and has it run for at least this long.
+    pub(crate) async fn keep_running(
+        self,
+        request: api::ResumeRequest,
+        seconds: u64,
+    ) -> Result<api::Sandbox> {
+        let id = self.started_sandbox(&request.sandbox).await?.spec.id;
+        self.service.keep_running(&id, check::ttl(seconds.max(1))?, request.cold_boot).await?;
+        Ok(self.sandbox(&id).await?.into())
+    }
+}
+
+impl Service {
+    async fn resume(self: &Arc<Self>, id: &str, cold_boot: bool) -> Result<()> {
+        let (service, resume) = (self.clone(), ResumeRequest { sandbox: id.into(), cold_boot });
+        self.change(async move { service.mirror(service.node().resume(resume).await?.get_ref()).await }).await
+    }
+
+    /// The TTL goes first, so that no expiry begins later. One that has begun is over before the resume.
+    async fn keep_running(self: &Arc<Self>, id: &str, span: i64, cold_boot: bool) -> Result<()> {
+        let _turn = self.expiries.lock(id.into()).await;
+        self.catalog.keep_for(id, span).await?;
+        self.resume(id, cold_boot).await
+    }
+
+    /// Resumes a sandbox for a request from outside, if it is set to.
+    pub(super) async fn wake(self: &Arc<Self>, row: &SandboxRow) -> Result<()> {
+        let is_pausing =
+            row.spec.on_expiry == "pause" && row.expires_at.is_some_and(|end| end <= now() + SECOND);
+        let is_paused = row.is(State::Paused);
+        if !(is_paused || is_pausing) || !from_json::<api::Traffic>(&row.spec.traffic).resumes {
+            return Ok(());
+        }
+        if is_paused && self.catalog.snapshot(&row.head).await?.disk_only == 1 {
+            return Ok(());
+        }
+        self.keep_running(&row.spec.id, row.spec.ttl.max(LEAST_WAKING), false).await
+    }
+
+    /// Does nothing if the sandbox has been given more time meanwhile.
+    pub(super) async fn end_expired(self: &Arc<Self>, id: &str) -> Result<()> {
+        let _turn = self.expiries.lock(id.into()).await;
+        let Some(row) = self.catalog.sandbox_of_any_team(id).await? else { return Ok(()) };
+        let paused_end = row.paused_at.zip(row.spec.paused_ttl).map(|(since, ttl)| since + ttl);
+        match (row.expires_at.or(paused_end), &*row.spec.on_expiry) {
+            (end, _) if end.is_none_or(|end| end > now()) => Ok(()),
+            (_, action) if action == "delete" || row.is(State::Paused) => self.delete(id).await,
+            // A guest that will not flush its files must not escape its TTL.
+            (_, "pause_disk") if self.pause(&row, true).await.is_ok() => Ok(()),
+            _ => self.pause(&row, false).await,
+        }
+    }
+}
