@@ -38,9 +38,10 @@ CREATE TABLE sandboxes (
     ttl           BIGINT NOT NULL,
     on_expiry     TEXT NOT NULL,
     traffic       TEXT NOT NULL,
-    -- How long it may stay paused, and since when it has been.
+    -- How long it may stay paused and, while it is, when that began and ends.
     paused_ttl    BIGINT,
     paused_at     BIGINT,
+    deletes_at    BIGINT,
     -- What remains of the TTL while it is stopped, and when it ends while it runs.
     ttl_left      BIGINT NOT NULL,
     expires_at    BIGINT,
@@ -59,7 +60,7 @@ CREATE TABLE sandboxes (
 CREATE INDEX sandboxes_in_order ON sandboxes (team, created_at, id);
 CREATE INDEX sandboxes_by_family ON sandboxes (family);
 CREATE INDEX sandboxes_by_expiry ON sandboxes (expires_at);
-CREATE INDEX sandboxes_by_paused_end ON sandboxes ((paused_at + paused_ttl));
+CREATE INDEX sandboxes_by_deletion ON sandboxes (deletes_at);
 CREATE INDEX sandboxes_by_head ON sandboxes (head);
 
 CREATE TABLE public_ports (

@@ -342,7 +342,7 @@ pub struct CreateOptions {
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     pub ttl: Option<Duration>,
     /// What happens when the TTL ends [default: pause]
-    #[arg(long, value_parser = ["pause", "delete"])]
+    #[arg(long, value_parser = ["pause", "pause_disk", "delete"])]
     pub on_expiry: Option<String>,
     /// Set a variable for every command
     #[arg(short, long, value_name = "K=V", value_parser = units::pair)]

@@ -77,6 +77,7 @@ pub struct SandboxRow {
     pub created_at: i64,
     pub expires_at: Option<i64>,
     pub paused_at: Option<i64>,
+    pub deletes_at: Option<i64>,
     pub committed: i64,
     pub grant_revision: i64,
     /// Separated by spaces.
@@ -235,7 +236,7 @@ impl Catalog {
     pub async fn expired_sandboxes(&self) -> Result<Vec<String>> {
         let expired = query_scalar(
             "SELECT id FROM sandboxes WHERE expires_at <= $1 AND committed = 1 AND (state = 'running' OR on_expiry = 'delete') \
-             UNION ALL SELECT id FROM sandboxes WHERE paused_at + paused_ttl <= $1",
+             UNION ALL SELECT id FROM sandboxes WHERE deletes_at <= $1",
         );
         expired.bind(now()).fetch_all(&self.pool).await.map_err(database)
     }
@@ -266,7 +267,10 @@ impl Catalog {
     }
 
     pub async fn set_paused_ttl(&self, id: &str, ttl: Option<i64>) -> Result<()> {
-        let set = query("UPDATE sandboxes SET paused_ttl = $2 WHERE id = $1").bind(id).bind(ttl);
+        let set = query(
+            "UPDATE sandboxes SET paused_ttl = $2, deletes_at = CASE WHEN state = 'paused' THEN $3 END WHERE id = $1",
+        );
+        let set = set.bind(id).bind(ttl).bind(ttl.map(|ttl| now() + ttl));
         set.execute(&self.pool).await.map_err(database).map(drop)
     }
 
@@ -317,6 +321,7 @@ fn mirror(status: &Status) -> sqlx::query::Query<'static, sqlx::Any, sqlx::any::
     query(
         "UPDATE sandboxes SET revision = $2, state = $3, generation = $4, head_scope = $5, head = $6, \
          error_code = $7, error_message = $8, paused_at = CASE WHEN $3 = 'paused' THEN COALESCE(paused_at, $9) END, \
+         deletes_at = CASE WHEN $3 = 'paused' THEN COALESCE(deletes_at, $9 + paused_ttl) END, \
          ttl_left = CASE WHEN expires_at > $9 THEN expires_at - $9 WHEN expires_at <= $9 THEN ttl ELSE ttl_left END, \
          expires_at = CASE WHEN $3 IN ('starting', 'paused') THEN NULL \
                            WHEN expires_at <= $9 AND state IN ('lost', 'failed') THEN $9 + ttl \

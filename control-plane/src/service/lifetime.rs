@@ -74,8 +74,7 @@ impl Service {
     pub(super) async fn end_expired(self: &Arc<Self>, id: &str) -> Result<()> {
         let _turn = self.expiries.lock(id.into()).await;
         let Some(row) = self.catalog.sandbox_of_any_team(id).await? else { return Ok(()) };
-        let paused_end = row.paused_at.zip(row.spec.paused_ttl).map(|(since, ttl)| since + ttl);
-        match (row.expires_at.or(paused_end), &*row.spec.on_expiry) {
+        match (row.expires_at.or(row.deletes_at), &*row.spec.on_expiry) {
             (end, _) if end.is_none_or(|end| end > now()) => Ok(()),
             (_, action) if action == "delete" || row.is(State::Paused) => self.delete(id).await,
             // A guest that will not flush its files must not escape its TTL.

@@ -80,6 +80,7 @@ impl From<SandboxRow> for api::Sandbox {
             public_ports,
             traffic: Some(from_json(&traffic)),
             paused_ttl_seconds: paused_ttl.map(|ttl| (ttl / SECOND) as u64),
+            deletes_at: row.deletes_at.map(rfc3339),
             paused_at: row.paused_at.map(rfc3339),
         }
     }

@@ -44,12 +44,12 @@ def as_columns(frame: Any) -> str:
 
 def install() -> None:
     shell: Any = InteractiveShell.instance()
-    shell.colors = "NoColor"
     formats = shell.display_formatter
     for name in "json", "data":
-        formats.formatters[f"coppice/{name}"] = BaseFormatter(parent=formats, format_type=f"coppice/{name}")
-    for kind in dict, list:
-        formats.formatters["coppice/json"].for_type(kind, as_json)
+        kind = f"coppice/{name}"
+        formats.formatters[kind] = BaseFormatter(parent=formats, format_type=kind, print_method=f"_coppice_{name}_")
+    for container in dict, list:
+        formats.formatters["coppice/json"].for_type(container, as_json)
     formats.formatters["coppice/data"].for_type_by_name("pandas.core.frame", "DataFrame", as_columns)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import re
 import select
 import tempfile
 import threading
@@ -65,7 +66,7 @@ def translate(kind: str, content: Json) -> Json | None:
     if kind in ("execute_result", "display_data"):
         return result(content["data"], kind == "execute_result")
     if kind == "error":
-        trace = "\n".join(content["traceback"])
+        trace = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(content["traceback"]))
         return {"type": "error", "name": content["ename"], "value": content["evalue"], "traceback": trace}
     if kind == "execute_input":
         return {"type": "number_of_executions", "execution_count": content["execution_count"]}

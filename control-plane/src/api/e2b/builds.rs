@@ -154,7 +154,7 @@ impl Step {
         Ok(api::RecipeCopy {
             blob: blob.ok_or_else(|| Code::BlobNotFound.because("its files have not been uploaded"))?,
             source: format!("./{}", parts[..plain.unwrap_or(parts.len())].join("/")),
-            destination: self.args[1].clone(),
+            destination: self.args[1].clone() + if plain.is_some() { "/." } else { "" },
             owner: self.argument(2),
             mode: mode.map_err(|_| check::invalid("its mode is not octal"))?,
         })

@@ -26,6 +26,7 @@ if ! grep -qs '^user:' /etc/passwd; then
     [ ! -d /etc/skel ] || cp -R /etc/skel/. /home/user
     chown -R user:user /home/user
 fi
+[ -d /tmp ] || mkdir -m 1777 /tmp
 mkdir -p /etc/sudoers.d /code
 echo 'user ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
 chmod 440 /etc/sudoers.d/user

@@ -84,10 +84,6 @@ pub async fn find(call: &Call, id: &str) -> Result<api::Sandbox> {
 
 fn summarize(sandbox: &api::Sandbox) -> Value {
     let template = split_tag(&sandbox.template).0;
-    let paused_at = sandbox.paused_at.as_deref().and_then(|time| humantime::parse_rfc3339(time).ok());
-    let deleted_at = paused_at
-        .zip(sandbox.paused_ttl_seconds)
-        .map(|(since, ttl)| crate::micros(since) + ttl as i64 * crate::SECOND);
     json!({
         "sandboxID": sandbox.id,
         "templateID": template,
@@ -98,7 +94,7 @@ fn summarize(sandbox: &api::Sandbox) -> Value {
         "startedAt": sandbox.created_at,
         "endAt": sandbox.expires_at.as_ref().or(sandbox.paused_at.as_ref()).unwrap_or(&sandbox.created_at),
         "pausedRetentionSeconds": sandbox.paused_ttl_seconds,
-        "expiresAt": deleted_at.map(crate::rfc3339),
+        "expiresAt": sandbox.deletes_at,
         "cpuCount": sandbox.cpus,
         "memoryMB": sandbox.memory_bytes / MIB,
         "diskSizeMB": sandbox.disk_bytes / MIB,

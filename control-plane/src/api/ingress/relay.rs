@@ -81,7 +81,14 @@ async fn start_tls(guest: impl Duplex, http2: bool) -> Result<Box<dyn Duplex>> {
     let mut config = builder.with_no_client_auth();
     config.alpn_protocols = vec![if http2 { b"h2".into() } else { b"http/1.1".into() }];
     let name = ServerName::try_from("localhost").map_err(no_answer)?;
-    Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(name, guest).await.map_err(no_answer)?))
+    let (reader, writer) =
+        tokio::io::split(TlsConnector::from(Arc::new(config)).connect(name, guest).await.map_err(no_answer)?);
+    // Many servers close without TLS's own last word.
+    let is_abrupt =
+        |piece: &io::Result<_>| piece.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::UnexpectedEof);
+    let pieces =
+        ReaderStream::with_capacity(reader, BUFFER).take_while(move |piece| ready(!is_abrupt(piece)));
+    Ok(Box::new(tokio::io::join(StreamReader::new(pieces), writer)))
 }
 
 /// Nothing lies between the link and the port, so a certificate has nothing to prove.

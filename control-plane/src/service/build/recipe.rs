@@ -80,6 +80,13 @@ fn plan(step: &RecipeStep, config: &mut Config) -> Result<Vec<Action>> {
             mode,
             ..Copy::default()
         };
+        // The mode is for what is copied, and not for the directory that it goes into.
+        if is_directory && mode.is_some() {
+            actions.push(Action::MakeDirectory(MakeDirectory {
+                path: copy.destination.clone(),
+                user: copy.owner.clone(),
+            }));
+        }
         actions.push(Action::Copy(copy, Source::Context));
     }
     if !step.run.is_empty() {

@@ -84,7 +84,7 @@ for (const [way, options] of [['the URL overrides', {}], ['the domain', { domain
 
 test('secrets, header rules and refusals', async (t) => {
   const secret = await Secret.create('of-js', process.env.TOKEN)
-  const rules = { 'api.test': [{ transform: { headers: { 'X-Api-Key': Secret.fill(secret) } } }] }
+  const rules = { 'api.test': [{ transform: { headers: { 'X-Api-Key': Secret.fill(secret.name) } } }] }
   const sandbox = await create(t, { network: { denyOut: [ALL_TRAFFIC], allowOut: ['api.test'], rules } })
   assert.equal(await sh(sandbox, 'curl -s https://api.test/private'), 'hello')
   const outside = `curl -s http://${process.env.PUBLIC_ADDRESS}`

@@ -44,12 +44,13 @@ def test_files(sandbox):
     assert files.read("/proc/sys/kernel/ostype") == "Linux\n"
     assert [files.make_dir("a/c") for _ in range(2)] == [True, False]
     files.rename("a/empty", "a/c/moved")
-    sh(sandbox, "ln -s c a/link")
     listed = [(it.name, it.type, it.owner) for it in files.list("a", depth=2)]
-    kinds = {"b é": "dir", "noise": "file", "c": "dir", "moved": "file", "link": "dir"}
+    kinds = {"b é": "dir", "noise": "file", "c": "dir", "moved": "file"}
     assert listed == [(name, FileType(kind), "user") for name, kind in kinds.items()]
     info = files.get_info("a/b é/noise")
     assert (info.size, info.mode, info.permissions) == (len(noise), 0o644, "-rw-r--r--")
+    sh(sandbox, "ln -s c a/link")
+    assert files.get_info("a/link").symlink_target == "/home/user/a/c"
     files.remove("a")
     assert not files.exists("a")
     with pytest.raises(NotFoundException):

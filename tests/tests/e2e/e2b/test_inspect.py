@@ -11,6 +11,8 @@ BEYOND_THE_PROVIDER = {
     "test_read_file_not_allowed": "it reads as root",
     "test_write_text_file_without_permissions": "it writes as root",
     "test_write_binary_file_without_permissions": "it writes as root",
+    "test_read_file_as_user": "its read_file takes no user",
+    "test_write_file_as_user": "its write_file takes no user",
     "test_exec_permission_error": "it returns 126 and raises nothing",
 }
 

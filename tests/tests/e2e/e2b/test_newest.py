@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -21,12 +22,14 @@ def test_forks_go_their_own_ways(create):
 
 
 def test_a_pause_without_memory_reboots(create):
-    sandbox = create(lifecycle={"on_timeout": {"action": "pause", "keep_memory": False}}, paused_retention=7200)
+    sandbox = create(lifecycle={"on_timeout": {"action": "pause", "keep_memory": False}})
     before = sh(sandbox, "echo kept > file; cat /proc/sys/kernel/random/boot_id")
     sandbox.set_timeout(1)
     until(lambda: sandbox.get_info().state == SandboxState.PAUSED)
-    info = sandbox.get_info()
-    assert round((info.expires_at - info.end_at).total_seconds()) == 7200
+    assert sandbox.get_info().paused_expires_at is None
+    asked = datetime.now(UTC)
+    sandbox.set_paused_retention(7200)
+    assert sandbox.get_info().paused_expires_at >= asked + timedelta(seconds=7199.999)
     sandbox.connect(request_timeout=600)
     assert sh(sandbox, "cat file") == "kept" and sh(sandbox, "cat /proc/sys/kernel/random/boot_id") != before
 

@@ -18,7 +18,7 @@ def test_a_build_from_a_private_image_with_files_tags_and_a_start_command(create
     template = (
         Template(file_context_path=tmp_path)
         .from_image(f"{os.environ['REGISTRY']}/e2b", username="ann", password="sesame")
-        .set_envs({"PATH": "/opt/tools:$PATH", "WORD": "it's"})
+        .set_envs({"PATH": "/opt/tools:$PATH", "WORD": "it's", "UNCACHED": name})
         .run_cmd("echo $(whoami) $PWD $WORD ${PATH%%:*} | tee built")
         .copy("*.md", "notes/", mode=0o600)
         .set_workdir("/srv")

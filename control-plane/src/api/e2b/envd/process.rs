@@ -15,10 +15,11 @@ use coppice_proto::{
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, pin::Pin, time::Duration};
 
 /// Joins its arguments into one script and runs that.
 const JOIN: &str = r#"printf -v __script %s "$@"; set --; eval "unset __script; $__script""#;
+const PROMPT_WAIT: Duration = Duration::from_secs(2);
 const CANNOT_RUN: i32 = 126;
 
 #[derive(Deserialize)]
@@ -183,7 +184,10 @@ async fn start(inside: &Inside, start: Start, user: String, timeout_ms: Option<u
         terminal: start.pty.map(Into::into),
         ..Default::default()
     };
-    let replies = inside.start(request, start.tag.unwrap_or_default()).await?.flat_map(|reply| match reply {
+    let has_terminal = request.terminal.is_some();
+    let replies = inside.start(request, start.tag.unwrap_or_default()).await?;
+    let replies = if has_terminal { await_prompt(replies).await } else { replies };
+    let replies = replies.flat_map(|reply| match reply {
         // Harnesses look for a failed command here, as `docker exec` gives.
         Err(fault) if fault.code == Code::UnknownUser => stream::iter(vec![
             Ok(Kind::Process(guest::Process::default())),
@@ -196,6 +200,13 @@ async fn start(inside: &Inside, start: Start, user: String, timeout_ms: Option<u
         reply => stream::iter(vec![reply]),
     });
     Ok(events(replies.boxed()))
+}
+
+/// Clients type as soon as they hear of the start, and expect a shell that is listening by then.
+async fn await_prompt(mut replies: Replies) -> Replies {
+    let (started, mut rest) = (replies.next().await, replies.peekable());
+    let _ = tokio::time::timeout(PROMPT_WAIT, Pin::new(&mut rest).peek()).await;
+    stream::iter(started).chain(rest).boxed()
 }
 
 fn events(replies: Replies) -> Messages {
