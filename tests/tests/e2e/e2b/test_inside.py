@@ -77,7 +77,11 @@ def test_signed_urls_open_one_file_and_no_browser_runs_it(sandbox, tmp_path):
     download = sandbox.download_url("page.html", use_signature_expiration=1000)
     status, _, reply = curl(download, "-i")
     assert status == 200 and reply.endswith("<script>1</script>")
-    for header in "content-disposition: attachment", "x-content-type-options: nosniff", "content-security-policy: sandbox":
+    for header in (
+        "content-disposition: attachment",
+        "x-content-type-options: nosniff",
+        "content-security-policy: sandbox",
+    ):
         assert header in reply
     assert curl(download, "-r", "1-6")[::2] == (206, "script")
     expired = sandbox.download_url("page.html", use_signature_expiration=-10)
@@ -93,5 +97,8 @@ def test_a_token_opens_only_its_own_sandbox(sandbox, create):
         (f"X-Access-Token: {other._envd_access_token}", 401),
         (f"Cookie: X-Access-Token={sandbox._envd_access_token}; X-API-Key={key}", 401),
     ]:
-        assert curl(f"{url}/files?path=/etc/passwd", "-H", f"E2b-Sandbox-Id: {sandbox.sandbox_id}", "-H", header)[0] == status
+        assert (
+            curl(f"{url}/files?path=/etc/passwd", "-H", f"E2b-Sandbox-Id: {sandbox.sandbox_id}", "-H", header)[0]
+            == status
+        )
     assert curl(f"{url}/v2/sandboxes", "-H", f"X-API-Key: {sandbox._envd_access_token}")[0] == 401

@@ -1,7 +1,7 @@
 """Inspect's own checks of a sandbox, through `inspect-sandboxes`' E2B provider."""
 
 import pytest
-from inspect_ai.util._sandbox.self_check import *  # noqa: F403
+from inspect_ai.util._sandbox.self_check import *
 from inspect_sandboxes.e2b._e2b import E2BSandboxEnvironment as Provider
 
 pytestmark = pytest.mark.anyio

@@ -17,7 +17,10 @@ def test_results_output_and_errors(sandbox):
     error = sandbox.run_code("1 / 0").error
     assert (error.name, error.value) == ("ZeroDivisionError", "division by zero") and "1 / 0" in error.traceback
     read = "import os; os.getenv('OF_SANDBOX'), os.getenv('OWN')"
-    assert [sandbox.run_code(read, envs=envs).text for envs in ({"OWN": "x"}, None)] == ["('set', 'x')", "('set', None)"]
+    assert [sandbox.run_code(read, envs=envs).text for envs in ({"OWN": "x"}, None)] == [
+        "('set', 'x')",
+        "('set', None)",
+    ]
     with pytest.raises(Exception, match="only Python"):
         sandbox.run_code("1", language="r")
 

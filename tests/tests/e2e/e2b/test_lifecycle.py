@@ -5,12 +5,22 @@ from datetime import timedelta
 
 import pytest
 from conftest import curl, serve, sh, until
-from e2b import AuthenticationException, NotFoundException, Sandbox, SandboxException, SandboxQuery, SandboxState, Volume
+from e2b import (
+    AuthenticationException,
+    NotFoundException,
+    Sandbox,
+    SandboxException,
+    SandboxQuery,
+    SandboxState,
+    Volume,
+)
 
 
 def rest(method, path, body=None):
     data = ["-d", json.dumps(body)] if body is not None else []
-    status, _, text = curl(os.environ["E2B_API_URL"] + path, "-X", method, "-H", f"X-API-Key: {os.environ['E2B_API_KEY']}", *data)
+    status, _, text = curl(
+        os.environ["E2B_API_URL"] + path, "-X", method, "-H", f"X-API-Key: {os.environ['E2B_API_KEY']}", *data
+    )
     return status, json.loads(text or "null")
 
 
@@ -73,7 +83,7 @@ def test_a_snapshot_is_a_template_and_breaks_no_stream(create):
     sh(sandbox, "echo after > /dev/shm/in-ram; touch /tmp/go")
     assert command.wait().stdout == "on\n"
     copy = create(snapshot)
-    assert sh(copy, "cat /dev/shm/in-ram; echo \" $KEPT $E2B_SANDBOX_ID\"") == f"before yes {copy.sandbox_id}"
+    assert sh(copy, 'cat /dev/shm/in-ram; echo " $KEPT $E2B_SANDBOX_ID"') == f"before yes {copy.sandbox_id}"
     assert [it.snapshot_id for it in sandbox.list_snapshots().next_items()] == [snapshot]
     assert [Sandbox.delete_snapshot(snapshot) for _ in range(2)] == [True, False]
 
@@ -84,7 +94,9 @@ def test_metrics_and_logs(sandbox):
     after = until(lambda: [it for it in sandbox.get_metrics() if it.disk_used > before.disk_used + (25 << 20)])[0]
     assert after.cpu_count == 1 and 0 < after.mem_used < after.mem_total <= 512 << 20
     assert sandbox.get_metrics(end=before.timestamp - timedelta(days=1)) == []
-    assert "running" in rest("GET", f"/v2/sandboxes/{sandbox.sandbox_id}/logs?search=generation")[1]["logs"][0]["message"]
+    assert (
+        "running" in rest("GET", f"/v2/sandboxes/{sandbox.sandbox_id}/logs?search=generation")[1]["logs"][0]["message"]
+    )
     assert rest("GET", f"/sandboxes/{sandbox.sandbox_id}/logs?limit=1")[1]["logs"][0]["line"]
 
 

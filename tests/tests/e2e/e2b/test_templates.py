@@ -37,7 +37,10 @@ def test_a_build_from_a_private_image_with_files_tags_and_a_start_command(create
     Template.assign_tags(f"{name}:v1", ["stable"])
     Template.remove_tags(name, ["v1"])
     later = build(Template().from_template(f"{name}:stable").run_cmd("touch later"), name)
-    assert {it.tag: it.build_id for it in Template.get_tags(name)} == {"stable": built.build_id, "default": later.build_id}
+    assert {it.tag: it.build_id for it in Template.get_tags(name)} == {
+        "stable": built.build_id,
+        "default": later.build_id,
+    }
     assert create(name).files.exists("/srv/later")
     assert not create(f"{name}:{built.build_id}").files.exists("/srv/later")
 
