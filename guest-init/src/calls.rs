@@ -81,7 +81,9 @@ pub fn failed<E: Into<io::Error>>(what: impl Display) -> impl FnOnce(E) -> Fault
             io::ErrorKind::IsADirectory => Code::IsADirectory,
             io::ErrorKind::StorageFull => Code::DiskFull,
             io::ErrorKind::ArgumentListTooLong | io::ErrorKind::FileTooLarge => Code::TooLarge,
-            io::ErrorKind::InvalidInput | io::ErrorKind::InvalidFilename => Code::InvalidArgument,
+            io::ErrorKind::InvalidInput | io::ErrorKind::InvalidFilename | io::ErrorKind::CrossesDevices => {
+                Code::InvalidArgument
+            }
             _ => Code::GuestError,
         };
         let mut message = format!("{what}: {error}");

@@ -4,6 +4,7 @@ set -eu
 size=$1 suite=$2
 shift 2
 
+# The profile is kept from setting PATH, so that a login shell has the sandbox's.
 mmdebstrap --quiet --variant=minbase --format=tar \
     --include="bash,coreutils,procps,tar,git,curl,python3,python-is-python3,sudo,tmux,ca-certificates,iproute2,fuse3,${more_packages:-}" \
     --dpkgopt='path-exclude=/usr/share/man/*' \
@@ -14,6 +15,7 @@ mmdebstrap --quiet --variant=minbase --format=tar \
     --customize-hook='echo "user ALL=(ALL) NOPASSWD: ALL" > "$1/etc/sudoers.d/user"' \
     --customize-hook='chmod 440 "$1/etc/sudoers.d/user"' \
     --customize-hook='rm -f "$1/etc/hostname" "$1/etc/resolv.conf"' \
+    --customize-hook='sed -i "s/^ *PATH=/  : PATH=/" "$1/etc/profile"' \
     --customize-hook="${more_setup:-true}" \
     "$suite" - "$@" > root.tar
 

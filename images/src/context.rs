@@ -150,6 +150,12 @@ impl Context {
         Context::read(Part::whole(file)?)
     }
 
+    /// Whether all that it holds is one file, directly in that directory.
+    pub fn is_one_file_in(&self, directory: &str) -> bool {
+        let directory = entries::clean(directory.as_ref()).0;
+        matches!(&self.entries[..], [only] if only.kind == Kind::File && only.path.parent() == Some(&directory))
+    }
+
     /// At least what the patterns match, with the directories above it. It fails with a plain path that is missing.
     pub fn select<'a>(&self, patterns: &'a [String]) -> std::result::Result<Selection, &'a str> {
         let (mut chosen, mut follows_link) = (vec![false; self.entries.len()], false);

@@ -57,6 +57,12 @@ impl Grant {
             }
             cut.allow.extend(shared);
         }
+        // The more specific rule would take the place of this grant's own.
+        if let Some(rule) =
+            asked.headers.iter().find(|it| self.headers.iter().any(|own| own.host.covers(&it.host)))
+        {
+            return Err(Invalid(format!("it has a header rule of its own for {}", rule.host)));
+        }
         cut.deny.extend(asked.deny);
         cut.headers.extend(asked.headers);
         Ok(cut)

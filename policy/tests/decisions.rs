@@ -372,4 +372,6 @@ fn a_cut_grant_allows_only_what_both_do() {
         Err("host_not_granted")
     );
     assert!(cut(r#"{ host = "b.org" }"#).is_err());
+    let rule = |host| grant(&format!("headers = [{{ host = '{host}' }}]"));
+    assert_eq!(["x.a.org", "*.org"].map(|host| rule("*.a.org").cut_to(rule(host)).is_ok()), [false, true]);
 }

@@ -10,7 +10,12 @@ use rustls::{
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
 };
-use std::{fs, path::PathBuf, sync::Arc, time::SystemTime};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::SystemTime,
+};
 use tokio::net::TcpListener;
 
 type Times = [Option<SystemTime>; 2];
@@ -26,17 +31,27 @@ fn times(paths: &[PathBuf; 2]) -> Times {
     paths.each_ref().map(|path| path.metadata().and_then(|it| it.modified()).ok())
 }
 
-fn read(path: &PathBuf) -> Result<String> {
-    let text = fs::read_to_string(path).with_context(|| format!("cannot read {} as PEM", path.display()))?;
+fn read(setting: &str, path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path)
+        .with_context(|| format!("{setting}: cannot read {} as PEM text", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 fn load([certificate, key]: &[PathBuf; 2]) -> Result<Arc<CertifiedKey>> {
-    let chain = CertificateDer::pem_slice_iter(read(certificate)?.as_bytes()).collect::<Result<Vec<_>, _>>();
+    let chain = CertificateDer::pem_slice_iter(read("tls.certificate", certificate)?.as_bytes())
+        .collect::<Result<Vec<_>, _>>();
     let chain = chain.with_context(|| format!("tls.certificate, {}", certificate.display()))?;
-    ensure!(!chain.is_empty(), "tls.certificate: {} has no PEM certificate", certificate.display());
-    let secret = PrivateKeyDer::from_pem_slice(read(key)?.as_bytes())
-        .with_context(|| format!("tls.key: {} has no PEM key without a passphrase", key.display()))?;
+    ensure!(
+        !chain.is_empty(),
+        "tls.certificate: no line of {} starts with -----BEGIN CERTIFICATE",
+        certificate.display()
+    );
+    let secret = PrivateKeyDer::from_pem_slice(read("tls.key", key)?.as_bytes()).with_context(|| {
+        format!(
+            "tls.key: in {}, the key has a passphrase, or its -----BEGIN does not start a line",
+            key.display()
+        )
+    })?;
     let pair = CertifiedKey::from_der(chain, secret, &default_provider());
     Ok(pair.context("tls.key is not the key of the first certificate in tls.certificate")?.into())
 }
@@ -69,5 +84,6 @@ pub async fn listen(settings: Tls) -> Result<Option<(TcpListener, Arc<ServerConf
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     let listener =
         TcpListener::bind(&address).await.with_context(|| format!("cannot listen on {address}"))?;
+    tracing::info!("TLS is on {address}");
     Ok(Some((listener, config.into())))
 }

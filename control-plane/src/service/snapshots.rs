@@ -181,6 +181,12 @@ impl Caller {
     /// The snapshot that had the name keeps its id.
     pub(crate) async fn move_snapshot_name(&self, id: &str, name: &str) -> Result<api::Snapshot> {
         check::name(Some(name))?;
+        // All that are asked of one pause are one snapshot.
+        if let Some(other) = self.snapshot(id).await?.name.filter(|other| other != name) {
+            return Err(
+                Code::NameTaken.because(format!("the paused sandbox's snapshot is called {other} already"))
+            );
+        }
         self.service.catalog.move_snapshot_name(&self.team, id, name).await?;
         Ok(self.snapshot(id).await?.into())
     }

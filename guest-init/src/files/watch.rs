@@ -22,7 +22,10 @@ use std::{
     path::{Path, PathBuf},
     rc::Rc,
 };
-use tokio::{io::unix::AsyncFd, task::spawn_local};
+use tokio::{
+    io::unix::AsyncFd,
+    task::{spawn_local, yield_now},
+};
 use tokio_util::task::AbortOnDropHandle;
 
 /// Of one watcher, between two reads.
@@ -50,6 +53,8 @@ pub struct Watcher {
 struct State {
     /// From the top, by the kernel's number for each.
     directories: HashMap<i32, PathBuf>,
+    /// Directories that are yet to be watched.
+    pending: Vec<PathBuf>,
     events: Vec<FileEvent>,
     /// Why events were missed.
     fault: Option<Fault>,
@@ -60,12 +65,30 @@ fn overflow() -> Fault {
 }
 
 impl Watcher {
-    fn new(top: PathBuf, asked: guest::Watch) -> io::Result<Watcher> {
-        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        // SAFETY: the registration owns the descriptor.
-        let inotify = unsafe { AsyncFd::register(inotify) }?;
-        let watcher = Watcher { inotify, top, asked, state: RefCell::default() };
-        watcher.add(Path::new(""), None).map(|()| watcher)
+    async fn new(top: PathBuf, asked: guest::Watch) -> Result<Watcher, Fault> {
+        let open = || {
+            let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+            // SAFETY: the registration owns the descriptor.
+            io::Result::Ok(unsafe { AsyncFd::register(inotify) }?)
+        };
+        let state = RefCell::new(State { pending: vec![PathBuf::new()], ..State::default() });
+        let watcher = Watcher { inotify: open().map_err(failed("adding a watcher"))?, top, asked, state };
+        watcher.add_pending(None).await;
+        let fault = watcher.state.borrow_mut().fault.take();
+        fault.map_or(Ok(watcher), Err)
+    }
+
+    /// A tree can be large, so other calls get their turn after each directory.
+    async fn add_pending(&self, names: Option<&Names>) {
+        loop {
+            let Some(directory) = self.state.borrow_mut().pending.pop() else { return };
+            if let Err(error) = unless_gone(self.add(&directory, names)) {
+                let mut state = self.state.borrow_mut();
+                state.fault = Some(failed(self.top.join(directory).display())(error));
+                state.pending.clear();
+            }
+            yield_now().await;
+        }
     }
 
     /// What is in a new directory already came too early for an event, and is reported with `names`.
@@ -79,9 +102,10 @@ impl Watcher {
         for child in fs::read_dir(self.top.join(directory))?.flatten() {
             let name = directory.join(child.file_name());
             names.into_iter().for_each(|names| self.keep(Change::Create, &name, names));
-            if child.file_type().is_ok_and(|it| it.is_dir()) {
-                unless_gone(self.add(&name, names))?;
-            }
+            self.state
+                .borrow_mut()
+                .pending
+                .extend(child.file_type().is_ok_and(|it| it.is_dir()).then_some(name));
         }
         Ok(())
     }
@@ -97,6 +121,9 @@ impl Watcher {
         let mut state = self.state.borrow_mut();
         if state.events.len() >= MAX_KEPT {
             state.fault = Some(overflow());
+        }
+        // Until the gap has been reported, nothing may hide it.
+        if state.fault.is_some() {
             return;
         }
         let has_entry = self.asked.with_entries && !matches!(change, Change::Remove | Change::Rename);
@@ -104,11 +131,14 @@ impl Watcher {
         state.events.push(FileEvent { kind: change.into(), name: name.to_string_lossy().into(), entry });
     }
 
+    fn names(&self) -> Names {
+        if self.asked.with_entries { Names::read() } else { Names::default() }
+    }
+
     /// Takes what the kernel has queued. Returns whether that was all, since a busy writer could keep it going.
-    fn take_queued(&self) -> bool {
+    fn take_queued(&self, names: &Names) -> bool {
         let mut buffer = [MaybeUninit::uninit(); 8192];
         let mut reader = inotify::Reader::new(&self.inotify, &mut buffer);
-        let names = if self.asked.with_entries { Names::read() } else { Names::default() };
         for count in 0.. {
             if count >= MAX_KEPT && reader.is_buffer_empty() {
                 break;
@@ -125,7 +155,7 @@ impl Watcher {
             drop(state);
             let change = CHANGES.iter().find(|(flag, _)| flags.contains(*flag));
             if let Some((name, (_, change))) = name.zip(change) {
-                self.note(*change, &name, flags.contains(ReadFlags::ISDIR), &names);
+                self.note(*change, &name, flags.contains(ReadFlags::ISDIR), names);
             }
         }
         false
@@ -136,22 +166,20 @@ impl Watcher {
         match change {
             _ if !is_directory || !self.asked.recursive => {}
             Change::Rename => self.forget(name),
-            Change::Create => {
-                if let Err(error) = unless_gone(self.add(name, Some(names))) {
-                    self.state.borrow_mut().fault = Some(failed(name.display())(error));
-                }
-            }
+            Change::Create => self.state.borrow_mut().pending.push(name.into()),
             _ => {}
         }
     }
 
     async fn await_events(&self) {
-        tokio::task::yield_now().await;
-        if let Ok(mut ready) = self.inotify.readable().await
-            && self.take_queued()
+        yield_now().await;
+        let (ready, names) = (self.inotify.readable().await, self.names());
+        if let Ok(mut ready) = ready
+            && self.take_queued(&names)
         {
             ready.clear_ready();
         }
+        self.add_pending(Some(&names)).await;
     }
 
     /// A gap is reported once the events before it have been read.
@@ -175,7 +203,7 @@ pub async fn begin(
 ) -> Result<(), Fault> {
     check_directory(&top)?;
     let entry = describe(&top, &Names::default()).map_err(failed(top.display()))?;
-    let watcher = Rc::new(Watcher::new(top, asked).map_err(failed("adding a watcher"))?);
+    let watcher = Rc::new(Watcher::new(top, asked).await?);
     if !watcher.asked.id.is_empty() {
         let own = watcher.clone();
         let task = spawn_local(async move {
@@ -203,6 +231,8 @@ pub async fn read(watchers: &Watchers, request: guest::Watcher, stream: &mut Str
         watchers.borrow_mut().remove(&request.id);
         return Ok(());
     }
-    watcher.take_queued();
+    let names = watcher.names();
+    watcher.take_queued(&names);
+    watcher.add_pending(Some(&names)).await;
     watcher.send(stream).await
 }

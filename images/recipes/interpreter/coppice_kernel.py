@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ hidden: dict[str, str | None] = {}
 
 def enter(variables: dict[str, str]) -> None:
     """Before a cell. The kernel is older than its sandbox, and a fork's variables differ from its parent's."""
+    # Every sandbox of the template would draw the same numbers.
+    if "COPPICE_WARM_UP" in hidden:
+        random.seed()
     for name, old in hidden.items():
         if old is None:
             os.environ.pop(name, None)

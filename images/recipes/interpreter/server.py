@@ -227,5 +227,5 @@ class Handler(BaseHTTPRequestHandler):
 
 if __name__ == "__main__":
     # The first cell is slow, so it is run before the template's snapshot is taken.
-    list(find(None).run("", {}, lambda: False))
+    list(find(None).run("", {"COPPICE_WARM_UP": "1"}, lambda: False))
     ThreadingHTTPServer(("127.0.0.1", PORT), Handler).serve_forever()

@@ -101,6 +101,7 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
                 "POST /builds",
                 "PUT /blobs/{id}",
                 "POST /steps/prune",
+                "PUT /team",
             ]
             .contains(&&*route) =>
             {

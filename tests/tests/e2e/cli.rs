@@ -44,10 +44,9 @@ fn the_main_job_by_name() {
     assert!(cli("logs job").contains("paused as snapshot"));
     server.cli(&["exec", "job", "--", "true"]).fails(125, "resume it first");
     cli("resume job");
-    assert_eq!(
-        cli("env"),
-        format!("export COPPICE_URL='http://{}'\nexport COPPICE_API_KEY='{}'", server.address, server.key)
-    );
+    let own =
+        format!("export COPPICE_URL='http://{}'\nexport COPPICE_API_KEY='{}'\n", server.address, server.key);
+    assert!(cli("env").starts_with(&own));
     cli(&format!("rm job {}", forks.replace('\n', " ")));
     server.cli(&["rm", "job"]).fails(1, "sandbox_not_found");
 }

@@ -2,6 +2,7 @@
 
 use super::{
     network::open_internet,
+    snapshots,
     templates::{DEFAULT_TAG, Tags, own_reference, tagged, uuid},
     wire::{Answer, Call, Json, MIB, Query, bytes_of, gunzip, ok, reply, unsupported},
 };
@@ -19,13 +20,14 @@ use axum::{
 use coppice_images::reference::split_tag;
 use coppice_proto::{Code, Id, api, wildcard};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::json;
 use std::{sync::Arc, time::Duration};
 
 const DEFAULT_CPUS: u32 = 2;
 const DEFAULT_MEMORY_MB: u32 = 1024;
 const READY_SECONDS: u64 = 600;
+const LOG_END: usize = 4096;
 const LOG_WAIT: Duration = Duration::from_millis(200);
 
 #[derive(Deserialize)]
@@ -52,6 +54,13 @@ pub async fn announce(call: Call, Json(new): Json<Announcement>) -> Answer {
     );
     if tags.is_empty() {
         tags.push(DEFAULT_TAG.to_owned());
+    }
+    for tag in &tags {
+        if snapshots::lookup(&call, &format!("{name}:{tag}")).await?.is_some() {
+            return Err(Code::NameTaken
+                .because(format!("there is already a snapshot called {name}:{tag}"))
+                .into());
+        }
     }
     let names = tags.iter().map(|tag| tagged(name, tag)).chain([Ok(format!("{name}:{id}"))]);
     let request = api::CreateBuildRequest {
@@ -108,7 +117,7 @@ pub struct Start {
 }
 
 #[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
+#[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase", deny_unknown_fields)]
 enum Registry {
     #[serde(rename = "registry")]
     General {
@@ -118,11 +127,11 @@ enum Registry {
     Gcp {
         service_account_json: String,
     },
-    Aws {},
+    Aws(IgnoredAny),
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Step {
     #[serde(rename = "type")]
     kind: String,
@@ -154,7 +163,8 @@ impl Step {
         Ok(api::RecipeCopy {
             blob: blob.ok_or_else(|| Code::BlobNotFound.because("its files have not been uploaded"))?,
             source: format!("./{}", parts[..plain.unwrap_or(parts.len())].join("/")),
-            destination: self.args[1].clone() + if plain.is_some() { "/." } else { "" },
+            destination: self.args[1].clone(),
+            is_match: plain.is_some(),
             owner: self.argument(2),
             mode: mode.map_err(|_| check::invalid("its mode is not octal"))?,
         })
@@ -189,15 +199,20 @@ impl Step {
     }
 }
 
-fn preparation() -> api::RecipeStep {
-    api::RecipeStep {
-        title: "preparing the image".into(),
-        user: Some("user".into()),
-        workdir: Some(String::new()),
-        run: ["/bin/sh", "-c", include_str!("prepare.sh")].map(String::from).into(),
+/// What E2B does to every image.
+fn preparation() -> Vec<api::RecipeStep> {
+    let as_root = |title: &str, script: &str| api::RecipeStep {
+        title: title.into(),
+        run: ["/bin/sh", "-c", script].map(String::from).into(),
         run_as: Some("root".into()),
         ..Default::default()
-    }
+    };
+    let install = as_root("installing what E2B's clients use", include_str!("install.sh"));
+    let prepare = as_root("adding the user", include_str!("prepare.sh"));
+    vec![
+        api::RecipeStep { may_fail: true, workdir: Some(String::new()), ..install },
+        api::RecipeStep { user: Some("user".into()), workdir: Some(String::new()), ..prepare },
+    ]
 }
 
 pub async fn start(call: Call, Json(start): Json<Start>) -> Answer {
@@ -206,7 +221,7 @@ pub async fn start(call: Call, Json(start): Json<Start>) -> Answer {
         return Err(check::invalid("that build has been started already").into());
     }
     let (base, mut steps) = match (start.from_image, start.from_template) {
-        (Some(image), None) => (image, vec![preparation()]),
+        (Some(image), None) => (image, preparation()),
         (None, Some(template)) => {
             let name = own_reference(&call, &template).await?;
             // A name that is no template's would be taken for an image's.
@@ -228,7 +243,7 @@ pub async fn start(call: Call, Json(start): Json<Start>) -> Answer {
         Some(Registry::Gcp { service_account_json }) => {
             Some(api::RegistryLogin { user: "_json_key".into(), password: service_account_json })
         }
-        Some(Registry::Aws {}) => {
+        Some(Registry::Aws(_)) => {
             return Err(unsupported(
                 "AWS keys for a registry",
                 "log in as AWS, with what `aws ecr get-login-password` prints",
@@ -280,8 +295,9 @@ pub async fn status(call: Call, Query(asked): Query<Lines>) -> Answer {
     body["status"] = status_of(&draft).into();
     let Some(build) = draft.build else { return ok(body) };
     let mut events = call.caller().read_build(api::ReadBuildRequest { build: build.id, offset: 0 }).await?;
-    let log =
-        tokio::time::timeout(LOG_WAIT, events.try_next()).await.unwrap_or(Ok(None))?.unwrap_or_default().text;
+    let event =
+        tokio::time::timeout(LOG_WAIT, events.try_next()).await.unwrap_or(Ok(None))?.unwrap_or_default();
+    let (is_cut, log) = (event.next_offset != event.text.len() as u64, event.text);
     let lines = log.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'));
     let lines = Vec::from_iter(lines.skip(asked.logs_offset.unwrap_or(0)).take(asked.limit.unwrap_or(1000)));
     let time = build.finished_at.unwrap_or_else(|| rfc3339(now()));
@@ -289,7 +305,10 @@ pub async fn status(call: Call, Query(asked): Query<Lines>) -> Answer {
         lines.iter().map(|line| json!({ "timestamp": time, "level": "info", "message": line })).collect();
     body["logs"] = lines.into();
     if let Some(error) = build.error {
-        body["reason"] = json!({ "message": error.message, "step": failed_step(&error) });
+        // Once the log has lost its start, the client's count of lines leads past its end.
+        let end = if is_cut { &log[log.ceil_char_boundary(log.len().saturating_sub(LOG_END))..] } else { "" };
+        let message = [&error.message, end].join("\n").trim_end().to_owned();
+        body["reason"] = json!({ "message": message, "step": failed_step(&error) });
     }
     ok(body)
 }

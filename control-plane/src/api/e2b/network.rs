@@ -7,7 +7,7 @@ use super::{
 };
 use crate::service::check;
 use coppice_policy::{HeaderRule, HostPattern};
-use coppice_proto::api;
+use coppice_proto::{Code, api};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -178,5 +178,9 @@ pub async fn update(call: Call, Json(network): Json<Network>) -> Answer {
     };
     let sandbox = sandboxes::find(&call, &call.id).await?.id;
     let grant = Some(call.caller().bound_for_e2b(network.read(None)?.0).await?);
-    done(call.caller().set_grant(api::SetGrantRequest { sandbox, grant }).await?)
+    match call.caller().set_grant(api::SetGrantRequest { sandbox, grant }).await {
+        // The SDKs take any 404 here for the sandbox's.
+        Err(fault) if fault.code == Code::SecretNotFound => Err(check::invalid(fault.message).into()),
+        set => done(set?),
+    }
 }

@@ -319,9 +319,10 @@ pub struct Connect {
 
 pub async fn connect(call: Call, Json(asked): Json<Connect>) -> Answer {
     let before = find(&call, &call.id).await?;
-    if asked.cpu_count.is_some_and(|it| it != before.cpus)
-        || asked.memory_mb.is_some_and(|it| it != before.memory_bytes / MIB)
-    {
+    let resizes = asked.cpu_count.is_some_and(|it| it != before.cpus)
+        || asked.memory_mb.is_some_and(|it| it != before.memory_bytes / MIB);
+    // In E2B too, a running sandbox keeps its size.
+    if resizes && before.state == "paused" {
         return Err(unsupported(
             "resizing a sandbox",
             "take a snapshot without memory, and create one of the new size from it",

@@ -51,7 +51,7 @@ pub async fn create(call: Call, Json(new): Json<NewSecret>) -> Answer {
         name,
         hosts: vec!["public".into()],
         scheme: "rules".into(),
-        value: new.value,
+        value: new.value.trim().into(),
         labels: new.metadata.unwrap_or_default(),
         ..Default::default()
     };
@@ -78,7 +78,7 @@ pub async fn update(call: Call, Json(Update { value, metadata }): Json<Update>) 
         name,
         hosts,
         scheme,
-        value,
+        value: value.trim().into(),
         env,
         allow_plaintext,
         labels: metadata.unwrap_or(labels),

@@ -2,11 +2,12 @@
 
 use super::{
     sandboxes::{find, hand_over},
-    templates::{DEFAULT_TAG, native_name},
+    templates::{self, DEFAULT_TAG, native_name},
     wire::{Answer, Call, Json, Paging, Query, page, reply},
 };
 use crate::{Result, service::check};
 use axum::http::StatusCode;
+use coppice_images::reference::split_tag;
 use coppice_proto::{Code, api};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -43,7 +44,7 @@ pub async fn create(call: Call, Json(new): Json<NewSnapshot>) -> Answer {
     check::name(name.as_deref())?;
     // A create would find the template first.
     if let Some(name) = &new.name
-        && call.caller().knows_template(&native_name(name)).await?
+        && templates::find(&call, split_tag(name).0).await.is_ok()
     {
         return Err(Code::NameTaken.because(format!("there is already a template called {name}")).into());
     }

@@ -96,7 +96,7 @@ pub async fn source(call: &Call, reference: &str) -> Result<Source> {
 }
 
 /// One that is only being built has no tags yet.
-async fn find(call: &Call, name: &str) -> Result<(Tags, Vec<Draft>)> {
+pub async fn find(call: &Call, name: &str) -> Result<(Tags, Vec<Draft>)> {
     let (tags, drafts) = (Tags::of(call, name).await?, call.caller().drafts(name).await?);
     if tags.0.is_empty() && drafts.is_empty() { Err(not_found(name)) } else { Ok((tags, drafts)) }
 }
@@ -118,17 +118,17 @@ pub async fn alias(call: Call) -> Answer {
 }
 
 pub async fn delete(call: Call) -> Answer {
-    let (name, tag) = split_tag(&call.id);
-    if (name == call.id || tag == DEFAULT_TAG) && call.caller().delete_all_tags(name).await? {
+    let name = split_tag(&call.id).0;
+    if name == call.id && call.caller().delete_all_tags(name).await? {
         return done(());
     }
-    match source(&call, &call.id).await? {
-        Source::Snapshot(snapshot) => {
-            done(call.caller().delete_snapshot(api::SnapshotRef { snapshot }).await?)
-        }
-        Source::Template(template) => {
-            done(call.caller().delete_template(api::TemplateRef { template }).await?)
-        }
+    // A snapshot's id has a tag, and a template's has none.
+    match snapshots::lookup(&call, &call.id).await? {
+        Some(found) => done(call.caller().delete_snapshot(api::SnapshotRef { snapshot: found.id }).await?),
+        None if name == call.id => Err(not_found(name).into()),
+        None => Err(Code::SnapshotNotFound
+            .because(format!("snapshot {} not found", check::quoted(&call.id)))
+            .into()),
     }
 }
 

@@ -13,6 +13,7 @@ use coppice_images::{
     dockerfile::{self, Action, Source, State},
 };
 use coppice_proto::{
+    Code,
     api::{Recipe, RecipeCopy, RecipeStep},
     builder::{Copy, MakeDirectory, Run},
 };
@@ -53,8 +54,15 @@ fn directory(config: &Config, user: &str) -> String {
     }
 }
 
+fn resolve(config: &Config, path: &str) -> String {
+    match path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+        Some(rest) => absolute(&directory(&Config::default(), config.user()), &format!(".{rest}")),
+        None => absolute(&directory(config, config.user()), path),
+    }
+}
+
 /// Also makes the step's changes to `config`.
-fn plan(step: &RecipeStep, config: &mut Config) -> Result<Vec<Action>> {
+fn plan(step: &RecipeStep, config: &mut Config, context: Option<&Context>) -> Result<Vec<Action>> {
     let (before, mut actions) = (config.env.clone(), Vec::new());
     for (name, value) in &step.env {
         config.env.insert(name.clone(), dockerfile::expand(value, &before).map_err(check::invalid)?);
@@ -64,18 +72,20 @@ fn plan(step: &RecipeStep, config: &mut Config) -> Result<Vec<Action>> {
     if step.workdir.as_deref() == Some("") {
         config.workdir.clear();
     } else if let Some(workdir) = &step.workdir {
-        config.workdir = absolute(&directory(config, config.user()), workdir);
+        config.workdir = resolve(config, workdir);
         actions.push(Action::MakeDirectory(MakeDirectory {
             path: config.workdir.clone(),
             user: config.user().into(),
         }));
     }
-    if let Some(RecipeCopy { source, destination, owner, mode, .. }) = step.copy.clone() {
-        let is_directory = matches!(destination.rsplit('/').next(), Some("" | "." | ".."));
+    if let Some(RecipeCopy { mut source, destination, owner, mode, is_match, .. }) = step.copy.clone() {
+        let is_lone = is_match && context.is_some_and(|it| it.is_one_file_in(&source));
+        let is_directory =
+            (is_match && !is_lone) || matches!(destination.rsplit('/').next(), Some("" | "." | ".."));
+        source += if is_lone { "/*" } else { "" };
         let copy = Copy {
             paths: vec![source],
-            destination: absolute(&directory(config, config.user()), &destination)
-                + if is_directory { "/" } else { "" },
+            destination: resolve(config, &destination) + if is_directory { "/" } else { "" },
             owner: owner.unwrap_or_else(|| config.user().into()),
             mode,
             ..Copy::default()
@@ -114,12 +124,17 @@ impl Work<'_> {
             walk.no_cache |= step.no_cache;
             let done = async {
                 walk.context = blocking(|| tar.map(Context::read).transpose()).await?;
-                for action in plan(step, &mut built.config)? {
+                for action in plan(step, &mut built.config, walk.context.as_ref())? {
                     built.disk = walk.step(&built.disk, action).await?;
                 }
                 Ok(())
             };
-            done.await.map_err(about(title))?;
+            match done.await.map_err(about(title)) {
+                Err(fault) if step.may_fail && fault.code == Code::BuildFailed => {
+                    self.build.say(format!("warning: going on without {}", fault.message));
+                }
+                done => done?,
+            }
         }
         Ok(built)
     }

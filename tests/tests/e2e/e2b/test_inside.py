@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import os
 
@@ -8,6 +9,7 @@ from e2b import CommandExitException, FilesystemEventType, FileType, NotFoundExc
 
 def test_commands(sandbox):
     assert sh(sandbox, "echo $(whoami) $PWD $OF_SANDBOX $OWN", envs={"OWN": "a'b"}) == "user /home/user set a'b"
+    assert sh(sandbox, "echo $PATH", envs={"PATH": "/own:/usr/bin"}) == "/own:/usr/bin"
     assert sh(sandbox, "echo $(whoami) $PWD", user="root", cwd="/etc") == "root /etc"
     assert sh(sandbox, f"x='{'é' * 200_000}'; echo ${{#x}} $#") == "200000 0"
     for script, code, errors in ("echo no >&2; exit 3", 3, "no\n"), ("kill -TERM $$", 143, ""):
@@ -87,6 +89,15 @@ def test_signed_urls_open_one_file_and_no_browser_runs_it(sandbox, tmp_path):
     expired = sandbox.download_url("page.html", use_signature_expiration=-10)
     for refused in download.replace("page.html", ".bashrc"), download + "&username=root", upload, expired:
         assert curl(refused)[0] == 401
+
+
+def test_a_multipart_body_is_taken_in_many_parts_and_refused_without_any(sandbox, tmp_path):
+    written = sandbox.files.write_files([{"path": f"many/{number}", "data": "x" * 20_000} for number in range(100)])
+    assert len(written) == 100 and sh(sandbox, "cat many/* | wc -c") == "2000000"
+    (tmp_path / "endless.gz").write_bytes(gzip.compress(bytes(50 << 20)))
+    headers = "-H", "Content-Type: multipart/form-data; boundary=b", "-H", "Content-Encoding: gzip"
+    status, _, reply = curl(sandbox.upload_url("endless"), *headers, "--data-binary", f"@{tmp_path}/endless.gz")
+    assert status == 400 and "in no file" in reply
 
 
 def test_a_token_opens_only_its_own_sandbox(sandbox, create):

@@ -50,3 +50,9 @@ def test_contexts_are_apart_and_restart(sandbox):
     assert sandbox.run_code("import os; os._exit(1)", context=context).error.name == "KernelDied"
     sandbox.remove_code_context(context)
     assert context.id not in [it.id for it in sandbox.list_code_contexts()]
+
+
+def test_sandboxes_draw_their_own_random_numbers(sandbox):
+    draw = "import random; random.random()"
+    with Sandbox.create(timeout=600, request_timeout=900) as other:
+        assert float(sandbox.run_code(draw).text) != float(other.run_code(draw).text)

@@ -40,6 +40,13 @@ def test_a_snapshots_name_moves(create):
         sandbox.files.write("note", text)
         assert sandbox.create_snapshot(name="moving").names == ["moving:default"]
     assert create("moving").files.read("note") == "second"
+    with pytest.raises(Exception, match="already a snapshot"):
+        Template.build(Template().from_template("base"), "moving")
+    sandbox.pause()
+    kept = sandbox.create_snapshot(name="of-pause").snapshot_id
+    with pytest.raises(Exception, match="called of-pause already"):
+        sandbox.create_snapshot(name="another")
+    assert create(kept).files.read("note") == "second"
 
 
 def test_a_secret_reaches_the_upstream_and_never_the_guest(create):
@@ -57,6 +64,8 @@ def test_a_secret_reaches_the_upstream_and_never_the_guest(create):
     assert "upstream" in [it.name for it in Secret.list().next_items()]
     assert Secret.destroy(secret.secret_id)
     assert "secret_unavailable" in sh(sandbox, "curl -s https://api.test/private")
+    with pytest.raises(Exception, match='no secret "upstream"'):
+        sandbox.update_network({"rules": rules})
 
 
 def test_a_rule_cannot_send_a_secret_past_its_own_hosts(create):
@@ -86,6 +95,7 @@ def test_templates_are_listed_and_deleted():
     built = Template.build(Template().from_template("base").set_envs({"A": "b"}), "listed", cpu_count=1, memory_mb=512)
     assert {"base", "listed"} <= {it.template_id for it in Template.list().next_items()}
     assert [it.build_id for it in Template.list_builds("listed").next_items()] == [built.build_id]
+    assert not Sandbox.delete_snapshot("listed:default") and Template.exists("listed")
     assert Template.delete("listed") and not Template.exists("listed")
 
 

@@ -21,7 +21,9 @@ def test_a_build_from_a_private_image_with_files_tags_and_a_start_command(create
         .set_envs({"PATH": "/opt/tools:$PATH", "WORD": "it's", "UNCACHED": name})
         .run_cmd("echo $(whoami) $PWD $WORD ${PATH%%:*} | tee built")
         .copy("*.md", "notes/", mode=0o600)
+        .copy("*.log", "renamed")
         .set_workdir("/srv")
+        .copy("one.md", "~/own.md")
         .copy("app", "app", user="root")
         .set_start_cmd("echo started > /tmp/up; sleep 100000", wait_for_file("/tmp/up"))
     )
@@ -31,6 +33,8 @@ def test_a_build_from_a_private_image_with_files_tags_and_a_start_command(create
 
     sandbox = create(f"{name}:v1")
     assert sh(sandbox, "pwd; cat /tmp/up app/deep/more.txt") == "/srv\nstarted\napp/deep/more.txt"
+    assert sandbox.files.read("renamed") == "left.log"
+    assert sandbox.files.read("own.md") == "one.md"
     listed = sh(sandbox, "stat -c '%n %U %a' ~/notes/* app/main.txt").splitlines()
     assert listed == ["/home/user/notes/one.md user 600", "/home/user/notes/two.md user 600", "app/main.txt root 644"]
 

@@ -6,6 +6,7 @@ use super::{
         wire::{Answer, Failure, bytes_of, gunzip, ok},
     },
     filesystem::{METADATA, metadata_of, name_of},
+    multipart::Files,
 };
 use crate::{
     Result, SECOND, Service,
@@ -212,22 +213,14 @@ async fn upload(inside: &Inside, asked: &Asked, request: Request) -> Result<Valu
         )
     };
     let Ok(boundary) = boundary else { return Ok(json!([write(asked.path.clone(), body).await?])) };
-    let (mut parts, mut written) = (multer::Multipart::new(body, boundary), Vec::new());
-    while let Some(part) = parts.next_field().await.map_err(check::invalid)? {
-        if part.name() != Some("file") {
-            continue;
-        }
+    let (mut parts, mut written) = (Files::new(body, boundary), Vec::new());
+    while let Some((name, content)) = parts.next().await? {
         // A signature covers the path in the query, and no other.
         if !asked.path.is_empty() && !written.is_empty() {
             return Err(check::invalid("with a `path`, an upload holds one file"));
         }
         check::within("the number of files", written.len() + 1, 1..=MAX_FILES)?;
-        let path = Some(&*asked.path)
-            .filter(|it| !it.is_empty())
-            .or(part.file_name())
-            .unwrap_or_default()
-            .to_owned();
-        written.push(write(path, part.map_err(check::invalid).boxed()).await?);
+        written.push(write(if asked.path.is_empty() { name } else { asked.path.clone() }, content).await?);
     }
     if written.is_empty() {
         Err(check::invalid("the upload has no part called `file`"))

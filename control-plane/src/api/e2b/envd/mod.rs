@@ -3,6 +3,7 @@
 mod connect;
 mod files;
 mod filesystem;
+mod multipart;
 mod process;
 
 use super::{
