@@ -208,3 +208,15 @@ fn another_vmm_release_refuses_the_ram_and_boots_the_disk_on_request() {
     assert_eq!((had > 3, booted()), (true, 3));
     server.cli(&["store", "verify"]).ok();
 }
+
+#[test]
+fn a_disk_only_pause_keeps_unflushed_files_and_ends_the_processes() {
+    let (sandbox, server) = (crate::sandbox(), Server::shared());
+    let process = sandbox.start("user", "sleep 1000");
+    sandbox.sh("echo kept > note; echo lost > /dev/shm/note");
+    server.cli(&["pause", "--disk-only", &sandbox.id]).ok();
+    server.cli(&["resume", &sandbox.id]).ok();
+    assert_eq!(sandbox.sh("cat note; ls /dev/shm"), "kept");
+    let signal = format!("POST /sandboxes/{}/processes/{process}/signal", sandbox.id);
+    assert_eq!(server.call(&signal, json!({ "signal": 9 })).code(), "generation_changed");
+}

@@ -3,6 +3,7 @@
 mod address;
 mod builds;
 mod envd;
+mod listing;
 mod network;
 mod observe;
 mod sandboxes;
@@ -30,8 +31,8 @@ pub fn router(service: Arc<Service>) -> Router {
     });
     Router::new()
         .route("/health", get(async || "ok\n"))
-        .route("/sandboxes", post(sandboxes::create::<15>).get(sandboxes::list_running))
-        .route("/v2/sandboxes", post(sandboxes::create::<300>).get(sandboxes::list))
+        .route("/sandboxes", post(sandboxes::create::<15>).get(listing::list_running))
+        .route("/v2/sandboxes", post(sandboxes::create::<300>).get(listing::list))
         .route("/sandboxes/{id}", get(sandboxes::show).delete(sandboxes::kill))
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
         .route("/sandboxes/{id}/refreshes", post(sandboxes::refresh))

@@ -120,3 +120,13 @@ def test_streams_and_their_end_when_the_sandbox_is_killed(create):
 def test_a_repeated_create_makes_one_sandbox(create):
     ids = [create(api_headers={"Idempotency-Key": "once"}).sandbox_id for _ in range(2)]
     assert ids[0] == ids[1] and Sandbox.get_info(ids[0]).state == SandboxState.RUNNING
+
+
+def test_a_failed_install_of_the_usual_programs_warns_every_time():
+    small = {"cpu_count": 1, "memory_mb": 512}
+    script = "rm /usr/bin/git /usr/bin/apt-get; ln -s false /usr/bin/apt-get"
+    Template.build(Template().from_template("base").run_cmd(script, user="root"), "lacking", **small)
+    entries = []
+    for _ in range(2):
+        Template.build(Template().from_image("lacking"), "on-lacking", on_build_logs=entries.append, **small)
+    assert sum(entry.message.startswith("warning: going on without") for entry in entries) == 2
