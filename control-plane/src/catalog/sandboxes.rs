@@ -268,7 +268,7 @@ impl Catalog {
 
     pub async fn set_paused_ttl(&self, id: &str, ttl: Option<i64>) -> Result<()> {
         let set = query(
-            "UPDATE sandboxes SET paused_ttl = $2, deletes_at = CASE WHEN state = 'paused' THEN $3 END WHERE id = $1",
+            "UPDATE sandboxes SET paused_ttl = $2, deletes_at = CASE WHEN state = 'paused' THEN CAST($3 AS BIGINT) END WHERE id = $1",
         );
         let set = set.bind(id).bind(ttl).bind(ttl.map(|ttl| now() + ttl));
         set.execute(&self.pool).await.map_err(database).map(drop)
