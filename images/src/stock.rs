@@ -30,7 +30,14 @@ pub const DOCKER: Stock = Stock {
     name: "docker",
     disk_bytes: 1 << 30,
     memory_bytes: 2 << 30,
-    start: &["sudo", "--preserve-env", "dockerd"],
+    // dockerd gives a containerd of its own only 15 seconds, which an emulated guest can need more than.
+    start: &[
+        "sudo",
+        "--preserve-env",
+        "sh",
+        "-c",
+        "containerd & until [ -S /run/containerd/containerd.sock ]; do kill -0 $! || exit; sleep 0.5; done; exec dockerd",
+    ],
     ready: &["docker", "version"],
     // An emulated guest is slow to start it.
     ready_seconds: 300,
