@@ -12,8 +12,7 @@ const LEAST_WAKING: i64 = 300 * SECOND;
 
 impl Caller {
     pub async fn update_sandbox(self, request: api::UpdateSandboxRequest) -> Result<api::Sandbox> {
-        // A TTL that has run out starts afresh at a resume, so it is never nothing.
-        let ttl = request.ttl_seconds.map(|seconds| check::ttl(seconds.max(1))).transpose()?;
+        let ttl = request.ttl_seconds.map(check::ttl).transpose()?;
         let on_expiry = request.on_expiry.as_deref().map(check::on_expiry).transpose()?;
         let paused_ttl =
             request.paused_ttl_seconds.filter(|it| *it > 0).map(check::paused_ttl).transpose()?;

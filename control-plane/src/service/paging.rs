@@ -23,12 +23,14 @@ pub async fn search<T, F: Future<Output = Result<Vec<T>>>>(
     place: impl Fn(&T) -> (i64, &str),
     is_wanted: impl Fn(&T) -> bool,
 ) -> Result<(Vec<T>, Option<String>)> {
-    let mut found = Vec::new();
+    let (mut found, limit) = (Vec::new(), page.limit.max(100));
     while found.len() < page.limit as usize {
-        let rows = read(Page { after: page.after.clone(), limit: page.limit.max(100) }).await?;
-        let Some((time, id)) = rows.last().map(&place) else { break };
-        page.after = (time, id.into());
+        let rows = read(Page { after: page.after.clone(), limit }).await?;
+        let last = rows.get(limit as usize - 1).map(&place).map(|(time, id)| (time, id.into()));
         found.extend(rows.into_iter().filter(&is_wanted));
+        // Only a full batch can have more after it.
+        let Some(last) = last else { break };
+        page.after = last;
     }
     found.truncate(page.limit as usize);
     let next = next_token(&mut found, &page, place);

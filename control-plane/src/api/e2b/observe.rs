@@ -2,7 +2,7 @@
 
 use super::{
     sandboxes::find,
-    wire::{Answer, Call, Query, ok},
+    wire::{Answer, Call, Query, guest_time, ok},
 };
 use crate::{Result, SECOND, micros, rfc3339, service::check};
 use coppice_proto::{api, guest::Sample};
@@ -10,14 +10,11 @@ use futures_util::future::join_all;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-/// The guest gives the times, so they can be any.
-const LATEST: u64 = 200_000_000_000 * SECOND as u64;
-
 /// Each with its time in seconds. A paused sandbox has none.
 async fn samples(call: &Call, id: &str) -> Result<Vec<(i64, Value)>> {
     let sandbox = find(call, id).await?;
     let describe = |sample: Sample| {
-        let time = sample.unix_micros.min(LATEST) as i64;
+        let time = guest_time(sample.unix_micros);
         let body = json!({
             "timestamp": rfc3339(time),
             "timestampUnix": time / SECOND,

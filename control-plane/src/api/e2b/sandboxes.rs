@@ -183,7 +183,8 @@ pub struct Timeout {
 pub async fn set_timeout(call: Call, Json(Timeout { timeout }): Json<Timeout>) -> Answer {
     let request = api::UpdateSandboxRequest {
         sandbox: find_running(&call).await?,
-        ttl_seconds: Some(timeout),
+        // E2B takes 0, and our shortest TTL is a second.
+        ttl_seconds: Some(timeout.max(1)),
         ..Default::default()
     };
     done(call.caller().update_sandbox(request).await?)

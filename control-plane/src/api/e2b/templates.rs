@@ -8,9 +8,8 @@ use super::{
 };
 use crate::{
     Result,
-    service::{Draft, Tag, check},
+    service::{Draft, Tag, check, sha256},
 };
-use aws_lc_rs::digest::{SHA256, digest};
 use axum::http::StatusCode;
 use coppice_images::reference::split_tag;
 use coppice_proto::{Code, Fault, api};
@@ -35,7 +34,7 @@ pub fn native_name(reference: &str) -> String {
 
 /// The same seed gives the same one.
 pub fn uuid(seed: &str) -> String {
-    let hex = hex::encode(digest(&SHA256, seed.as_bytes()));
+    let hex = sha256(seed.as_bytes());
     format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[12..15], &hex[15..18], &hex[18..30])
 }
 

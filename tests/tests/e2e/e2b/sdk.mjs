@@ -78,7 +78,10 @@ for (const [way, options] of [['the URL overrides', {}], ['the domain', { domain
     assert.equal(await sandbox.files.read('/tmp/d/empty'), '')
     const url = await sandbox.downloadUrl('/tmp/a é')
     assert.equal(url.startsWith('https://49983-'), Boolean(options.domain))
-    assert.equal(await (await fetch(url)).text(), 'one')
+    const reply = await fetch(url)
+    assert.equal(await reply.text(), 'one')
+    const headers = ['content-disposition', 'x-content-type-options', 'content-security-policy']
+    assert.deepEqual(headers.map((name) => reply.headers.get(name).split(';')[0]), ['attachment', 'nosniff', 'sandbox'])
   })
 }
 

@@ -43,7 +43,7 @@ def test_connect_only_extends_and_the_timeout_kills(create):
     assert sandbox.get_info().end_at == end
     Sandbox.connect(sandbox.sandbox_id, timeout=3000)
     assert sandbox.get_info().end_at > end + timedelta(seconds=1000)
-    sandbox.set_timeout(1)
+    sandbox.set_timeout(0)
     until(lambda: not sandbox.is_running())
     with pytest.raises(NotFoundException):
         sandbox.get_info()

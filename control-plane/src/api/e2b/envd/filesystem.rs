@@ -1,8 +1,11 @@
 //! The filesystem service: everything about files but their content.
 
-use super::connect::{Call, Messages, no_method, respond};
+use super::{
+    super::wire::guest_time,
+    connect::{Call, Messages, no_method, respond},
+};
 use crate::{
-    Result, SECOND, rfc3339,
+    Result, rfc3339,
     service::{Inside, Replies, unexpected},
 };
 use axum::response::Response;
@@ -21,7 +24,6 @@ pub const METADATA: &str = "user.e2b.";
 const MAX_LISTED_BYTES: usize = 32 << 20;
 /// What an entry costs here beyond its text.
 const ENTRY_BYTES: usize = 200;
-const LATEST: u64 = 200_000_000_000 * SECOND as u64;
 const KIND: u32 = 0o170_000;
 const DIRECTORY: u32 = 0o040_000;
 const LINK: u32 = 0o120_000;
@@ -74,7 +76,7 @@ fn describe(entry: &Entry) -> Value {
         "permissions": String::from_iter([kind].into_iter().chain(bits)),
         "owner": entry.owner,
         "group": entry.group,
-        "modifiedTime": rfc3339(entry.modified_unix_micros.min(LATEST) as i64),
+        "modifiedTime": rfc3339(guest_time(entry.modified_unix_micros)),
         "isSymlink": is_link,
         "symlinkTarget": is_link.then_some(&entry.target),
         "metadata": metadata_of(entry),

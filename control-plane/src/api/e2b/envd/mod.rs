@@ -8,7 +8,7 @@ mod process;
 
 use super::{
     address::{ACCESS_TOKEN, unreachable},
-    wire::{Answer, done},
+    wire::done,
 };
 use crate::Service;
 use axum::{
@@ -30,7 +30,7 @@ pub async fn answer(service: &Arc<Service>, sandbox: &str, request: Request) -> 
     };
     let call = connect::Call::new(request);
     match path.trim_start_matches('/').split_once('/').unwrap_or((&path, "")) {
-        ("/health", _) => (done(()) as Answer).into_response(),
+        ("/health", _) => done(()).into_response(),
         ("process.Process", method) => process::answer(inside, method, call).await,
         ("filesystem.Filesystem", method) => filesystem::answer(inside, method, call).await,
         _ => super::missing(Code::RouteNotFound).into_response(),

@@ -19,6 +19,7 @@ use std::{collections::BTreeMap, pin::Pin, time::Duration};
 
 /// Joins its arguments into one script and runs that.
 const JOIN: &str = r#"printf -v __script %s "$@"; set --; eval "unset __script; $__script""#;
+const OWN_VARIABLES: [&str; 3] = ["E2B_SANDBOX", "E2B_SANDBOX_ID", "E2B_TEMPLATE_ID"];
 const PROMPT_WAIT: Duration = Duration::from_secs(2);
 const CANNOT_RUN: i32 = 126;
 
@@ -136,17 +137,13 @@ async fn unary(inside: &Inside, method: &str, call: Call) -> Result<Value> {
     Ok(json!({}))
 }
 
-fn own_variables(inside: &Inside) -> [(String, String); 3] {
-    [
-        ("E2B_SANDBOX", "true"),
-        ("E2B_SANDBOX_ID", inside.id()),
-        ("E2B_TEMPLATE_ID", split_tag(inside.template()).0),
-    ]
-    .map(|(name, value)| (name.into(), value.into()))
+fn own_variables(inside: &Inside) -> impl Iterator<Item = (String, String)> {
+    let values = ["true", inside.id(), split_tag(inside.template()).0];
+    OWN_VARIABLES.into_iter().zip(values).map(|(name, value)| (name.into(), value.into()))
 }
 
 fn describe(mut process: guest::Process) -> Value {
-    process.env.retain(|name, _| !["E2B_SANDBOX", "E2B_SANDBOX_ID", "E2B_TEMPLATE_ID"].contains(&&**name));
+    process.env.retain(|name, _| !OWN_VARIABLES.contains(&&**name));
     let (cmd, args) = process.argv.split_first().unzip();
     let given = |text: &str| (!text.is_empty()).then(|| text.to_owned());
     let config = json!({ "cmd": cmd, "args": args, "envs": process.env, "cwd": given(&process.workdir) });
@@ -176,7 +173,7 @@ async fn start(inside: &Inside, start: Start, user: String, timeout_ms: Option<u
     let Config { cmd, args, envs, cwd } = start.process;
     let request = api::StartProcessRequest {
         argv: fit([cmd].into_iter().chain(args).collect()),
-        env: own_variables(inside).into_iter().chain(envs).collect(),
+        env: own_variables(inside).chain(envs).collect(),
         user: Some(user),
         workdir: cwd,
         timeout_ms,
