@@ -9,7 +9,10 @@ const API: &str = "coppice/v1/coppice.proto";
 const BINARY: [&str; 6] = ["BlobPiece", "Bytes", "ProcessEvent", "Tunnel", "Upload", "WriteStdinRequest"];
 
 /// Fields that REST takes from the URL.
-const IN_PATH: [&str; 24] = [
+const IN_PATH: [&str; 27] = [
+    "SetQuotaRequest.team",
+    "DrainNodeRequest.node",
+    "RemoveNodeRequest.node",
     "ReadBuildRequest.build",
     "NameTemplateRequest.template",
     "SetPoolRequest.template",
@@ -37,7 +40,11 @@ const IN_PATH: [&str; 24] = [
 ];
 
 /// Messages that REST takes from the query string.
-const IN_QUERY: [&str; 11] = [
+const IN_QUERY: [&str; 15] = [
+    "ListKeysRequest",
+    "UsageRequest",
+    "ReadEventsRequest",
+    "RemoveNodeRequest",
     "Empty",
     "ListBuildsRequest",
     "ListTemplatesRequest",
@@ -118,6 +125,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         ".coppice.v1.RegistryLogin",
         ".coppice.node.v1.Secret",
         ".coppice.node.v1.Authority",
+        ".coppice.node.v1.JoinRequest",
+        ".coppice.node.v1.Welcome",
+        ".coppice.node.v1.Orders",
+        ".coppice.v1.Key",
+        ".coppice.v1.KeyList",
+        ".coppice.v1.JoinToken",
         ".coppice.pager.v1.Settings",
     ];
     Ok(builder.skip_debug(secret).compile_fds(all)?)

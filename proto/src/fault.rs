@@ -41,6 +41,10 @@ codes! {
     Unauthenticated = "unauthenticated", 401, false;
     PermissionDenied = "permission_denied", 403, false;
     GrantTooWide = "grant_too_wide", 403, false;
+    QuotaExceeded = "quota_exceeded", 403, false;
+    TeamNotFound = "team_not_found", 404, false;
+    KeyNotFound = "key_not_found", 404, false;
+    NodeNotFound = "node_not_found", 404, false;
     RouteNotFound = "route_not_found", 404, false;
     SandboxNotFound = "sandbox_not_found", 404, false;
     SnapshotNotFound = "snapshot_not_found", 404, false;
@@ -63,6 +67,10 @@ codes! {
     GenerationChanged = "generation_changed", 409, false;
     SnapshotInUse = "snapshot_in_use", 409, false;
     VolumeInUse = "volume_in_use", 409, false;
+    TeamInUse = "team_in_use", 409, false;
+    NodeInUse = "node_in_use", 409, false;
+    Unschedulable = "unschedulable", 409, false;
+    EventsExpired = "events_expired", 409, false;
     SnapshotIncompatible = "snapshot_incompatible", 409, false;
     StdinClosed = "stdin_closed", 409, false;
     PortClosed = "port_closed", 409, true;
@@ -79,6 +87,8 @@ codes! {
     GuestProtocolError = "guest_protocol_error", 409, false;
     TooLarge = "too_large", 413, false;
     Overloaded = "overloaded", 429, true;
+    NoRoom = "no_room", 429, true;
+    RateLimited = "rate_limited", 429, true;
     Internal = "internal", 500, false;
     StoreFailed = "store_failed", 500, true;
     SnapshotDamaged = "snapshot_damaged", 500, false;
@@ -86,6 +96,7 @@ codes! {
     VmmFailed = "vmm_failed", 500, true;
     VmmDied = "vmm_died", 500, false;
     PagerDied = "pager_died", 500, false;
+    NodeLost = "node_lost", 500, false;
     Unavailable = "unavailable", 503, true;
     GuestUnresponsive = "guest_unresponsive", 504, true;
 }
