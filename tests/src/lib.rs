@@ -3,6 +3,7 @@
 
 mod bucket;
 mod http;
+mod postgres;
 mod registry;
 mod sandbox;
 mod search;
@@ -11,6 +12,7 @@ mod upstream;
 
 pub use bucket::{Bucket, Exchange, Fate};
 pub use http::Reply;
+pub use postgres::Postgres;
 pub use registry::Registry;
 pub use sandbox::{Events, Sandbox};
 pub use search::Search;
