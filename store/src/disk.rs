@@ -87,6 +87,17 @@ impl Disk {
         self.layers.read().0.bytes()
     }
 
+    /// The bytes of it that only the work folder has, sealed or not.
+    pub(crate) fn unsaved_bytes(&self) -> u64 {
+        let (written, base) = &*self.layers.read();
+        written.bytes() + base.unsaved_bytes()
+    }
+
+    /// How much more of the work folder it would take after this write.
+    pub(crate) fn growth(&self, offset: u64, length: usize) -> u64 {
+        self.layers.read().0.lacks(&pages_of(offset, length)) * PAGE as u64
+    }
+
     pub(crate) fn backlog(&self) -> usize {
         self.layers.read().1.backlog()
     }

@@ -77,6 +77,11 @@ impl Image {
         self.layers().0.iter().for_each(|capture| drop(capture.pending.lock().take()));
     }
 
+    /// The size of its captures that are not yet stored.
+    pub(crate) fn unsaved_bytes(&self) -> u64 {
+        self.layers().0.iter().map(|capture| capture.overlay.bytes()).sum()
+    }
+
     pub(crate) fn backlog(&self) -> usize {
         self.layers().0.len()
     }

@@ -23,6 +23,7 @@ pub use image::Image;
 pub use overlay::{Overlay, data_pages};
 pub use snapshot::{Contents, Key, Snapshot};
 pub use store::{Options, Store};
+pub use upkeep::Peers;
 
 use coppice_proto::{Code, Fault};
 use std::{io, sync::Arc};

@@ -12,22 +12,26 @@ pub struct Overlay {
     file: File,
     /// True where the file has the page, and false where it is zeros.
     pub(crate) pages: RangeMap<u64, bool>,
+    /// How many pages the file has.
+    count: u64,
 }
 
 impl Overlay {
     pub fn new(file: File, pages: impl IntoIterator<Item = Range<u64>>) -> Overlay {
-        Overlay {
-            file,
-            pages: pages.into_iter().filter(|run| !run.is_empty()).map(|run| (run, true)).collect(),
-        }
+        let pages: RangeMap<_, _> =
+            pages.into_iter().filter(|run| !run.is_empty()).map(|run| (run, true)).collect();
+        Overlay { file, count: pages.iter().map(|(run, _)| run.end - run.start).sum(), pages }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        self.pages
-            .iter()
-            .filter(|(_, has_data)| **has_data)
-            .map(|(run, _)| (run.end - run.start) * PAGE as u64)
-            .sum()
+        self.count * PAGE as u64
+    }
+
+    /// How many of these pages the file does not have.
+    pub(crate) fn lacks(&self, pages: &Range<u64>) -> u64 {
+        let runs = self.pages.overlapping(pages).filter(|(_, has_data)| **has_data);
+        let had: u64 = runs.map(|(run, _)| run.end.min(pages.end) - run.start.max(pages.start)).sum();
+        pages.end - pages.start - had
     }
 
     /// Copies its pages among `wanted` into a buffer of zeros that starts at page `first`, and returns the rest.
@@ -48,7 +52,9 @@ impl Overlay {
 
     pub(crate) fn write(&mut self, first: u64, pages: &[u8]) -> io::Result<()> {
         self.file.write_all_at(pages, first * PAGE as u64)?;
-        self.pages.insert(first..first + (pages.len() / PAGE) as u64, true);
+        let pages = first..first + (pages.len() / PAGE) as u64;
+        self.count += self.lacks(&pages);
+        self.pages.insert(pages, true);
         Ok(())
     }
 
@@ -61,6 +67,7 @@ impl Overlay {
             offset,
             length,
         );
+        self.count -= pages.end - pages.start - self.lacks(&pages);
         self.pages.insert(pages, false);
     }
 }

@@ -2,13 +2,12 @@
 
 use crate::{
     Image, Overlay, PAGE, Result, Store, data_pages,
-    format::name,
     map::{Kind, PageMap},
     writer::Writer,
 };
 use bytes::Bytes;
 use coppice_proto::{
-    Id,
+    BOOTED_PREFIX, Id, PUBLIC_SCOPE,
     store::{Manifest, Pages, Startup},
 };
 use futures_util::{
@@ -16,10 +15,11 @@ use futures_util::{
     future::{BoxFuture, try_join},
 };
 use parking_lot::Mutex;
+use prost::Message;
 use std::{
     fs::File,
     sync::{
-        Arc, Weak,
+        Arc, OnceLock, Weak,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
 };
@@ -28,6 +28,17 @@ use std::{
 pub struct Key {
     pub scope: Id,
     pub id: Id,
+}
+
+impl Key {
+    /// Booted and public snapshots can be made again, so they stay only while something wants them.
+    pub(crate) fn is_kept(&self, keep: &[String]) -> bool {
+        !self.is_cache() || keep.iter().any(|start| self.id.starts_with(start))
+    }
+
+    pub(crate) fn is_cache(&self) -> bool {
+        *self.scope == *PUBLIC_SCOPE || self.id.starts_with(BOOTED_PREFIX)
+    }
 }
 
 #[derive(Clone)]
@@ -64,6 +75,14 @@ pub struct Snapshot {
     /// Its pages are stored, since later snapshots inherit them, and its manifest is not.
     forgotten: AtomicBool,
     writing_manifest: tokio::sync::Mutex<()>,
+    /// The hash of its manifest, once it has had one.
+    manifest: OnceLock<blake3::Hash>,
+    /// It was opened during a collection, perhaps too late to keep its manifest.
+    doubted: AtomicBool,
+}
+
+fn hash(manifest: &Manifest) -> blake3::Hash {
+    blake3::hash(&manifest.encode_to_vec())
 }
 
 impl Store {
@@ -74,9 +93,20 @@ impl Store {
         after: Vec<Arc<Snapshot>>,
         stored: Option<u64>,
     ) -> Arc<Snapshot> {
-        let (forgotten, writing_manifest) = Default::default();
+        let (forgotten, writing_manifest, manifest) = Default::default();
+        let doubted = (key.is_cache() && self.index.lock().is_collecting()).into();
         let (store, after, stored_bytes) = (self.clone(), after.into(), stored.into());
-        Arc::new(Snapshot { key, contents, store, after, stored_bytes, forgotten, writing_manifest })
+        Arc::new(Snapshot {
+            key,
+            contents,
+            store,
+            after,
+            stored_bytes,
+            forgotten,
+            writing_manifest,
+            manifest,
+            doubted,
+        })
     }
 
     pub(crate) fn held(&self, key: &Key) -> Option<Arc<Snapshot>> {
@@ -85,26 +115,47 @@ impl Store {
 
     /// The one that someone holds, or else the stored one.
     pub async fn snapshot(self: &Arc<Self>, key: &Key) -> Result<Arc<Snapshot>> {
+        self.find(key, false).await
+    }
+
+    /// For a volume, whose manifest another node may have replaced: the stored version, unless one
+    /// that was captured here is not yet durable.
+    pub async fn latest(self: &Arc<Self>, key: &Key) -> Result<Arc<Snapshot>> {
+        self.find(key, !key.is_cache()).await
+    }
+
+    async fn find(self: &Arc<Self>, key: &Key, afresh: bool) -> Result<Arc<Snapshot>> {
         loop {
-            let deletions = self.deletions.load(SeqCst);
-            if let Some(snapshot) = self.held(key) {
-                return Ok(snapshot);
+            let (inquiries, held) = (self.inquiries.load(SeqCst), self.held(key));
+            let is_current = |it: &&Arc<Snapshot>| !it.has_manifest() || !(afresh || it.doubted.load(SeqCst));
+            if let Some(snapshot) = held.as_ref().filter(is_current) {
+                return Ok(snapshot.clone());
             }
-            let Manifest { ram, disks, state, startup, needs } = self.read_manifest(key).await?;
-            let image = |root| Image::stored(self, &key.scope, root);
-            let mut disks = disks.into_iter();
-            let (ram, disk) = (image(ram), image(disks.next().unwrap_or_default()));
-            let contents = Contents { ram, disk, volumes: disks.map(image).collect(), state, startup, needs };
-            let snapshot = self.assemble(key.clone(), contents, Vec::new(), Some(0));
+            let was_collecting = self.index.lock().is_collecting();
+            let manifest = self.read_manifest(key).await?;
+            // Clones share memory only through one snapshot, so one that has not changed is kept.
+            let same = held.clone().filter(|it| it.manifest.get() == Some(&hash(&manifest)));
+            let snapshot = same.unwrap_or_else(|| self.of_manifest(key, manifest));
             let mut open = self.open.lock();
-            if self.deletions.load(SeqCst) == deletions
-                && open.get(key).is_none_or(|it| it.strong_count() == 0)
-            {
+            let now = open.get(key).filter(|it| it.strong_count() > 0).map(Weak::as_ptr);
+            if self.inquiries.load(SeqCst) == inquiries && now == held.as_ref().map(Arc::as_ptr) {
+                snapshot.doubted.fetch_and(was_collecting || self.index.lock().is_collecting(), SeqCst);
                 open.retain(|_, snapshot| snapshot.strong_count() > 0);
                 open.insert(key.clone(), Arc::downgrade(&snapshot));
                 return Ok(snapshot);
             }
         }
+    }
+
+    fn of_manifest(self: &Arc<Self>, key: &Key, manifest: Manifest) -> Arc<Snapshot> {
+        let (hash, Manifest { ram, disks, state, startup, needs }) = (hash(&manifest), manifest);
+        let image = |root| Image::stored(self, &key.scope, root);
+        let mut disks = disks.into_iter();
+        let (ram, disk) = (image(ram), image(disks.next().unwrap_or_default()));
+        let contents = Contents { ram, disk, volumes: disks.map(image).collect(), state, startup, needs };
+        let snapshot = self.assemble(key.clone(), contents, Vec::new(), Some(0));
+        snapshot.manifest.get_or_init(|| hash);
+        snapshot
     }
 
     /// Makes a snapshot that is readable at once, and not yet stored. It takes the place of any with its key.
@@ -130,17 +181,14 @@ impl Store {
         Ok(self.capture(key.clone(), Contents::of_disk(self, &key.scope, disk), Vec::new()))
     }
 
-    /// Deletes its manifest, or sees that it gets none. Those who hold it can go on reading it.
-    pub(crate) async fn forget(&self, key: &Key) -> Result<()> {
+    /// Sees that no manifest is written for it from here. Those who hold it can go on reading it.
+    pub(crate) async fn forget(&self, key: &Key) {
         // A volume's earlier versions, which the latest waits for, have the same key.
         let earlier = |later: &Arc<Snapshot>| later.after.lock().iter().find(|it| it.key == *key).cloned();
         for snapshot in std::iter::successors(self.held(key), earlier).collect::<Vec<_>>() {
             snapshot.forget();
             drop(snapshot.writing_manifest.lock().await);
         }
-        self.objects.delete(&name::manifest(key)).await?;
-        self.deletions.fetch_add(1, SeqCst);
-        Ok(())
     }
 }
 
@@ -156,6 +204,11 @@ impl Snapshot {
 
     pub(crate) fn is_forgotten(&self) -> bool {
         self.forgotten.load(SeqCst)
+    }
+
+    /// Whether it has had one. That may since have been deleted or replaced.
+    pub(crate) fn has_manifest(&self) -> bool {
+        self.manifest.get().is_some()
     }
 
     /// Brings its start-up pages into the cache.
@@ -209,8 +262,11 @@ impl Snapshot {
             Manifest { ram: roots.next().unwrap_or_default(), disks: roots.collect(), state, startup, needs };
 
         let _writing = self.writing_manifest.lock().await;
-        let size =
-            if self.is_forgotten() { 0 } else { self.store.write_manifest(&self.key, &manifest).await? };
+        let mut size = 0;
+        if !self.is_forgotten() {
+            size = self.store.write_manifest(&self.key, &manifest).await?;
+            self.manifest.get_or_init(|| hash(&manifest));
+        }
         self.contents.images().zip(maps).for_each(|((image, _), map)| image.stored_as(map));
         Ok(writer.stored_bytes + size)
     }

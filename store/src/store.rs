@@ -10,15 +10,17 @@ use crate::{
         name::{self, OWNER},
     },
     index::Index,
-    objects::Objects,
+    objects::{self, Objects},
     reader::Recent,
 };
-use coppice_proto::{Id, PUBLIC_SCOPE, store::Manifest};
+use coppice_proto::{Code, Fault, Id, PUBLIC_SCOPE, pager::Settings, store::Manifest};
 use parking_lot::Mutex;
 use std::{
     collections::{HashMap, HashSet},
+    io,
     path::PathBuf,
     sync::{Arc, Weak, atomic::AtomicU64},
+    time::Duration,
 };
 use tokio::sync::{RwLock, Semaphore, watch};
 
@@ -32,6 +34,7 @@ pub struct Options {
     pub cache_bytes: u64,
     /// Whether teams' new data is encrypted. Either kind is always read.
     pub encrypt: bool,
+    /// The store's own, which is derived from the installation's.
     pub master_key: [u8; 32],
 }
 
@@ -42,14 +45,15 @@ pub struct Store {
     master_key: [u8; 32],
     pub(crate) recent: Mutex<Recent>,
     pub(crate) index: Mutex<Index>,
-    /// The scopes whose layers have been read into the index, or are being.
+    /// The scopes whose layers have been read into the index since it was last refreshed, or are being.
     pub(crate) indexed: Mutex<HashMap<Id, watch::Receiver<()>>>,
     pub(crate) quarantined: Mutex<HashSet<LayerName>>,
     /// The snapshots that someone holds, stored or not.
     pub(crate) open: Mutex<HashMap<Key, Weak<Snapshot>>>,
-    /// Rises when manifests have been deleted, so that one read just before is not taken for current.
-    pub(crate) deletions: AtomicU64,
-    /// Collection has it alone. Whatever works from a listing shares it.
+    /// Rises when a collector asks what is held. A manifest read before that and opened after it may
+    /// have been deleted or replaced, with nothing to keep its chunks.
+    pub(crate) inquiries: AtomicU64,
+    /// Collection has it alone, and verification shares it.
     pub(crate) upkeep: RwLock<()>,
     pub(crate) uploads: Arc<Semaphore>,
     pub(crate) writers: Arc<Semaphore>,
@@ -72,11 +76,39 @@ impl Store {
             indexed: Mutex::default(),
             quarantined: Mutex::default(),
             open: Mutex::default(),
-            deletions: AtomicU64::default(),
+            inquiries: AtomicU64::default(),
             upkeep: RwLock::default(),
             uploads: Semaphore::new(UPLOADS_AT_ONCE).into(),
             writers: Semaphore::new(WRITERS_AT_ONCE).into(),
         }))
+    }
+
+    /// Opens the store that the settings name, without claiming it.
+    pub async fn connect(settings: &Settings, cache_folder: PathBuf) -> Result<Arc<Store>> {
+        let options = Options {
+            cache_folder,
+            cache_bytes: settings.cache_bytes,
+            encrypt: settings.encrypt,
+            master_key: settings.master_key[..].try_into().map_err(io::Error::other)?,
+        };
+        Store::open(objects::open(&settings.url, settings.endpoint.as_deref()).await?, options)
+    }
+
+    pub fn objects(&self) -> &Arc<dyn Objects> {
+        &self.objects
+    }
+
+    /// Fails during an outage. Work on the whole store is better refused than left waiting.
+    pub async fn check_reachable(&self) -> std::result::Result<(), Fault> {
+        let mut probe = self.objects.get(OWNER, None);
+        loop {
+            if let Ok(answer) = tokio::time::timeout(Duration::from_millis(100), &mut probe).await {
+                return Ok(answer.map(drop)?);
+            }
+            if let Some(outage) = self.objects.outage() {
+                return Err(Code::Unavailable.because(outage));
+            }
+        }
     }
 
     /// Marks a new store as this installation's, and refuses another's: two would collect each other's

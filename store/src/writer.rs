@@ -114,11 +114,10 @@ impl Writer {
         self.pins.insert(name);
         self.sealed.push(name);
         self.stored_bytes += bytes.len() as u64;
-        let (store, object, layer) =
-            (self.store.clone(), Part::Layer.name(&self.scope, &name), self.layer_named(name));
+        let (store, scope, layer) = (self.store.clone(), self.scope.clone(), self.layer_named(name));
         self.uploads.spawn(async move {
-            store.objects.put(&object, bytes.clone()).await?;
-            store.index.lock().add(layer, &table);
+            store.objects.put(&Part::Layer.name(&scope, &name), bytes.clone()).await?;
+            store.index.lock().add(&scope, layer, &table);
             tokio::task::spawn_blocking(move || store.cache.insert(&name, 0, &bytes)).await?;
             drop(turn);
             Ok(())

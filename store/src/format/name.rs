@@ -1,7 +1,7 @@
 //! The names of objects.
 
 use super::layer::LayerName;
-use crate::Key;
+use crate::{Key, objects::UPLOADS};
 use coppice_proto::Id;
 
 /// Says which installation the store belongs to.
@@ -19,6 +19,8 @@ pub enum Part {
     Forward,
     /// Marks it as damaged, so that nothing is deduplicated against it.
     Quarantine,
+    /// Marks it as one that collection may delete at any moment, to the same end.
+    Condemnation,
 }
 
 impl Part {
@@ -27,6 +29,7 @@ impl Part {
             Part::Layer => "layers",
             Part::Forward => "moved",
             Part::Quarantine => "damaged",
+            Part::Condemnation => "condemned",
         }
     }
 
@@ -42,12 +45,13 @@ pub enum Name {
 
 /// `None` for what is not ours, which is left alone.
 pub fn parse(name: &str) -> Option<Name> {
-    let (scope, rest) = name.split_once('/')?;
+    let (scope, rest) = name.split_once('/').filter(|_| !name.starts_with(UPLOADS))?;
     let (scope, (folder, last)) = (scope.parse().ok()?, rest.split_once('/')?);
     if folder == "snapshots" {
         return Some(Name::Manifest(Key { scope, id: last.parse().ok()? }));
     }
-    let part =
-        [Part::Layer, Part::Forward, Part::Quarantine].into_iter().find(|part| part.folder() == folder)?;
+    let part = [Part::Layer, Part::Forward, Part::Quarantine, Part::Condemnation]
+        .into_iter()
+        .find(|part| part.folder() == folder)?;
     Some(Name::OfLayer(scope, part, hex::FromHex::from_hex(last).ok()?))
 }

@@ -1,14 +1,19 @@
 //! Where objects are kept: a directory or S3, behind one trait.
 
+mod copy;
 mod directory;
 mod s3;
 
+pub use copy::copy;
 pub use directory::Directory;
 pub use s3::S3;
 
 use crate::Result;
 use bytes::Bytes;
 use std::{ops::Range, sync::Arc};
+
+/// Names that start with this are the control plane's. Nothing here counts, collects or copies them.
+pub const UPLOADS: &str = "uploads/";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Listed {

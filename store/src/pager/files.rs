@@ -1,5 +1,6 @@
 //! The files that the pager presents, and what reading and writing each does.
 
+use super::room::Room;
 use crate::{Disk, Error, Image, Result, SLOT_BYTES, image::pages_of};
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
@@ -7,6 +8,7 @@ use rangemap::RangeSet;
 use std::{
     collections::HashMap,
     io,
+    path::PathBuf,
     sync::{
         Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -31,6 +33,8 @@ pub struct PagedFile {
     pub content: Content,
     /// Why the last read that failed did.
     pub read_error: watch::Sender<Option<String>>,
+    /// Likewise for writes. It is kept apart, since it is no sign of a damaged snapshot.
+    pub write_error: watch::Sender<Option<String>>,
     /// The pages that have been read, while that is wanted.
     pub recording: Mutex<Option<RangeSet<u64>>>,
     files: Arc<Files>,
@@ -54,6 +58,18 @@ impl PagedFile {
         read.inspect_err(|error| drop(self.read_error.send_replace(Some(error.to_string()))))
     }
 
+    pub async fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+        let disk = self.writable(offset, data.len() as u64)?;
+        let written = async {
+            let growth = disk.growth(offset, data.len());
+            if growth > 0 {
+                self.files.room.take(growth, disk.unsaved_bytes(), || self.files.most_unsaved())?;
+            }
+            disk.write_at(offset, data).await
+        };
+        written.await.inspect_err(|error| drop(self.write_error.send_replace(Some(error.to_string()))))
+    }
+
     /// The disk, if these bytes of it may be changed.
     pub fn writable(&self, offset: u64, length: u64) -> Result<&Disk> {
         match &self.content {
@@ -63,18 +79,41 @@ impl PagedFile {
     }
 }
 
-#[derive(Default)]
 pub struct Files {
+    room: Room,
     by_inode: RwLock<HashMap<u64, Weak<PagedFile>>>,
     created: AtomicU64,
     pub requests: AtomicU64,
 }
 
 impl Files {
+    pub fn new(work: PathBuf) -> Arc<Files> {
+        let (by_inode, created, requests) = Default::default();
+        Arc::new(Files { room: Room::new(work), by_inode, created, requests })
+    }
+
+    fn most_unsaved(&self) -> u64 {
+        // Dropping a file takes the lock, so none is dropped under it.
+        let files: Vec<_> = self.by_inode.read().values().filter_map(Weak::upgrade).collect();
+        let unsaved = |file: &Arc<PagedFile>| match &file.content {
+            Content::Disk(disk, _) => disk.unsaved_bytes(),
+            Content::Ram(_) | Content::Blank => 0,
+        };
+        files.iter().map(unsaved).max().unwrap_or(0)
+    }
+
     pub fn create(self: &Arc<Self>, content: Content, size: u64) -> Arc<PagedFile> {
         let inode = ROOT + 1 + self.created.fetch_add(1, Relaxed);
-        let (read_error, recording) = Default::default();
-        let file = Arc::new(PagedFile { inode, size, content, read_error, recording, files: self.clone() });
+        let (read_error, write_error, recording) = Default::default();
+        let file = Arc::new(PagedFile {
+            inode,
+            size,
+            content,
+            read_error,
+            write_error,
+            recording,
+            files: self.clone(),
+        });
         self.by_inode.write().insert(inode, Arc::downgrade(&file));
         file
     }

@@ -66,7 +66,7 @@ fn attributes(ino: INodeNo, size: u64) -> FileAttr {
 fn errno(error: &Error) -> Errno {
     match error {
         Error::Work(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => Errno::EROFS,
-        Error::Work(error) if error.kind() == ErrorKind::StorageFull => Errno::ENOSPC,
+        // Never ENOSPC, on which QEMU would pause the guest.
         _ => Errno::EIO,
     }
 }
@@ -131,11 +131,7 @@ impl Filesystem for Fuse {
     ) {
         let Some(file) = self.file(inode) else { return reply.error(Errno::EIO) };
         let length = data.len() as u32;
-        let write = async move |data: &[u8]| match async {
-            file.writable(offset, length.into())?.write_at(offset, data).await
-        }
-        .await
-        {
+        let write = async move |data: &[u8]| match file.write(offset, data).await {
             Ok(()) => reply.written(length),
             Err(error) => reply.error(errno(&error)),
         };

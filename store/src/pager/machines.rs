@@ -5,7 +5,7 @@ use super::{
     machine::{Capture, Machine, Volume},
 };
 use crate::{Contents, Disk, Error, Image, Key, Result, SLOT_BYTES, Snapshot, Store};
-use coppice_proto::{BOOTED_PREFIX, Id, PUBLIC_SCOPE, api::Collection, pager::Attachment};
+use coppice_proto::{Id, pager::Attachment};
 use lru::LruCache;
 use parking_lot::Mutex;
 use std::{
@@ -59,7 +59,7 @@ pub struct Machines {
 
 impl Machines {
     pub fn new(store: Arc<Store>, work: PathBuf, mount: PathBuf) -> Machines {
-        let (files, storing, attached, ram_files): (Arc<Files>, _, _, _) = Default::default();
+        let (files, (storing, attached, ram_files)) = (Files::new(work.clone()), Default::default());
         let (blank, recent) = (files.blank(), LruCache::new(RECENT).into());
         Machines { store, files, storing, work, mount, blank, attached, ram_files, recent }
     }
@@ -101,7 +101,7 @@ impl Machines {
         for (index, slot) in request.volumes.into_iter().enumerate() {
             let image = match head.contents.volumes.get(index) {
                 Some(image) => image.clone(),
-                None => self.store.snapshot(&slot.source).await?.contents.disk.clone(),
+                None => self.store.latest(&slot.source).await?.contents.disk.clone(),
             };
             let disk = Arc::new(Disk::new(image, &self.work)?);
             volume_files
@@ -206,10 +206,11 @@ impl Machines {
         self.store.capture(key, contents, vec![head]).persist().await.map(drop)
     }
 
-    /// Returns why a read of its files failed, once one has. `None` if it is detached first.
+    /// Returns why a read or write of its disks failed, once one has. `None` if it is detached first.
     pub async fn await_read_error(&self, id: &Id) -> Option<String> {
         let watch = |machine: &mut Machine| {
-            Ok(machine.files[1..].iter().map(|file| file.read_error.subscribe()).collect())
+            let errors = machine.files[1..].iter().flat_map(|file| [&file.read_error, &file.write_error]);
+            Ok(errors.map(watch::Sender::subscribe).collect())
         };
         let errors: Vec<watch::Receiver<_>> = self.with(id, watch).ok()?;
         let failures = errors
@@ -228,19 +229,19 @@ impl Machines {
         machine.files.iter().find_map(|file| file.read_error.borrow().clone())
     }
 
-    pub async fn collect(&self, forget: Vec<Key>, expected: Vec<Key>, keep: &[String]) -> Result<Collection> {
-        let is_kept = |key: &Key| {
-            let is_cache = *key.scope == *PUBLIC_SCOPE || key.id.starts_with(BOOTED_PREFIX);
-            !is_cache || keep.iter().any(|start| key.id.starts_with(start))
-        };
+    pub async fn begin_collection(&self, collection: u64, forget: &[Key], keep: &[String]) {
         let let_go = || {
             let mut recent = self.recent.lock();
-            let unwanted =
-                recent.iter().filter(|(key, (snapshot, _))| snapshot.is_forgotten() || !is_kept(key));
+            let unwanted = recent.iter().filter(|(key, (snapshot, _))| {
+                // It may be a version of a volume that another node has replaced, and it has no RAM to share.
+                let is_disk =
+                    snapshot.has_manifest() && snapshot.contents.state.is_empty() && !key.is_cache();
+                is_disk || snapshot.is_forgotten() || !key.is_kept(keep)
+            });
             for key in unwanted.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
                 recent.pop(&key);
             }
         };
-        self.store.collect(forget, expected, is_kept, let_go).await
+        self.store.begin_collection(collection, forget, let_go).await
     }
 }

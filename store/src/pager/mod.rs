@@ -8,9 +8,10 @@ mod files;
 mod fuse;
 mod machine;
 mod machines;
+mod room;
 mod service;
 
-use crate::{Options, Store, objects};
+use crate::Store;
 use bytes::Bytes;
 use coppice_proto::{
     pager::{Settings, pager_server::PagerServer},
@@ -24,7 +25,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -49,20 +50,25 @@ pub fn settings_digest(settings: &Settings) -> Bytes {
     blake3::hash(&settings.encode_to_vec()).as_bytes().to_vec().into()
 }
 
+/// Tells one build of the running program from another.
+pub fn build() -> String {
+    static BUILD: LazyLock<String> = LazyLock::new(|| {
+        // This leads to the running file even once an upgrade has replaced it.
+        let describe = |it: fs::Metadata| format!("{}-{}.{:09}", it.len(), it.mtime(), it.mtime_nsec());
+        fs::metadata("/proc/self/exe").map(describe).unwrap_or_default()
+    });
+    BUILD.clone()
+}
+
 async fn open_store(settings: &Settings, work: &Path) -> crate::Result<Arc<Store>> {
-    let options = Options {
-        cache_folder: work.join("cache"),
-        cache_bytes: settings.cache_bytes,
-        encrypt: settings.encrypt,
-        master_key: settings.master_key[..].try_into().map_err(io::Error::other)?,
-    };
-    let store = Store::open(objects::open(&settings.url, settings.endpoint.as_deref()).await?, options)?;
+    let store = Store::connect(settings, work.join("cache")).await?;
     store.claim(&settings.url, settings.last_url.as_deref()).await.map(|()| store)
 }
 
 /// Reads its settings from stdin, and serves until it is told to stop. `work` holds its socket, its
 /// mount, its cache and its unnamed files.
 pub fn run(work: &Path) -> io::Result<()> {
+    build();
     let mut settings = Vec::new();
     io::stdin().read_to_end(&mut settings)?;
     let settings = Settings::decode(&*settings)?;

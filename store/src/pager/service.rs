@@ -8,13 +8,11 @@ use crate::{Error, Key, Overlay, format::name};
 use bytes::Bytes;
 use coppice_proto::{
     Code, Fault,
-    api::{Collection, StoreStats, Verification},
     pager::{self, pager_server::Pager, *},
 };
 use std::{
     fs::File,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
 };
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
@@ -42,20 +40,6 @@ fn done(result: crate::Result<()>) -> Answer<Empty> {
 
 fn open(path: &str) -> Result<File, Fault> {
     File::open(path).map_err(|error| Code::StoreFailed.because(format!("{path}: {error}")))
-}
-
-impl Service {
-    /// Work on the whole store is better refused than left waiting.
-    async fn check_reachable(&self) -> Result<(), Fault> {
-        let objects = &self.machines.store.objects;
-        let mut probe = objects.get(name::OWNER, None);
-        loop {
-            match tokio::time::timeout(Duration::from_millis(100), &mut probe).await {
-                Ok(answer) => return Ok(answer.map(drop)?),
-                Err(_) => objects.outage().map_or(Ok(()), |outage| Err(Code::Unavailable.because(outage)))?,
-            }
-        }
-    }
 }
 
 #[tonic::async_trait]
@@ -131,6 +115,8 @@ impl Pager for Service {
             fuse_requests: self.machines.files.requests.load(Relaxed),
             settings_digest: self.settings_digest.clone(),
             outage: self.machines.store.objects.outage(),
+            cache: Some(self.machines.store.cache_stats()),
+            build: super::build(),
         }))
     }
 
@@ -141,32 +127,26 @@ impl Pager for Service {
         done(Ok(()))
     }
 
-    async fn collect(&self, request: Request<CollectRequest>) -> Answer<Collection> {
-        self.check_reachable().await?;
-        let (CollectRequest { forget, keep, expected }, machines) =
-            (request.into_inner(), self.machines.clone());
-        let keys = |wire: Vec<_>| wire.into_iter().map(Some).map(key).collect::<Result<_, _>>();
-        let (forget, expected) = (keys(forget)?, keys(expected)?);
-        // It goes on if the caller hangs up, so that the next one does not race with its last deletions.
-        let collected = tokio::spawn(async move { machines.collect(forget, expected, &keep).await });
-        let collected = self.stop.run_until_cancelled(collected).await;
-        answer(
-            collected
-                .ok_or_else(|| Code::Unavailable.because("the pager is stopping"))?
-                .unwrap_or_else(|panic| Err(panic.into())),
-        )
+    async fn begin_collection(&self, request: Request<CollectRequest>) -> Answer<Empty> {
+        let CollectRequest { collection, forget, keep } = request.into_inner();
+        let forget = forget.into_iter().map(Some).map(key).collect::<Result<Vec<_>, _>>()?;
+        let begun = self.stop.run_until_cancelled(self.machines.begin_collection(collection, &forget, &keep));
+        done(Ok(begun.await.ok_or_else(|| Code::Unavailable.because("the pager is stopping"))?))
     }
 
-    async fn stats(&self, request: Request<Scope>) -> Answer<StoreStats> {
-        self.check_reachable().await?;
-        answer(self.machines.store.stats(&request.get_ref().scope.parse()?).await)
+    async fn get_holdings(&self, request: Request<CollectionId>) -> Answer<Holdings> {
+        Ok(Response::new(self.machines.store.holdings(request.get_ref().collection)?))
     }
 
-    async fn verify(&self, request: Request<VerifyRequest>) -> Answer<Verification> {
-        self.check_reachable().await?;
-        let (scope, expected) = (request.get_ref().scope.parse()?, &request.get_ref().expected);
-        let expected = expected.iter().map(|id| id.parse()).collect::<Result<_, _>>()?;
-        let verified = self.stop.run_until_cancelled(self.machines.store.verify(&scope, expected)).await;
-        answer(verified.ok_or_else(|| Code::Unavailable.because("the pager is stopping"))?)
+    async fn condemn(&self, request: Request<Layers>) -> Answer<Layers> {
+        let (Layers { collection, names }, store) = (request.into_inner(), self.machines.store.clone());
+        // It goes through the whole index.
+        let spared = tokio::task::spawn_blocking(move || store.condemn(collection, names)).await;
+        answer(spared.map(|names| Layers { collection, names }).map_err(Into::into))
+    }
+
+    async fn refresh_index(&self, _: Request<Empty>) -> Answer<Empty> {
+        self.machines.store.refresh_index();
+        done(Ok(()))
     }
 }

@@ -1,14 +1,18 @@
 //! Work that starts from a listing of the store: indexing, statistics, collection and verification.
 
 mod collect;
+mod load;
 mod mark;
+mod peer;
 mod repack;
 mod verify;
+
+pub use collect::Peers;
 
 use crate::{
     Error, Key, Result, Store,
     format::{
-        layer::{self, Layer, LayerName, Table},
+        layer::{self, LayerName, Table},
         name::{self, Name, Part},
     },
     objects::Listed,
@@ -19,18 +23,9 @@ use coppice_proto::{
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
-};
-use tokio::sync::watch;
+use std::collections::{BTreeMap, HashMap};
 
 const AT_ONCE: usize = 16;
-/// Most tables fit in this much of a layer's end.
-const TAIL: u64 = 16 << 10;
-/// How long the first writer of a scope waits for its index. A large one goes on loading meanwhile.
-const INDEX_WAIT: Duration = Duration::from_secs(5);
 const MAX_PROBLEMS: usize = 1000;
 const MAX_AFFECTED: usize = 100;
 
@@ -41,14 +36,17 @@ struct Inventory {
     layers: HashMap<LayerName, (Id, Listed)>,
     forwards: HashMap<LayerName, (Id, Listed)>,
     quarantines: HashMap<LayerName, (Id, Listed)>,
-    bytes: u64,
+    condemnations: HashMap<LayerName, (Id, Listed)>,
+    /// By scope.
+    bytes: HashMap<String, u64>,
 }
 
 impl Inventory {
     async fn add(&mut self, store: &Store, folder: &str) -> Result<()> {
         for object in store.objects.list(folder).await? {
             let Some(name) = name::parse(&object.name) else { continue };
-            self.bytes += object.size;
+            let (Name::Manifest(Key { scope, .. }) | Name::OfLayer(scope, ..)) = &name;
+            *self.bytes.entry(scope.to_string()).or_default() += object.size;
             match name {
                 Name::Manifest(key) => self.manifests.push(key),
                 Name::OfLayer(scope, part, layer) => {
@@ -56,12 +54,17 @@ impl Inventory {
                         Part::Layer => &mut self.layers,
                         Part::Forward => &mut self.forwards,
                         Part::Quarantine => &mut self.quarantines,
+                        Part::Condemnation => &mut self.condemnations,
                     };
                     objects.insert(layer, (scope, object));
                 }
             }
         }
         Ok(())
+    }
+
+    fn total_bytes(&self) -> u64 {
+        self.bytes.values().sum()
     }
 
     async fn of(store: &Store, folder: &str) -> Result<Inventory> {
@@ -111,68 +114,6 @@ async fn for_each<T: Send, F: Future<Output = Result<()>> + Send>(
 }
 
 impl Store {
-    /// Lets writers deduplicate against what the scope held before this process started.
-    pub(crate) async fn load_index(self: &Arc<Self>, scope: &Id) {
-        let load = || {
-            let (store, scope, (done, loaded)) = (self.clone(), scope.clone(), watch::channel(()));
-            tokio::spawn(async move {
-                let mut loading = std::pin::pin!(store.index_layers(&scope));
-                let early = tokio::time::timeout(INDEX_WAIT, &mut loading).await;
-                drop(done);
-                if let Err(error) = if let Ok(result) = early { result } else { loading.await } {
-                    tracing::warn!("cannot index the layers of {scope}: {error}");
-                    store.indexed.lock().remove(&scope);
-                }
-            });
-            loaded
-        };
-        let mut loaded = self.indexed.lock().entry(scope.clone()).or_insert_with(load).clone();
-        let _ = loaded.changed().await;
-    }
-
-    /// Newest first, until the index is full.
-    async fn index_layers(&self, scope: &Id) -> Result<()> {
-        let _no_collection = self.upkeep.read().await;
-        let Inventory { layers, forwards, quarantines, .. } =
-            Inventory::of(self, &format!("{scope}/")).await?;
-        // A layer that has a forward is on its way out.
-        let is_usable = |name: &LayerName| !forwards.contains_key(name) && !quarantines.contains_key(name);
-        let mut layers: Vec<_> = layers.into_iter().filter(|(name, _)| is_usable(name)).collect();
-        layers.sort_by_key(|(_, (_, object))| -object.modified);
-        for_each(layers, |(name, (_, object))| async move {
-            if self.index.lock().is_full() {
-                return Ok(());
-            }
-            match self.read_table(&name, &object).await {
-                Ok(table) => {
-                    let quarantined = self.quarantined.lock();
-                    if !quarantined.contains(&name) {
-                        let layer =
-                            Layer { name, public: **scope == *PUBLIC_SCOPE, encrypted: table.encrypted };
-                        self.index.lock().add_older(layer, &table);
-                    }
-                }
-                Err(error @ (Error::Damaged { .. } | Error::Format { .. })) => tracing::warn!("{error}"),
-                Err(error) => return Err(error),
-            }
-            Ok(())
-        })
-        .await
-    }
-
-    async fn read_table(&self, name: &LayerName, object: &Listed) -> Result<Table> {
-        let read = async |length: u64| {
-            let range = object.size.saturating_sub(length)..object.size.max(1);
-            Result::Ok(self.objects.get(&object.name, Some(range)).await?.unwrap_or_default())
-        };
-        let mut tail = read(TAIL).await?;
-        let length = layer::table_length(&tail, &object.name)?;
-        if length > tail.len() {
-            tail = read(length as u64).await?;
-        }
-        layer::read_table(&tail, object.size, name, &object.name)
-    }
-
     /// A whole layer, from the store itself.
     async fn read_layer(&self, name: &LayerName, object: &Listed) -> Result<(bytes::Bytes, Table)> {
         let bytes = self
@@ -184,18 +125,27 @@ impl Store {
         Ok((bytes, table))
     }
 
-    pub async fn stats(&self, scope: &Id) -> Result<StoreStats> {
-        let (own, usage) = (Inventory::of(self, &format!("{scope}/")).await?, self.cache.usage());
-        Ok(StoreStats {
-            manifests: own.manifests.len() as u64,
-            layers: own.layers.len() as u64,
-            stored_bytes: own.bytes,
-            public_bytes: Inventory::of(self, &format!("{PUBLIC_SCOPE}/")).await?.bytes,
-            encrypted: self.encrypts(scope),
+    /// Only the figures for this process's cache.
+    pub(crate) fn cache_stats(&self) -> StoreStats {
+        let usage = self.cache.usage();
+        StoreStats {
             cached_bytes: usage.cached,
             pending_bytes: usage.pending,
             cache_limit_bytes: self.cache.limit,
             fetched_bytes: usage.fetched,
+            ..StoreStats::default()
+        }
+    }
+
+    pub async fn stats(&self, scope: &Id) -> Result<StoreStats> {
+        let own = Inventory::of(self, &format!("{scope}/")).await?;
+        Ok(StoreStats {
+            manifests: own.manifests.len() as u64,
+            layers: own.layers.len() as u64,
+            stored_bytes: own.total_bytes(),
+            public_bytes: Inventory::of(self, &format!("{PUBLIC_SCOPE}/")).await?.total_bytes(),
+            encrypted: self.encrypts(scope),
+            ..self.cache_stats()
         })
     }
 }

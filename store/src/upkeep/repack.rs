@@ -90,7 +90,10 @@ impl<'a> Whereabouts<'a> {
                             moved.entry(*name).or_default().push((entry.offset, place));
                         }
                     }
-                    Err(error) => collector.problems.note(error, None)?,
+                    Err(error) => {
+                        collector.problems.note(error, None)?;
+                        collector.store.quarantine(scope, *name).await;
+                    }
                 }
             }
             for writer in &mut writers {

@@ -58,7 +58,7 @@ impl Store {
         let report = Verification {
             manifests: first.manifests.len() as u64,
             layers: second.layers.len() as u64,
-            read_bytes: second.bytes,
+            read_bytes: second.total_bytes(),
             problems: Vec::new(),
         };
         let (problems, layers, forwards, nodes) = Default::default();

@@ -1,15 +1,18 @@
 //! Collection, beside writers and readers, and cut short at each of its steps.
 
-use crate::rig::{MIB, Rig, key, noise, without};
+use crate::{
+    peers::Pagers,
+    rig::{MIB, Rig, key, noise, without},
+};
 use coppice_store::{Contents, Error, Key};
 use std::{sync::Arc, time::Duration};
 
 const SIZE: usize = 8 * MIB;
 
 fn start_collection(rig: &Rig, forget: Vec<Key>) -> tokio::task::JoinHandle<()> {
-    let store = rig.store.clone();
+    let (store, peers) = (rig.store.clone(), Pagers::of(&[rig], &forget));
     tokio::spawn(async move {
-        assert_eq!(store.collect(forget, Vec::new(), |_| true, || {}).await.unwrap().problems, [])
+        assert_eq!(store.collect(forget, Vec::new(), &peers).await.unwrap().0.problems, [])
     })
 }
 
@@ -46,7 +49,7 @@ async fn whatever_is_in_use_stays_and_a_public_snapshot_stays_while_it_is_needed
     rig.import(key("a", 1), &noise(9, MIB)).await;
     let in_use = rig.disk(&key("a", 1)).await;
 
-    rig.store.collect(vec![key("a", 1)], Vec::new(), |key| &*key.scope != "public", || {}).await.unwrap();
+    rig.collect(&[key("a", 1)]).await;
     rig.capture(key("a", 2), &in_use).persist().await.unwrap();
     let rig = rig.reopen();
     rig.assert_holds(&key("a", 0), &content).await;
@@ -57,9 +60,16 @@ async fn whatever_is_in_use_stays_and_a_public_snapshot_stays_while_it_is_needed
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_snapshot_can_reuse_dead_chunks_at_any_step_of_a_collection() {
-    for step in
-        ["delete a/snapshots", "list ", "get a/snapshots", "delete a/layers", "put a/layers", "put a/moved"]
-    {
+    for step in [
+        "delete a/snapshots",
+        "list ",
+        "get a/snapshots",
+        "put a/condemned",
+        "delete a/layers",
+        "put a/layers",
+        "put a/moved",
+        "delete a/condemned",
+    ] {
         let (rig, content, other) = (Rig::new(), noise(1, 4 * MIB), noise(2, MIB));
         rig.import(key("a", "sparse"), &content).await;
         rig.import(key("a", "dead"), &other).await;
@@ -138,7 +148,7 @@ async fn a_collection_can_stop_at_any_step() {
     for steps in 0.. {
         let rig = Rig::copy_of(original.root.path());
         *rig.objects.changes_left.lock() = steps;
-        let finished = rig.store.collect(forget.clone(), Vec::new(), |_| true, || {}).await.is_ok();
+        let finished = rig.try_collect(&forget, &[]).await.is_ok();
         // Deletions that were under way when another failed.
         tokio::time::sleep(Duration::from_millis(50)).await;
         let rig = Rig::copy_of(rig.root.path());
@@ -150,7 +160,7 @@ async fn a_collection_can_stop_at_any_step() {
         reopened.assert_holds(&key("a", "direct"), &content[7 * MIB / 2..]).await;
         reopened.assert_holds(&key("a", "again"), &content).await;
         rig.collect(&[key("a", 2), key("a", "direct"), key("a", "again")]).await;
-        assert_eq!(rig.stored("a").await, 0);
+        assert_eq!((rig.stored("a").await, rig.files("a/condemned").len()), (0, 0));
         if finished {
             return assert!(steps >= 7, "{steps}");
         }

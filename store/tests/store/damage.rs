@@ -53,7 +53,7 @@ async fn damage_is_named_and_never_served_and_holds_up_collection_only_where_it_
 
         // Another team's data is freed, and a backup of the object still makes this one whole.
         let rig = rig.reopen();
-        rig.store.collect(vec![key("b", 0)], Vec::new(), |_| true, || {}).await.unwrap();
+        rig.try_collect(&[key("b", 0)], &[]).await.unwrap();
         assert_eq!(rig.stored("b").await, 0);
         fs::write(&path, sound).unwrap();
         rig.reopen().assert_holds(&key("a", 1), &without(&content, 0..MIB)).await;
@@ -72,7 +72,7 @@ async fn what_a_missing_manifest_held_is_not_collected() {
     let path = rig.files("a/snapshots").remove(0);
     let backup = fs::read(&path).unwrap();
     fs::remove_file(&path).unwrap();
-    let collection = rig.store.collect(Vec::new(), vec![key("a", 0)], |_| true, || {}).await.unwrap();
+    let collection = rig.try_collect(&[], &[key("a", 0)]).await.unwrap();
     assert_eq!(collection.problems[0].object, "a/snapshots/0");
     fs::write(path, backup).unwrap();
     rig.reopen().assert_holds(&key("a", 0), &content).await;

@@ -119,15 +119,7 @@ async fn a_later_format_is_refused_and_left_alone() {
     assert!(
         matches!(rig.image(&key("plain", "whole")).await, Err(Error::Format { format, .. }) if format == "CPSNAP99")
     );
-    assert_eq!(
-        rig.store
-            .collect(Vec::new(), Vec::new(), |key| &*key.scope != "public", || {})
-            .await
-            .unwrap()
-            .problems
-            .len(),
-        1
-    );
+    assert_eq!(rig.try_collect(&[], &[]).await.unwrap().problems.len(), 1);
     assert_eq!(rig.stored("plain").await, before);
 
     fs::write(rig.root.path().join("owner"), "coppice store 99\n").unwrap();

@@ -3,6 +3,8 @@
 mod cache;
 mod collection;
 mod damage;
+mod fleet;
 mod formats;
 mod maps;
+mod peers;
 mod rig;

@@ -1,7 +1,8 @@
 //! A store whose requests can be counted, held up and failed.
 
+use crate::peers::Pagers;
 use bytes::Bytes;
-use coppice_proto::api::Collection;
+use coppice_proto::{Fault, api::Collection};
 use coppice_store::{
     Contents, Disk, Error, Image, Key, Options, Result, Snapshot, Store,
     objects::{Directory, Listed, Objects},
@@ -197,8 +198,18 @@ impl Rig {
         assert_eq!(self.store.verify(&scope.parse().unwrap(), Vec::new()).await.unwrap().problems, []);
     }
 
+    /// With itself as the only peer.
+    pub async fn try_collect(
+        &self,
+        forget: &[Key],
+        expected: &[Key],
+    ) -> std::result::Result<Collection, Fault> {
+        let peers = Pagers::of(&[self], forget);
+        Ok(self.store.collect(forget.into(), expected.into(), &peers).await?.0)
+    }
+
     pub async fn collect(&self, forget: &[Key]) -> Collection {
-        let done = self.store.collect(forget.into(), Vec::new(), |_| true, || {}).await.unwrap();
+        let done = self.try_collect(forget, &[]).await.unwrap();
         assert_eq!(done.problems, []);
         done
     }
