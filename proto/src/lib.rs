@@ -10,6 +10,8 @@ mod id;
 mod locks;
 #[cfg(feature = "host")]
 pub mod socket;
+#[cfg(feature = "host")]
+pub mod tls;
 pub mod wildcard;
 
 pub use fault::{Code, Fault};
@@ -33,6 +35,11 @@ pub const MAX_VOLUMES: usize = 4;
 
 /// The largest message of the public API, and so the limit for those that carry it further.
 pub const MAX_MESSAGE: usize = 16 << 20;
+
+/// What a node sets aside for a sandbox with this much memory, of which it requests a part.
+pub fn reserved_bytes(memory_bytes: u64, request_bytes: u64, overcommit: f64) -> u64 {
+    request_bytes.max((memory_bytes as f64 / overcommit) as u64)
+}
 
 /// The public API's descriptor set, for gRPC reflection.
 #[cfg(feature = "host")]
