@@ -19,7 +19,7 @@ SHORT := 1
 BENCH := --release --bins --bench figures
 ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/coppice $(call built,e2e,--all-targets)
 
-.PHONY: demo test test-full lint bench fuzz build seed packages minio tools clients stock firecracker-lifecycle firecracker-gate
+.PHONY: demo test test-full package test-package check-deploy lint bench fuzz build seed packages minio tools clients stock firecracker-lifecycle firecracker-gate
 
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
@@ -37,14 +37,32 @@ firecracker-gate:
 		$(if $(SHORT),,self_test volumes:: store::rewriting pools::a_warm)
 
 test-full:
-	PROPTEST_CASES=2048 COPPICE_TEST_KILLS=200 COPPICE_TEST_DOWNLOAD_MIB=1024 $(MAKE) lint demo test SHORT=
+	PROPTEST_CASES=2048 COPPICE_TEST_KILLS=200 COPPICE_TEST_DOWNLOAD_MIB=1024 $(MAKE) lint check-deploy demo test test-package SHORT=
+
+# `make package BINARY=FILE` packages that program, and builds nothing.
+BINARY :=
+PACKAGE := $(CARGO_TARGET_DIR)/coppice.deb
+
+package: packages
+	$(if $(BINARY),,cargo build --locked --release --bin coppice)
+	deploy/package.sh $(or $(BINARY),$(RELEASE)/coppice) $(PACKAGE)
+
+test-package: seed
+	tests/packages.sh systemd
+	$(MAKE) package BINARY=$(DEBUG)/coppice PACKAGE=$(DEBUG)/coppice.deb
+	tests/package.sh $(DEBUG)/coppice.deb $(DEBUG)/examples/git-server
+
+check-deploy:
+	@tests/packages.sh systemd
+	@deploy/tools.sh $(CACHE)/test-deploy
+	tests/isolate.sh deploy/check.sh $(CACHE)/test-deploy
 
 lint: tools
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --features coppice-fuzz/libfuzzer-sys -- -D warnings
 	$(CACHE)/test-tools/lint/bin/ruff check --no-cache tests bench images
 	PYTHONPATH=$(CACHE)/test-tools/lint /usr/bin/python3 -m mypy --strict --ignore-missing-imports --cache-dir /dev/null images/recipes/interpreter
-	shellcheck .ci/run tests/*.sh tests/tests/e2e/*/*.sh
+	shellcheck .ci/run tests/*.sh tests/tests/e2e/*/*.sh deploy/*.sh deploy/debian/p*
 	shellcheck --shell=sh --exclude=SC2016 images/recipes/*.sh control-plane/src/api/e2b/*.sh
 
 bench: seed minio
