@@ -14,45 +14,92 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use std::{
     env, fs, io,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     path::Path,
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
     sync::{
         Arc, LazyLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
+use tempfile::TempDir;
 use tokio::net::{TcpListener, TcpStream};
 
 /// It ends with the tests' process namespace.
-static MINIO: LazyLock<SocketAddr> = LazyLock::new(|| {
-    let (program, folder) = (crate::cached("test-minio/bin/minio"), tempfile::tempdir().unwrap().keep());
-    fs::create_dir_all(folder.join("data/bucket")).unwrap();
-    let address = std::net::TcpListener::bind("127.0.0.3:0").unwrap().local_addr().unwrap();
-    let mut minio = Command::new(program);
-    minio
-        .args(["server", "--quiet", "--address", &address.to_string()])
-        .arg(folder.join("data"))
-        .env("HOME", &folder);
-    for (own, given) in
-        [("MINIO_ROOT_USER", "AWS_ACCESS_KEY_ID"), ("MINIO_ROOT_PASSWORD", "AWS_SECRET_ACCESS_KEY")]
-    {
-        minio.env(own, env::var(given).expect("this runs under tests/isolate.sh"));
+static MINIO: LazyLock<Minio> = LazyLock::new(|| Minio::start_at([127, 0, 0, 3].into()));
+
+/// A server with one bucket, which is called `bucket`.
+pub struct Minio {
+    pub address: SocketAddr,
+    process: Mutex<Option<Child>>,
+    folder: TempDir,
+}
+
+impl Minio {
+    pub fn start_at(address: IpAddr) -> Minio {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir_all(folder.path().join("data/bucket")).unwrap();
+        let address = std::net::TcpListener::bind((address, 0)).unwrap().local_addr().unwrap();
+        let minio = Minio { address, process: Mutex::default(), folder };
+        minio.restart();
+        minio
     }
-    minio.envs(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"].map(|name| (name, "off")));
-    let mut minio = minio.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    until("MinIO", || {
-        assert!(minio.try_wait().unwrap().is_none(), "MinIO exited");
-        RUNTIME.block_on(S3::connect("bucket", Some(&format!("http://{address}")))).is_ok()
-    });
-    std::thread::spawn(move || minio.wait());
-    address
-});
+
+    pub fn kill(&self) {
+        if let Some(mut process) = self.process.lock().take() {
+            let _ = process.kill().and_then(|()| process.wait());
+        }
+    }
+
+    /// Kills it if it runs, and starts it on the same address and data.
+    pub fn restart(&self) {
+        self.kill();
+        let mut minio = Command::new(crate::cached("test-minio/bin/minio"));
+        minio.args(["server", "--quiet", "--address", &self.address.to_string()]);
+        minio.arg(self.folder.path().join("data")).env("HOME", self.folder.path());
+        for (own, given) in
+            [("MINIO_ROOT_USER", "AWS_ACCESS_KEY_ID"), ("MINIO_ROOT_PASSWORD", "AWS_SECRET_ACCESS_KEY")]
+        {
+            minio.env(own, env::var(given).expect("this runs under tests/isolate.sh"));
+        }
+        minio.envs(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"].map(|name| (name, "off")));
+        let mut process = self.process.lock();
+        let minio = minio.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        let minio = process.insert(minio.unwrap());
+        until("MinIO", || {
+            assert!(minio.try_wait().unwrap().is_none(), "MinIO exited");
+            RUNTIME.block_on(S3::connect("bucket", Some(&format!("http://{}", self.address)))).is_ok()
+        });
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.process.lock().is_some()
+    }
+
+    /// `location` is as `S3::connect` takes it.
+    pub fn copy_in(&self, location: &str, store: &Path, folder: &str) {
+        let directory = Directory::open(store.into()).unwrap();
+        RUNTIME.block_on(async {
+            let objects = S3::connect(location, Some(&format!("http://{}", self.address))).await.unwrap();
+            for object in directory.list(folder).await.unwrap() {
+                let bytes = directory.get(&object.name, None).await.unwrap().unwrap();
+                objects.put(&object.name, bytes).await.unwrap();
+            }
+        });
+    }
+}
+
+impl Drop for Minio {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
 
 /// MinIO checks the signature of the request as it is.
 pub(crate) async fn pass_to_minio(request: Request<Incoming>) -> hyper::Result<Response<Incoming>> {
-    let stream = TcpStream::connect(tokio::task::spawn_blocking(|| *MINIO).await.unwrap()).await.unwrap();
+    let address = tokio::task::spawn_blocking(|| MINIO.address).await.unwrap();
+    let stream = TcpStream::connect(address).await.unwrap();
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
     sender.send_request(request).await
@@ -100,7 +147,7 @@ impl Bucket {
     pub fn new() -> Bucket {
         static MADE: AtomicUsize = AtomicUsize::new(0);
         let prefix = format!("some/prefix{}", MADE.fetch_add(1, Relaxed));
-        let (location, direct) = (format!("bucket/{prefix}"), format!("http://{}", *MINIO));
+        let (location, direct) = (format!("bucket/{prefix}"), format!("http://{}", MINIO.address));
         let objects = RUNTIME.block_on(S3::connect(&location, Some(&direct))).unwrap();
         let judge: Judge = Box::new(|_| Fate::Pass);
         let relay =
@@ -131,13 +178,7 @@ impl Bucket {
     }
 
     pub fn copy_in(&self, store: &Path, folder: &str) {
-        let directory = Directory::open(store.into()).unwrap();
-        RUNTIME.block_on(async {
-            for object in directory.list(folder).await.unwrap() {
-                let bytes = directory.get(&object.name, None).await.unwrap().unwrap();
-                self.objects.put(&object.name, bytes).await.unwrap();
-            }
-        });
+        MINIO.copy_in(&self.location(), store, folder);
     }
 
     pub fn delay(&self, by: Duration) {
@@ -179,7 +220,7 @@ impl Relay {
         let mut fate = (self.judge.lock())(&exchange);
         let (mut reply, mut body) = (Response::new(()), Bytes::new());
         if matches!(fate, Fate::Pass | Fate::Cut) {
-            let stream = TcpStream::connect(*MINIO).await?;
+            let stream = TcpStream::connect(MINIO.address).await?;
             stream.set_nodelay(true)?;
             let (mut sender, connection) =
                 hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;

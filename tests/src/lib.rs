@@ -1,7 +1,8 @@
-//! A real `coppice up`, its clients, an S3 server, a registry, and an upstream for its guests to reach. Everything here panics
-//! on failure, with what it saw.
+//! A real `coppice up` or a whole cluster, their clients, PostgreSQL, an S3 server, a registry, and an upstream for
+//! guests to reach. Everything here panics on failure, with what it saw.
 
 mod bucket;
+pub mod cluster;
 mod http;
 mod postgres;
 mod registry;
@@ -10,7 +11,7 @@ mod search;
 mod server;
 mod upstream;
 
-pub use bucket::{Bucket, Exchange, Fate};
+pub use bucket::{Bucket, Exchange, Fate, Minio};
 pub use http::Reply;
 pub use postgres::Postgres;
 pub use registry::Registry;

@@ -93,6 +93,10 @@ impl Postgres {
         children.into_iter().for_each(await_exit);
     }
 
+    pub fn is_running(&self) -> bool {
+        self.process.lock().is_some()
+    }
+
     /// Kills it if it runs, starts it on the same address and data, and waits until it has recovered.
     pub fn restart(&self) {
         self.kill();

@@ -1,6 +1,6 @@
 //! A `coppice up` process with its own data directory, reached by REST or by the CLI.
 
-use crate::{Bucket, Reply, Sandbox, Upstream, eventually, http};
+use crate::{Bucket, Postgres, Reply, Sandbox, Upstream, eventually, http};
 use bytes::Bytes;
 use hyper::{Request, Response, body::Incoming};
 use rustix::{
@@ -119,11 +119,23 @@ pub fn processes_in(data: &Path) -> Vec<(u32, String)> {
         .collect()
 }
 
+/// A cluster's own bridges lead only to namespaces that it has made.
+pub(crate) fn assert_isolated() {
+    let routes = fs::read_to_string("/proc/net/route").unwrap();
+    assert!(
+        routes.lines().skip(1).all(|route| route.starts_with(crate::cluster::BRIDGE_PREFIX)),
+        "this needs a network namespace with no way out: use `make test` or tests/isolate.sh"
+    );
+}
+
 pub struct Server {
     pub data: PathBuf,
     pub address: String,
     pub key: String,
+    /// The URL of its catalog, if that is not in the data directory.
+    pub database: Option<String>,
     process: Option<std::process::Child>,
+    is_elsewhere: bool,
     /// The server takes its VMM from this folder's `bin`, if one is there.
     pub folder: TempDir,
 }
@@ -143,6 +155,17 @@ impl Server {
     /// For a test that stops or breaks it. It is not started, keeps no pools, and has the shared one's templates.
     pub fn private() -> Server {
         Server::prepare(Some(Server::shared().data.join("store")))
+    }
+
+    /// Only a client, of a server that something else runs. It has no data directory or log.
+    pub fn at(address: &str, key: &str) -> Server {
+        let folder = tempfile::tempdir().unwrap();
+        let (data, address, key) = (folder.path().join("data"), address.into(), key.into());
+        Server { data, address, key, database: None, process: None, is_elsewhere: true, folder }
+    }
+
+    pub fn with_key(&self, key: &str) -> Server {
+        Server::at(&self.address, key)
     }
 
     /// A private server whose store is a new bucket. `settings` are more lines for `[store]`.
@@ -190,11 +213,7 @@ impl Server {
     }
 
     fn prepare(store: Option<PathBuf>) -> Server {
-        let interfaces = fs::read_to_string("/proc/net/route").unwrap();
-        assert!(
-            interfaces.lines().count() <= 1,
-            "this needs a network namespace with no way out: use `make test` or tests/isolate.sh"
-        );
+        assert_isolated();
         let folder = tempfile::tempdir().unwrap();
         // As awkward as a user's own: spaces, a comma, and too long for a socket address.
         let data = folder.path().join(format!("my data, {}", "x".repeat(100)));
@@ -213,7 +232,9 @@ impl Server {
         fs::write(folder.path().join("config.toml"), config).unwrap();
         // Apart from the address that clients get their ports on, so that it is still free after a restart.
         let address = TcpListener::bind("127.0.0.2:0").unwrap().local_addr().unwrap().to_string();
-        Server { data, address, key: String::new(), process: None, folder }
+        let on_postgres = env::var("COPPICE_TEST_DATABASE").is_ok_and(|kind| kind == "postgres");
+        let database = on_postgres.then(|| Postgres::shared().new_database());
+        Server { data, address, key: String::new(), database, process: None, is_elsewhere: false, folder }
     }
 
     pub fn up(&self) -> Command {
@@ -304,6 +325,10 @@ impl Server {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = coppice();
         command.env("COPPICE_DATA_DIR", &self.data).args(arguments);
+        command.envs(self.database.iter().map(|url| ("COPPICE_DATABASE_URL", url)));
+        if self.is_elsewhere {
+            command.env("COPPICE_URL", format!("http://{}", self.address)).env("COPPICE_API_KEY", &self.key);
+        }
         command
     }
 
@@ -361,7 +386,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if std::thread::panicking() {
+        if std::thread::panicking() && !self.is_elsewhere {
             let pager = fs::read_to_string(self.data.join("node/pager/log")).unwrap_or_default();
             eprintln!("the server's log:\n{}the pager's log:\n{pager}", self.log());
             // It could wait for ever on a store that the test had stopped.

@@ -8,6 +8,7 @@ mod diff;
 mod e2b;
 mod exec;
 mod files;
+mod fleet;
 mod gate;
 mod grants;
 mod images;
