@@ -72,12 +72,12 @@ fn the_cli_speaks_tls_to_a_server_that_it_can_verify() {
     let exec = |authority: &str| {
         let mut cli = team.command(&["exec", &sandbox.id, "--", "echo", "sealed"]);
         cli.env("COPPICE_URL", format!("https://{}", *TLS));
-        run(cli.env("SSL_CERT_FILE", cluster.folder.path().join(authority)), b"")
+        run(cli.env("COPPICE_CA_FILE", cluster.folder.path().join(authority)), b"")
     };
     assert_eq!(exec("ca.pem").ok(), "sealed");
     let refused = exec("upstream.pem");
     assert!(
-        refused.code != 0 && refused.stdout.is_empty() && refused.stderr.contains("certificate"),
+        refused.code != 0 && refused.stdout.is_empty() && refused.stderr.contains("COPPICE_CA_FILE"),
         "{refused:?}"
     );
 }
