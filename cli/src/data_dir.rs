@@ -7,11 +7,14 @@ use std::{
     fs::{self, File, Permissions, TryLockError},
     io::Write,
     os::unix::fs::PermissionsExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 const POLL: Duration = Duration::from_millis(50);
+/// Each is there while its process serves: a server's, which holds its URL, and a node's.
+pub const URL: &str = "url";
+pub const READY: &str = "ready";
 
 fn xdg(variable: &str, default: &str) -> Result<PathBuf> {
     let folder = env::var_os(variable)
@@ -37,6 +40,10 @@ impl DataDir {
         Ok(DataDir(
             path.map_or_else(|| xdg("XDG_DATA_HOME", ".local/share"), |path| Ok(std::path::absolute(path)?))?,
         ))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
     }
 
     pub fn join(&self, name: &str) -> PathBuf {
@@ -69,7 +76,7 @@ impl DataDir {
         for _ in 0..10 {
             match lock.try_lock() {
                 Ok(()) => {
-                    self.withdraw_url();
+                    self.withdraw();
                     return Ok(Some(lock));
                 }
                 Err(TryLockError::WouldBlock) => tokio::time::sleep(POLL).await,
@@ -79,18 +86,23 @@ impl DataDir {
         Ok(None)
     }
 
-    pub fn withdraw_url(&self) {
-        let _ = fs::remove_file(self.join("url"));
+    /// Stops telling others that this directory's process serves.
+    pub fn withdraw(&self) {
+        for sign in [URL, READY] {
+            let _ = fs::remove_file(self.join(sign));
+        }
     }
 
-    /// The URL and key of this directory's server, if it has one. Waits for one that is starting.
-    pub async fn server(&self) -> Result<Option<(String, String)>> {
+    /// The URL of this directory's server, if it has one. Waits for one that is starting.
+    pub async fn server(&self) -> Result<Option<String>> {
         for waited in 0.. {
-            if !File::open(self.join("server.lock")).is_ok_and(|lock| lock.try_lock_shared().is_err()) {
+            let is_held =
+                File::open(self.join("server.lock")).is_ok_and(|lock| lock.try_lock_shared().is_err());
+            if !is_held || self.join(READY).exists() {
                 break;
             }
-            if let Ok(url) = fs::read_to_string(self.join("url")) {
-                return Ok(Some((url, fs::read_to_string(self.join("api-key"))?.trim().into())));
+            if let Ok(url) = fs::read_to_string(self.join(URL)) {
+                return Ok(Some(url));
             }
             if waited == 40 {
                 crate::output::hint("waiting for the server to start");
@@ -100,16 +112,30 @@ impl DataDir {
         Ok(None)
     }
 
+    pub fn key(&self) -> Result<String> {
+        let key = fs::read_to_string(self.join("api-key"));
+        Ok(key.context("this data directory has no key; set COPPICE_API_KEY")?.trim().into())
+    }
+
     /// The file's content, which `make` supplies the first time.
     pub fn read_or_create(&self, name: &str, make: impl FnOnce() -> Result<String>) -> Result<String> {
         let path = self.join(name);
         if !path.exists() {
-            let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
-            file.write_all(make()?.as_bytes())?;
-            file.as_file().sync_all()?;
-            file.persist(&path)?;
-            File::open(&self.0)?.sync_all()?;
+            self.write(name, &make()?)?;
         }
         fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// Durably, whole or not at all, and for the owner alone.
+    pub fn write(&self, name: &str, content: &str) -> Result<()> {
+        let path = self.join(name);
+        let write = || {
+            let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
+            file.write_all(content.as_bytes())?;
+            file.as_file().sync_all()?;
+            file.persist(&path)?;
+            File::open(&self.0)?.sync_all()
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))
     }
 }

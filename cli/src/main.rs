@@ -5,6 +5,7 @@ mod client;
 mod commands;
 mod data_dir;
 mod doctor;
+mod https;
 mod output;
 mod self_test;
 mod server;
@@ -12,7 +13,9 @@ mod units;
 
 use args::{Arguments, Command};
 use clap::Parser;
-use std::{io::IsTerminal, process::exit};
+use data_dir::DataDir;
+use server::config::{Config, Telemetry};
+use std::process::exit;
 
 /// `exec` and `run` use this when Coppice itself fails, to tell that from the command's own failure.
 const OWN_FAILURE: i32 = 125;
@@ -24,13 +27,6 @@ fn main() {
         let _ = error.print();
         exit(if error.use_stderr() && runs_a_command { OWN_FAILURE } else { error.exit_code() })
     });
-    let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
-    if std::io::stderr().is_terminal() {
-        logger.without_time().init()
-    } else {
-        logger.init()
-    }
-
     let failure =
         if matches!(arguments.command, Command::Exec { .. } | Command::Run { .. } | Command::Shell { .. }) {
             OWN_FAILURE
@@ -48,11 +44,51 @@ fn main() {
 }
 
 fn run(arguments: Arguments) -> anyhow::Result<i32> {
-    if let Command::Pager { work } = &arguments.command {
-        return Ok(coppice_store::pager::run(work).map(|()| 0)?);
+    let data = || DataDir::new(arguments.data_dir.clone());
+    match arguments.command {
+        Command::Pager { work } => {
+            let _telemetry = server::telemetry::start("coppice-pager", &Telemetry::default())?;
+            Ok(coppice_store::pager::run(&work).map(|()| 0)?)
+        }
+        Command::Up { listen, server } => {
+            let mut config = Config::load(&server)?;
+            config.server.listen = listen.or(config.server.listen);
+            drive("coppice", config.telemetry.clone(), commands::local::up(&data()?, config)).map(|()| 0)
+        }
+        Command::Server(file) => {
+            let config = Config::load(&file.into())?;
+            drive("coppice-server", config.telemetry.clone(), server::replica::run(&data()?, config))
+                .map(|()| 0)
+        }
+        Command::Node(options) => {
+            let launch = server::node::Launch::prepare(data()?, options)?;
+            drive("coppice-node", launch.config.telemetry.clone(), launch.run()).map(|()| 0)
+        }
+        Command::SelfTest(options) => {
+            let config = Config::load(&options)?;
+            let telemetry = Telemetry { log_format: config.telemetry.log_format, ..Telemetry::default() };
+            let test = self_test::run(config, |step| tracing::info!("self-test: {step}"));
+            drive("coppice", telemetry, test).map(|()| 0)
+        }
+        // A bad configuration is reported only if `run` has to start a server with it.
+        command @ Command::Run { .. } => {
+            let telemetry = Config::load(&Default::default()).map(|it| it.telemetry).unwrap_or_default();
+            drive("coppice", telemetry, commands::run(data()?, command))
+        }
+        command => drive("coppice", Telemetry::default(), commands::run(data()?, command)),
     }
+}
+
+/// The process has one thread until this is called.
+fn drive<T>(
+    service: &'static str,
+    telemetry: Telemetry,
+    job: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
-    let result = runtime.block_on(commands::run(arguments));
+    let telemetry = runtime.block_on(async { server::telemetry::start(service, &telemetry) })?;
+    let result = runtime.block_on(job);
+    drop(telemetry);
     // A read of stdin cannot be cancelled, and must not keep the process alive.
     runtime.shutdown_background();
     result

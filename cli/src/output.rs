@@ -15,9 +15,14 @@ pub fn printable(text: &str) -> String {
 
 /// A reader that has gone, such as `head`, is no error.
 pub fn print(text: &str) -> Result<()> {
+    is_read(text).map(drop)
+}
+
+/// Prints, and says whether the reader is still there.
+pub fn is_read(text: &str) -> Result<bool> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+        written => Ok(written.is_ok()),
     }
 }
 
@@ -75,6 +80,10 @@ pub fn fields(value: &impl Serialize) -> String {
 
 pub fn or_dash(text: &Option<String>) -> String {
     text.clone().unwrap_or_else(|| "-".into())
+}
+
+pub fn filled(text: &str) -> String {
+    if text.is_empty() { "-" } else { text }.into()
 }
 
 /// An RFC 3339 time without its fraction of a second.

@@ -1,4 +1,4 @@
-//! `doctor --self-test`: the main job on the installed VMM, with a throw-away server and upstream.
+//! The self-test of `doctor` and of a node that joins: the main job on the installed VMM, with a throw-away server and upstream.
 
 use crate::{
     args::{CreateOptions, Reach},
@@ -35,8 +35,11 @@ pub async fn run(mut config: Config, mut passed: impl FnMut(&str)) -> Result<()>
     tokio::spawn(serve_upstream(upstream, Arc::new(tls).into(), token.clone()));
 
     config.server.listen = Some("127.0.0.1:0".into());
-    // The real store and master key belong to the real data directory.
-    (config.store, config.server.master_key) = Default::default();
+    // These belong to the real installation.
+    (config.store, config.database, config.server.master_key) = Default::default();
+    (config.tls, config.oidc, config.telemetry) = Default::default();
+    // Its three sandboxes must fit, however little the node is to offer.
+    (config.node.memory, config.node.overcommit) = (None, None);
     let hosts = [(HOST.parse()?, Ipv4Addr::LOCALHOST.into())].into();
     config.gate = Gate {
         reachable_private: vec![format!("127.0.0.1/32:{port}").parse()?],
@@ -51,7 +54,7 @@ pub async fn run(mut config: Config, mut passed: impl FnMut(&str)) -> Result<()>
     passed(&format!("booted a guest on {} {}", server.node.vmm().vmm, server.node.vmm().version));
 
     let checked = tokio::select! {
-        checked = async { check(client::connect(&server.url, &server.key).await?, port, &token, passed).await } => checked,
+        checked = async { check(client::connect(&server.url, &server.key, None).await?, port, &token, passed).await } => checked,
         _ = signals.next() => Err(anyhow!("interrupted")),
     };
     server.stop().await.and(checked)

@@ -1,7 +1,7 @@
 //! Sizes, durations, pairs and mounts as people type and read them.
 
 use coppice_proto::api::Mount;
-use std::{net::SocketAddr, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, time::Duration};
 
 const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 
@@ -29,6 +29,12 @@ pub fn show_size(bytes: u64) -> String {
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text).map_err(|_| "write a time with its unit, such as 90s or 2h".into())
+}
+
+/// A date stands for its start in UTC. The server judges anything else.
+pub fn moment(text: &str) -> Result<String, Infallible> {
+    let start = format!("{text}T00:00:00Z");
+    Ok(if humantime::parse_rfc3339(&start).is_ok() { start } else { text.into() })
 }
 
 pub fn pair(text: &str) -> Result<(String, String), String> {

@@ -1,6 +1,8 @@
 //! Mutual TLS between the control plane and its nodes. Both trust only the cluster's authority, and know a peer by
 //! the name in its certificate, never by its address.
 
+pub use rcgen::KeyPair;
+
 use crate::{
     Code, Fault,
     socket::{CONNECTION_WINDOW, STREAM_WINDOW},
@@ -51,8 +53,8 @@ pub fn node_name(id: impl fmt::Display) -> String {
     format!("{id}.node.coppice")
 }
 
-pub fn new_key() -> rcgen::KeyPair {
-    rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).expect("the system has randomness")
+pub fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).expect("the system has randomness")
 }
 
 /// Whether the caller has shown a certificate of the cluster's for `name`.
@@ -110,7 +112,7 @@ impl Credentials {
     }
 
     /// For later handshakes. Connections that are open keep what they were made with.
-    pub fn install(&self, certificate_der: Vec<u8>, key: &rcgen::KeyPair) -> Result<(), Fault> {
+    pub fn install(&self, certificate_der: Vec<u8>, key: &KeyPair) -> Result<(), Fault> {
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
         let pair = CertifiedKey::from_der(vec![certificate_der.into()], key, &aws_lc_rs::default_provider());
         *self.own.0.write() = Some(Arc::new(pair.map_err(unusable)?));
@@ -237,7 +239,7 @@ fn from_any<T>(mut all: Vec<T>) -> Vec<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+    use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa};
     use std::convert::Infallible;
     use tonic::{body::Body, codegen::http};
     use tower::ServiceExt;

@@ -33,24 +33,6 @@ pub enum GrantCommand {
 }
 
 #[derive(Subcommand)]
-pub enum TeamCommand {
-    /// Print the grant that bounds E2B's clients, as a file that `team set` takes
-    Show(Format),
-    /// Give E2B's clients this in place of the whole internet, from their next sandbox or build on
-    #[command(group(clap::ArgGroup::new("new").required(true).multiple(true)))]
-    Set {
-        /// A TOML file of what they may reach
-        #[arg(long, group = "new", value_name = "FILE")]
-        e2b_grant: Option<PathBuf>,
-        /// Let them reach this host, by default on ports 80 and 443
-        #[arg(long, group = "new", value_name = "HOST[:PORT]")]
-        e2b_allow: Vec<Rule>,
-    },
-    /// Give them every public address again
-    Reset,
-}
-
-#[derive(Subcommand)]
 pub enum SecretCommand {
     /// Store a secret, reading its value from stdin. With only a name, rotate one and keep its terms
     Set {

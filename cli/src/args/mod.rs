@@ -1,9 +1,13 @@
 //! The command line.
 
+mod fleet;
 mod gate;
+mod teams;
 mod templates;
 
-pub use gate::{AuditCommand, CaCommand, GrantCommand, LoginOptions, SecretCommand, TeamCommand};
+pub use fleet::{ConfigFile, NodesCommand, PlacementOptions};
+pub use gate::{AuditCommand, CaCommand, GrantCommand, LoginOptions, SecretCommand};
+pub use teams::{KeyCommand, KeyOptions, Limit, QuotaOptions, TeamCommand, UsageOptions};
 pub use templates::{BuildOptions, HintOptions, PoolCommand, TemplateCommand};
 
 use crate::units;
@@ -17,7 +21,8 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 #[command(
     name = "coppice",
     version,
-    after_help = "Client commands use COPPICE_URL and COPPICE_API_KEY, or else the local server's own files."
+    after_help = "Client commands use COPPICE_URL and COPPICE_API_KEY, or else the local server's own files. \
+                  COPPICE_TEAM names the team to act for, and COPPICE_CA_FILE the authority of an https URL."
 )]
 pub struct Arguments {
     /// The local server's data directory [default: ~/.local/share/coppice]
@@ -36,6 +41,24 @@ pub enum Command {
         listen: Option<String>,
         #[command(flatten)]
         server: ServerOptions,
+    },
+    /// Run one replica of a cluster's control plane
+    Server(ConfigFile),
+    /// Run a cluster's sandboxes on this machine. They keep running when it stops
+    Node(ServerOptions),
+    /// Copy a stopped single machine's data directory, or a backup, to a cluster's empty database and its store
+    #[command(visible_alias = "restore")]
+    Migrate(ConfigFile),
+    /// Copy a cluster's catalog and store, but not its master key, to a directory that `restore` takes
+    Backup {
+        #[command(flatten)]
+        file: ConfigFile,
+        /// A new or empty directory
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+        /// Copy the store here, and not into DIR
+        #[arg(long, value_name = "s3://BUCKET/PREFIX")]
+        store: Option<String>,
     },
     /// Print export lines that point Coppice's and E2B's clients at the local server
     Env,
@@ -212,9 +235,28 @@ pub enum Command {
     /// Show or change what a sandbox may reach
     #[command(subcommand)]
     Grant(GrantCommand),
-    /// Show or narrow what the sandboxes of E2B's clients may reach
+    /// Manage teams and their quotas, and what the sandboxes of E2B's clients may reach
     #[command(subcommand)]
     Team(TeamCommand),
+    /// Make, list or revoke API keys
+    #[command(subcommand)]
+    Key(KeyCommand),
+    /// List, add, drain or remove a cluster's nodes
+    #[command(subcommand)]
+    Nodes(NodesCommand),
+    /// Show how long sandboxes ran, with their CPU-time and memory-time
+    Usage(UsageOptions),
+    /// Print the team's lifecycle events, in order. With --json, each is one line
+    Events {
+        /// Start after this position [default: 0, or with --follow the last]
+        #[arg(long, value_name = "N")]
+        after: Option<u64>,
+        /// Go on with new events, through restarts of the server
+        #[arg(short, long)]
+        follow: bool,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Show or rotate the authority that signs the gate's certificates
     #[command(subcommand)]
     Ca(CaCommand),
@@ -224,6 +266,9 @@ pub enum Command {
     /// Read what the gate decided
     #[command(subcommand)]
     Audit(AuditCommand),
+    /// The test that a node passes before it joins. The node agent starts it
+    #[command(hide = true)]
+    SelfTest(ServerOptions),
     /// The process that serves VMs' memory and disks. The node agent starts it
     #[command(hide = true)]
     Pager { work: PathBuf },
@@ -311,7 +356,7 @@ pub struct Boot {
 
 #[derive(Args, Default)]
 pub struct ServerOptions {
-    /// [default: auto]
+    /// [default: auto, which for a cluster's node is firecracker]
     #[arg(long, value_parser = ["auto", "firecracker", "qemu"])]
     pub vmm: Option<String>,
     #[arg(long, value_name = "FILE")]
@@ -351,6 +396,8 @@ pub struct CreateOptions {
     pub label: Vec<(String, String)>,
     #[command(flatten)]
     pub reach: Reach,
+    #[command(flatten)]
+    pub placement: PlacementOptions,
 }
 
 #[derive(Args, Default)]

@@ -2,7 +2,7 @@
 
 use super::{PAGE_SIZE, all_pages, login, remove_each, sandboxes, terminal::Mode};
 use crate::{
-    args::{CaCommand, Format, GrantCommand, Reach, SecretCommand, TeamCommand},
+    args::{CaCommand, Format, GrantCommand, Reach, SecretCommand},
     client::{Answer, Client},
     output::{self, or_dash},
 };
@@ -13,29 +13,12 @@ use std::io::{self, IsTerminal, Read};
 /// Past the server's limit, which is the one to say so.
 const MAX_INPUT: u64 = 1 << 20;
 
-fn as_file(grant: &Grant) -> Result<String> {
+pub fn as_file(grant: &Grant) -> Result<String> {
     let text = output::printable(&toml::to_string(grant)?);
     // TOML could not add an `[[allow]]` after an `allow = []`.
     let lines = text.split_inclusive('\n').filter(|line| !["allow = []\n", "deny = []\n"].contains(line));
     let text = Some(lines.collect::<String>().trim_start().to_owned()).filter(|text| !text.is_empty());
     Ok(text.unwrap_or_else(|| "# Nothing is allowed.\n".into()))
-}
-
-pub async fn team(mut client: Client, command: TeamCommand) -> Result<()> {
-    let e2b_grant = match command {
-        TeamCommand::Show(format) => {
-            let team = client.get_team(Empty {}).await.answer()?;
-            let text = team.e2b_grant.as_ref().map(as_file).transpose()?;
-            let open =
-                "# E2B's clients get every public address.\n[[allow]]\nhost = \"public\"\nall_ports = true\n";
-            return output::show(format, &team, |_| text.unwrap_or_else(|| open.into()));
-        }
-        TeamCommand::Set { e2b_grant, e2b_allow } => {
-            Some(sandboxes::grant(Reach { grant: e2b_grant, allow: e2b_allow })?)
-        }
-        TeamCommand::Reset => None,
-    };
-    Ok(client.update_team(Team { e2b_grant }).await.answer().map(drop)?)
 }
 
 pub async fn grant(mut client: Client, command: GrantCommand) -> Result<()> {

@@ -13,9 +13,7 @@ use coppice_proto::api::{CreateSandboxRequest, SandboxRef};
 use futures_util::FutureExt;
 use std::time::Duration;
 
-pub async fn up(data: &DataDir, listen: Option<String>, options: &ServerOptions) -> Result<()> {
-    let mut config = Config::load(options)?;
-    config.server.listen = listen.or(config.server.listen);
+pub async fn up(data: &DataDir, config: Config) -> Result<()> {
     // Caught from the start, since a start-up that was cut short would leave its pager behind.
     let mut signals = exec::Signals::catch()?;
     let started = start(data, config, &mut signals).await?;
@@ -61,7 +59,7 @@ pub async fn env(data: &DataDir) -> Result<()> {
         tokio::time::sleep(Duration::from_secs(1)).await;
         server = data.server().await?;
     }
-    let (url, key) = server.context(NO_SERVER)?;
+    let (url, key) = (server.context(NO_SERVER)?, data.key()?);
     let domain = std::fs::read_to_string(data.join("domain")).context(NO_SERVER)?;
     let variables = [
         ("COPPICE_URL", &url),
@@ -100,7 +98,7 @@ pub async fn run(
         }
         let mut config = Config::load(&ServerOptions::default())?;
         config.server.listen = Some("127.0.0.1:0".into());
-        config.tls = Default::default();
+        (config.tls, config.telemetry.listen) = Default::default();
         config.node.pool_memory = Some("0B".into());
         if let Some(started) = start(data, config, &mut signals).await? {
             break started;
@@ -108,7 +106,14 @@ pub async fn run(
     };
     let result = async {
         anyhow::ensure!(!interrupted, "interrupted");
-        run_once(client::connect(&server.url, &server.key).await?, request, options, argv, signals).await
+        run_once(
+            client::connect(&server.url, &server.key, client::team()).await?,
+            request,
+            options,
+            argv,
+            signals,
+        )
+        .await
     };
     let result = result.await;
     let last =

@@ -5,26 +5,31 @@ mod copy;
 pub mod exec;
 mod forward;
 mod gate;
-mod local;
+mod history;
+mod keys;
+pub mod local;
 mod login;
+mod nodes;
 pub mod sandboxes;
 mod snapshots;
 mod store;
+mod teams;
 mod templates;
 mod terminal;
 
 use crate::{
-    args::{Arguments, AuditCommand, Command, ExecOptions},
+    args::{AuditCommand, Command, ExecOptions, KeyCommand},
     client::{self, Answer, Client},
     data_dir::DataDir,
     doctor, output,
+    server::{config::Config, database, transfer},
 };
 use anyhow::{Context, Result};
 use coppice_proto::{
     Fault,
     api::{
-        CreateSnapshotRequest, DiffRequest, ExposeRequest, PauseRequest, ResumeRequest, RewindRequest,
-        SandboxRef,
+        CreateSnapshotRequest, DiffRequest, ExposeRequest, KeyRef, PauseRequest, ResumeRequest,
+        RewindRequest, SandboxRef,
     },
 };
 use std::io::IsTerminal;
@@ -33,11 +38,13 @@ pub const NO_SERVER: &str =
     "no server is running; start one with `coppice up`, or set COPPICE_URL and COPPICE_API_KEY";
 
 /// Returns the exit code.
-pub async fn run(arguments: Arguments) -> Result<i32> {
-    let data = DataDir::new(arguments.data_dir)?;
+pub async fn run(data: DataDir, command: Command) -> Result<i32> {
     let client = async || client::find(&data).await?.context(NO_SERVER);
-    match arguments.command {
-        Command::Up { listen, server } => local::up(&data, listen, &server).await?,
+    match command {
+        Command::Migrate(file) => transfer::migrate(&data, Config::load(&file.into())?).await?,
+        Command::Backup { file, folder, store } => {
+            transfer::back_up(Config::load(&file.into())?, &DataDir::new(Some(folder))?, store).await?
+        }
         Command::Env => local::env(&data).await?,
         Command::Doctor { self_test, server } => return doctor::run(self_test, &server).await,
         Command::Run { create, exec, argv } => return local::run(&data, create, exec, argv).await,
@@ -126,13 +133,35 @@ pub async fn run(arguments: Arguments) -> Result<i32> {
             })?
         }
         Command::Grant(command) => gate::grant(client().await?, command).await?,
-        Command::Team(command) => gate::team(client().await?, command).await?,
+        Command::Team(command) => return teams::manage(client().await?, command).await,
+        Command::Key(KeyCommand::Create(options)) => keys::create(client().await?, options).await?,
+        Command::Key(KeyCommand::Ls { team, format }) => keys::list(client().await?, team, format).await?,
+        Command::Key(KeyCommand::Revoke { keys }) => {
+            return remove_each(client().await?, keys, async |client, key| {
+                client.revoke_key(KeyRef { key }).await.answer()
+            })
+            .await;
+        }
+        Command::Key(KeyCommand::Bootstrap(file)) => {
+            output::line(&database::operator_key(Config::load(&file.into())?).await?)?
+        }
+        Command::Nodes(command) => nodes::manage(client().await?, command).await?,
+        Command::Usage(options) => history::usage(client().await?, options).await?,
+        Command::Events { after, follow, format } => {
+            history::events(client().await?, after, follow, format).await?
+        }
         Command::Ca(command) => gate::authority(client().await?, command).await?,
         Command::Secret(command) => return gate::secret(client().await?, command).await,
         Command::Audit(AuditCommand::Ls { sandbox, format }) => {
             gate::audit(client().await?, sandbox, format).await?
         }
-        Command::Pager { .. } => unreachable!("the pager runs before any runtime is made"),
+        Command::Up { .. }
+        | Command::Server(_)
+        | Command::Node(_)
+        | Command::SelfTest(_)
+        | Command::Pager { .. } => {
+            unreachable!("these have settings to read before any runtime is made")
+        }
     }
     Ok(0)
 }

@@ -2,7 +2,7 @@
 
 use super::{PAGE_SIZE, all_pages};
 use crate::{
-    args::{CreateOptions, Format, Reach},
+    args::{CreateOptions, Format, PlacementOptions, Reach},
     client::{Answer, Client},
     output::{self, or_dash},
     units::show_size,
@@ -55,7 +55,19 @@ pub fn request(options: CreateOptions) -> Result<CreateSandboxRequest> {
         grant: Some(grant(options.reach)?),
         volumes: options.volume,
         cold_boot: options.boot.cold_boot,
+        placement: placement(options.placement),
         ..Default::default()
+    })
+}
+
+/// `None` if no flag was given, which leaves it to the server.
+fn placement(options: PlacementOptions) -> Option<api::Placement> {
+    (options != PlacementOptions::default()).then(|| api::Placement {
+        node_labels: options.node_label.into_iter().collect(),
+        memory_request_bytes: options.memory_request.unwrap_or_default(),
+        priority: options.priority.unwrap_or_default(),
+        wait_seconds: options.wait.map(|wait| wait.as_secs()),
+        restore: options.restore,
     })
 }
 
@@ -77,11 +89,12 @@ pub async fn list(mut client: Client, format: Format) -> Result<()> {
                 it.template.clone(),
                 it.cpus.to_string(),
                 memory,
+                output::filled(&it.node),
                 expires,
             ]
         };
         output::table(
-            ["ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "EXPIRES"],
+            ["ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "NODE", "EXPIRES"],
             list.sandboxes.iter().map(row),
         )
     })

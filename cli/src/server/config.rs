@@ -1,24 +1,30 @@
 //! The server's configuration: defaults, then a TOML file, then the environment, then flags.
 
 use super::master_key;
-use crate::args::ServerOptions;
-use anyhow::{Context, Result, bail, ensure};
+use crate::{args::ServerOptions, units};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use coppice_node_agent::{Limits, VmmChoice};
 use coppice_policy::{Host, HostPattern, Opening};
 use serde::Deserialize;
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     env, fs,
     net::IpAddr,
-    num::{NonZeroU16, NonZeroU64},
+    num::{NonZeroU16, NonZeroU32, NonZeroU64},
     path::{Path, PathBuf},
 };
 use toml::{Table, Value};
 
-const KEYS: [&str; 26] = [
+const KEYS: &[&str] = &[
     "server.listen",
     "server.domain",
     "server.master_key",
+    "database.url",
+    "database.connections",
+    "fleet.listen",
+    "fleet.node_timeout",
+    "fleet.offline_time",
+    "fleet.certificate_lifetime",
     "tls.listen",
     "tls.certificate",
     "tls.key",
@@ -28,6 +34,15 @@ const KEYS: [&str; 26] = [
     "node.starts",
     "node.queue",
     "node.pool_memory",
+    "node.labels",
+    "node.memory",
+    "node.overcommit",
+    "node.server",
+    "node.listen",
+    "node.address",
+    "node.name",
+    "node.token",
+    "node.token_file",
     "store.url",
     "store.endpoint",
     "store.cache_size",
@@ -42,28 +57,41 @@ const KEYS: [&str; 26] = [
     "gate.connections",
     "gate.requests_per_second",
     "gate.bytes_per_second",
+    "oidc.issuer",
+    "oidc.audience",
+    "oidc.ca",
+    "telemetry.listen",
+    "telemetry.otlp_endpoint",
+    "telemetry.log_format",
+    "telemetry.sample_ratio",
 ];
 /// In the environment, these can be separated by commas.
-const LISTS: [&str; 2] = ["gate.reachable_private", "gate.no_proxy"];
+const LISTS: [&str; 3] = ["node.server", "gate.reachable_private", "gate.no_proxy"];
 /// In a file, these are relative to it.
-const PATHS: [&str; 7] = [
+const PATHS: [&str; 9] = [
     "server.master_key",
     "tls.certificate",
     "tls.key",
     "node.firecracker",
     "node.kernel",
+    "node.token_file",
     "store.url",
     "gate.extra_ca",
+    "oidc.ca",
 ];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Config {
     pub server: Server,
+    pub database: Database,
+    pub fleet: Fleet,
     pub tls: Tls,
     pub node: Node,
     pub store: Store,
     pub gate: Gate,
+    pub oidc: Oidc,
+    pub telemetry: Telemetry,
 }
 
 #[derive(Default, Deserialize)]
@@ -72,6 +100,22 @@ pub struct Server {
     pub listen: Option<String>,
     pub domain: Option<String>,
     pub master_key: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Database {
+    pub url: Option<String>,
+    pub connections: Option<NonZeroU32>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Fleet {
+    pub listen: Option<String>,
+    pub node_timeout: Option<Value>,
+    pub offline_time: Option<Value>,
+    pub certificate_lifetime: Option<Value>,
 }
 
 #[derive(Default, Deserialize)]
@@ -91,6 +135,15 @@ pub struct Node {
     pub starts: Option<NonZeroU16>,
     pub queue: Option<NonZeroU16>,
     pub pool_memory: Option<Value>,
+    pub labels: BTreeMap<String, String>,
+    pub memory: Option<Value>,
+    pub overcommit: Option<f64>,
+    pub server: Vec<String>,
+    pub listen: Option<String>,
+    pub address: Option<String>,
+    pub name: Option<String>,
+    pub token: Option<String>,
+    pub token_file: Option<PathBuf>,
 }
 
 #[derive(Default, Deserialize)]
@@ -118,6 +171,31 @@ pub struct Gate {
     pub bytes_per_second: Option<NonZeroU64>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Oidc {
+    pub issuer: Option<String>,
+    pub audience: Option<String>,
+    pub ca: Option<PathBuf>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Telemetry {
+    pub listen: Option<String>,
+    pub otlp_endpoint: Option<String>,
+    pub log_format: LogFormat,
+    pub sample_ratio: Option<f64>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
 /// A size or time. One that is not text has no unit, and is refused for that.
 pub fn text(value: &Option<Value>) -> Option<&str> {
     value.as_ref().map(|value| value.as_str().unwrap_or_default())
@@ -125,9 +203,17 @@ pub fn text(value: &Option<Value>) -> Option<&str> {
 
 impl Node {
     pub fn limits(&self) -> Result<Limits> {
-        let pool_bytes = text(&self.pool_memory).map(crate::units::size).transpose();
-        let pool_bytes = pool_bytes.map_err(|why| anyhow::anyhow!("node.pool_memory: {why}, or 0B"))?;
-        Ok(Limits { starts: self.starts, queue: self.queue, pool_bytes })
+        let pool_bytes = text(&self.pool_memory).map(units::size).transpose();
+        let pool_bytes = pool_bytes.map_err(|why| anyhow!("node.pool_memory: {why}, or 0B"))?;
+        let memory_bytes = text(&self.memory).map(units::size).transpose();
+        let memory_bytes = memory_bytes.map_err(|why| anyhow!("node.memory: {why}"))?;
+        ensure!(memory_bytes != Some(0), "node.memory must be more than 0B");
+        let Node { starts, queue, overcommit, .. } = *self;
+        ensure!(
+            overcommit.is_none_or(|it| it.is_finite() && it >= 1.0),
+            "node.overcommit must be at least 1"
+        );
+        Ok(Limits { starts, queue, pool_bytes, memory_bytes, overcommit })
     }
 }
 
@@ -137,7 +223,7 @@ impl Config {
             Some(path) => read(path).with_context(|| format!("the configuration in {}", path.display()))?,
             None => Vec::new(),
         };
-        for key in KEYS {
+        for &key in KEYS {
             if let Ok(text) = env::var(format!("COPPICE_{}", key.replace('.', "_").to_uppercase())) {
                 let value = match text.parse() {
                     Ok(value) => value,
@@ -154,7 +240,9 @@ impl Config {
         let mut sections = HashMap::<_, Table>::new();
         for (key, value) in &settings {
             let (section, name) = key.split_once('.').unwrap_or_default();
-            sections.entry(section).or_default().insert(name.into(), value.clone());
+            let is_lone = key == "node.server" && value.is_str();
+            let value = if is_lone { vec![value.clone()].into() } else { value.clone() };
+            sections.entry(section).or_default().insert(name.into(), value);
         }
         Table::try_from(sections)?.try_into().context("the configuration")
     }
@@ -180,7 +268,7 @@ fn read(path: &Path) -> Result<Vec<(String, Value)>> {
             };
             bail!(
                 "unknown key `{key}`; the nearest known one is `{}`",
-                KEYS.into_iter().min_by_key(distance).unwrap_or_default()
+                KEYS.iter().copied().min_by_key(distance).unwrap_or_default()
             );
         }
         if value.as_table().is_some_and(|hosts| hosts.values().any(Value::is_table)) {

@@ -1,22 +1,24 @@
 //! From the `[gate]` keys to what a node's gates share.
 
-use super::config;
+use super::{addresses, config};
 use crate::data_dir::DataDir;
 use anyhow::{Context, Result, ensure};
 use coppice_gate::{Authority, DEFAULT_LIMITS, MAX_CONNECTIONS, Node, Proxy, Upstream, audit::Spool};
 use coppice_policy::{Limits, Network};
+use coppice_proto::node;
 use std::{
     fs,
     net::{SocketAddr, ToSocketAddrs},
     sync::Arc,
 };
 
-/// `own` is what no guest may reach.
+/// No guest may reach `own`, which is what this process serves and uses, or `cluster`.
 pub fn configure(
     config: config::Gate,
     data: &DataDir,
-    authority: Authority,
+    authority: &node::Authority,
     mut own: Vec<SocketAddr>,
+    cluster: Vec<SocketAddr>,
 ) -> Result<Arc<Node>> {
     let read = |path: std::path::PathBuf| {
         fs::read(&path).with_context(|| format!("gate.extra_ca: {}", path.display()))
@@ -38,10 +40,12 @@ pub fn configure(
             (name, *port).to_socket_addrs().with_context(|| format!("gate.proxy: cannot resolve {host}"))?,
         );
     }
+    let network =
+        Network { reachable_private: config.reachable_private, own, local: addresses::local()?, cluster };
     Ok(Arc::new(Node {
-        network: Network { reachable_private: config.reachable_private, own },
+        network: network.into(),
         limits: Limits { connections, requests_per_second, bytes_per_second }.or(DEFAULT_LIMITS),
-        authority: tokio::sync::watch::Sender::new(authority.into()),
+        authority: tokio::sync::watch::Sender::new(Authority::from_pem(&authority.pem)?.into()),
         upstream: Upstream::new(config.hosts, extra_ca.as_deref(), proxy)?,
         spool: Spool::open(&data.join("audit.jsonl")).context("cannot open the audit spool")?,
     }))

@@ -12,7 +12,7 @@ use std::{
 
 const OWN_FILE: &str = "master-key";
 /// Holds the key's fingerprint, so that a wrong or missing key stops the server before it seals anything.
-const FINGERPRINT: &str = "master-key-id";
+pub const FINGERPRINT: &str = "master-key-id";
 const KEYCHAIN: &str = "keychain";
 const SYSTEMD: &str = "systemd:";
 /// Of the keychain's entry. Its value is the fingerprint.
@@ -34,12 +34,7 @@ pub fn load(source: Option<&str>, data: &DataDir) -> Result<[u8; 32]> {
         }
         None => parse(&data.read_or_create(OWN_FILE, random_hex::<32>)?),
         Some(KEYCHAIN) => from_keychain(known.as_deref(), &own_file),
-        Some(source) => match source.strip_prefix(SYSTEMD) {
-            Some(name) => env::var_os("CREDENTIALS_DIRECTORY")
-                .context("systemd has passed no credentials; give the unit LoadCredentialEncrypted=")
-                .and_then(|folder| read(&Path::new(&folder).join(name))),
-            None => read(source.as_ref()),
-        },
+        Some(source) => from_file(source),
     };
     let place = source.map_or_else(|| own_file.display().to_string(), String::from);
     let key = key.with_context(|| format!("the master key in {place}"))?;
@@ -53,7 +48,25 @@ pub fn load(source: Option<&str>, data: &DataDir) -> Result<[u8; 32]> {
     Ok(key)
 }
 
-fn fingerprint(key: &[u8; 32]) -> String {
+/// A cluster's key. It is never made here, since every replica must have the same one.
+pub fn shared(source: Option<&str>) -> Result<[u8; 32]> {
+    let source = source.filter(|source| *source != KEYCHAIN).context(
+        "a cluster needs server.master_key: a file or systemd credential that is the same on every replica. \
+         `openssl rand -hex 32` makes one",
+    )?;
+    from_file(source).with_context(|| format!("the master key in {source}"))
+}
+
+fn from_file(source: &str) -> Result<[u8; 32]> {
+    match source.strip_prefix(SYSTEMD) {
+        Some(name) => env::var_os("CREDENTIALS_DIRECTORY")
+            .context("systemd has passed no credentials; give the unit LoadCredentialEncrypted=")
+            .and_then(|folder| read(&Path::new(&folder).join(name))),
+        None => read(source.as_ref()),
+    }
+}
+
+pub fn fingerprint(key: &[u8; 32]) -> String {
     hex::encode(&blake3::derive_key("coppice master key fingerprint", key)[..16])
 }
 

@@ -1,15 +1,13 @@
 //! From the `[store]` keys to the pager's settings.
 
-use super::config::{self, text};
+use super::{
+    addresses,
+    config::{self, text},
+};
 use crate::{data_dir::DataDir, units};
 use anyhow::{Context, Result, anyhow, ensure};
 use coppice_proto::pager::Settings;
-use std::{
-    fs,
-    net::{SocketAddr, ToSocketAddrs},
-    time::Duration,
-};
-use tonic::transport::Uri;
+use std::{fs, net::SocketAddr, time::Duration};
 
 const DEFAULT_CACHE: u64 = 50 << 30;
 const MIN_CACHE: u64 = 16 << 20;
@@ -20,18 +18,15 @@ pub const LAST_URL: &str = "store-url";
 pub struct Store {
     pub settings: Settings,
     pub gc_interval: Option<Duration>,
-    /// Of the endpoint, which the gate must never let a guest reach.
-    pub addresses: Vec<SocketAddr>,
 }
 
 impl Store {
     pub fn configure(config: config::Store, data: &DataDir, master_key: &[u8; 32]) -> Result<Store> {
+        let cache_bytes = cache_bytes(&config)?;
         let url = match config.url {
             Some(url) if url.contains("://") => {
-                let bucket =
-                    url.strip_prefix("s3://").and_then(|rest| rest.split('/').next()).unwrap_or_default();
                 ensure!(
-                    !bucket.is_empty(),
+                    names_a_bucket(&url),
                     "store.url is s3://BUCKET/PREFIX or a directory's path, not {url:?}"
                 );
                 url
@@ -43,13 +38,6 @@ impl Store {
                 path.to_str().context("the store's path is not UTF-8")?.into()
             }
         };
-        let cache_bytes = text(&config.cache_size).map_or(Ok(DEFAULT_CACHE), units::size);
-        let cache_bytes = cache_bytes.map_err(|why| anyhow!("store.cache_size: {why}"))?;
-        ensure!(
-            cache_bytes >= MIN_CACHE,
-            "store.cache_size must be at least {}",
-            units::show_size(MIN_CACHE)
-        );
         let gc_interval = match text(&config.gc_interval) {
             None => Some(DEFAULT_GC_INTERVAL),
             Some("never") => None,
@@ -61,33 +49,44 @@ impl Store {
             gc_interval.is_none_or(|time| time.as_secs() >= 1),
             "store.gc_interval must be at least 1s, or never"
         );
-        let addresses =
-            config.endpoint.as_deref().map_or(Ok(Vec::new()), resolve).context("store.endpoint")?;
         let settings = Settings {
             url,
             endpoint: config.endpoint,
             cache_bytes,
             encrypt: config.encrypt,
-            master_key: master_key.to_vec().into(),
+            master_key: coppice_control_plane::store_key(master_key).to_vec().into(),
             last_url: fs::read_to_string(data.join(LAST_URL)).ok(),
         };
-        Ok(Store { settings, gc_interval, addresses })
+        Ok(Store { settings, gc_interval })
     }
 
     /// From now on, the data directory refuses a store that lacks its snapshots.
     pub fn remember(&self, data: &DataDir) -> Result<()> {
-        if self.settings.last_url.as_ref().is_some_and(|last| *last != self.settings.url) {
-            fs::remove_file(data.join(LAST_URL))?;
-        }
-        data.read_or_create(LAST_URL, || Ok(self.settings.url.clone())).map(drop)
+        data.write(LAST_URL, &self.settings.url)
     }
 }
 
-fn resolve(endpoint: &str) -> Result<Vec<SocketAddr>> {
-    let uri = endpoint.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-    let uri =
-        uri.with_context(|| format!("{endpoint:?} is not a URL that starts with http:// or https://"))?;
-    let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
-    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-    Ok((host, port).to_socket_addrs().with_context(|| format!("cannot resolve {host}"))?.collect())
+pub fn cache_bytes(config: &config::Store) -> Result<u64> {
+    let bytes = text(&config.cache_size).map_or(Ok(DEFAULT_CACHE), units::size);
+    let bytes = bytes.map_err(|why| anyhow!("store.cache_size: {why}"))?;
+    ensure!(bytes >= MIN_CACHE, "store.cache_size must be at least {}", units::show_size(MIN_CACHE));
+    Ok(bytes)
+}
+
+/// Those of the endpoint, which the gate must never let a guest reach.
+pub fn addresses(settings: &Settings) -> Result<Vec<SocketAddr>> {
+    settings.endpoint.as_deref().map_or(Ok(Vec::new()), addresses::of_url).context("store.endpoint")
+}
+
+/// Whether it is `s3://BUCKET`, with or without a prefix.
+pub fn names_a_bucket(url: &str) -> bool {
+    url.strip_prefix("s3://").is_some_and(|rest| !rest.is_empty() && !rest.starts_with('/'))
+}
+
+pub fn require_s3(config: &config::Store) -> Result<()> {
+    ensure!(
+        config.url.as_deref().is_some_and(names_a_bucket),
+        "a cluster needs a store that every machine can reach; set store.url to s3://BUCKET/PREFIX"
+    );
+    Ok(())
 }

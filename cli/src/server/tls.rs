@@ -1,6 +1,6 @@
 //! The API's second port, which has TLS. Its certificate is read again when its files change.
 
-use super::config::Tls;
+use super::{config::Tls, listeners::bind};
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rustls::{
@@ -82,8 +82,7 @@ pub async fn listen(settings: Tls) -> Result<Option<(TcpListener, Arc<ServerConf
         .with_safe_default_protocol_versions()?;
     let mut config = builder.with_no_client_auth().with_cert_resolver(Arc::new(Renewed { paths, current }));
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-    let listener =
-        TcpListener::bind(&address).await.with_context(|| format!("cannot listen on {address}"))?;
+    let listener = bind(&address).await?;
     tracing::info!("TLS is on {address}");
     Ok(Some((listener, config.into())))
 }
