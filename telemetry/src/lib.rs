@@ -1,9 +1,11 @@
 //! Logs, traces and metrics. Logs go to stderr, metrics can be scraped, and a collector gets traces and metrics.
 
 mod metrics;
+mod text;
 mod traces;
 
-pub use metrics::{Counter, Gauge, Histogram, prometheus};
+pub use metrics::{Counter, Gauge, Histogram};
+pub use text::prometheus;
 pub use traces::{Propagate, follow, server_span, traceparent};
 
 use opentelemetry::trace::TracerProvider;

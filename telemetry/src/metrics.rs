@@ -1,129 +1,118 @@
 //! Metrics as statics, named as Prometheus shows them. Each is registered when it is first used.
 
+use crate::text::{BUCKETS, Family, Labels, Value};
 use opentelemetry::{
     KeyValue,
     metrics::{self, Meter, MeterProvider},
 };
 use opentelemetry_otlp::{MetricExporter, WithTonicConfig};
-use opentelemetry_prometheus_text_exporter::PrometheusExporter;
-use opentelemetry_sdk::{
-    Resource,
-    metrics::{MeterProviderBuilder, SdkMeterProvider},
-};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use opentelemetry_sdk::{Resource, metrics::SdkMeterProvider};
+use std::sync::{Arc, OnceLock};
 use tonic::transport::Channel;
 
-/// In seconds: from a read of the catalog to a long wait for room.
-const BUCKETS: [f64; 17] =
-    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 900.0];
-
-static READERS: OnceLock<Readers> = OnceLock::new();
-
-/// Each reader has a provider of its own. In a shared one, a gauge's series that only one reader had seen would
-/// reach the other after they were gone.
-struct Readers {
-    text: PrometheusExporter,
-    scraped: SdkMeterProvider,
-    pushed: Option<SdkMeterProvider>,
-}
-
-impl Readers {
-    fn new(pushed: Option<SdkMeterProvider>) -> Readers {
-        let text = PrometheusExporter::builder().without_scope_info().without_target_info();
-        let text = text.without_units().without_counter_suffixes().build();
-        Readers { scraped: SdkMeterProvider::builder().with_reader(text.clone()).build(), text, pushed }
-    }
-
-    fn get() -> &'static Readers {
-        READERS.get_or_init(|| Readers::new(None))
-    }
-}
+/// Set only if there is a collector.
+static PROVIDER: OnceLock<SdkMeterProvider> = OnceLock::new();
 
 pub(crate) fn start(collector: Option<Channel>, resource: Resource) {
     let Some(collector) = collector else { return };
     match MetricExporter::builder().with_tonic().with_channel(collector).build() {
         Ok(exporter) => {
-            let pushed = MeterProviderBuilder::default().with_periodic_exporter(exporter);
-            READERS.get_or_init(|| Readers::new(Some(pushed.with_resource(resource).build())));
+            let provider = SdkMeterProvider::builder().with_periodic_exporter(exporter);
+            PROVIDER.get_or_init(|| provider.with_resource(resource).build());
         }
         Err(error) => tracing::warn!("metrics will not be exported: {error}"),
     }
 }
 
 pub(crate) fn shut_down() {
-    let _ = Readers::get().pushed.as_ref().map(SdkMeterProvider::shutdown);
+    let _ = PROVIDER.get().map(SdkMeterProvider::shutdown);
 }
 
-/// Every metric that has been used, in Prometheus's text format.
-pub fn prometheus() -> String {
-    let mut text = Vec::new();
-    if let Err(error) = Readers::get().text.export(&mut text) {
-        tracing::warn!("cannot collect the metrics: {error}");
-    }
-    String::from_utf8_lossy(&text).into()
+fn sorted(labels: impl IntoIterator<Item = (&'static str, impl Into<String>)>) -> Labels {
+    let mut labels: Labels = labels.into_iter().map(|(name, value)| (name, value.into())).collect();
+    labels.sort_unstable();
+    labels
 }
 
-fn register<T>(make: impl Fn(Meter) -> T) -> Vec<T> {
-    let Readers { scraped, pushed, .. } = Readers::get();
-    [scraped].into_iter().chain(pushed).map(|provider| make(provider.meter("coppice"))).collect()
+fn attributes(labels: &Labels) -> Vec<KeyValue> {
+    labels.iter().map(|(name, value)| KeyValue::new(*name, value.clone())).collect()
 }
 
-fn attributes(labels: &[(&'static str, impl AsRef<str>)]) -> Vec<KeyValue> {
-    labels.iter().map(|(name, value)| KeyValue::new(*name, Arc::<str>::from(value.as_ref()))).collect()
-}
-
-pub struct Counter {
+/// Its values for a scrape, and its instrument for the collector if there is one.
+struct Metric<I> {
     name: &'static str,
     help: &'static str,
-    instruments: OnceLock<Vec<metrics::Counter<u64>>>,
+    registered: OnceLock<(Arc<Family>, Option<I>)>,
 }
+
+impl<I> Metric<I> {
+    const fn new(name: &'static str, help: &'static str) -> Self {
+        Metric { name, help, registered: OnceLock::new() }
+    }
+
+    fn get(
+        &self,
+        kind: &'static str,
+        make: impl FnOnce(Meter, Arc<Family>) -> I,
+    ) -> &(Arc<Family>, Option<I>) {
+        self.registered.get_or_init(|| {
+            let family = Family::named(self.name, kind, self.help);
+            (family.clone(), PROVIDER.get().map(|provider| make(provider.meter("coppice"), family)))
+        })
+    }
+}
+
+pub struct Counter(Metric<metrics::Counter<u64>>);
 
 impl Counter {
     pub const fn new(name: &'static str, help: &'static str) -> Counter {
-        Counter { name, help, instruments: OnceLock::new() }
+        Counter(Metric::new(name, help))
     }
 
     /// Counts one.
     pub fn add(&self, labels: &[(&'static str, &str)]) {
-        let make = |meter: Meter| meter.u64_counter(self.name).with_description(self.help).build();
-        let labels = attributes(labels);
-        self.instruments.get_or_init(|| register(make)).iter().for_each(|it| it.add(1, &labels));
+        let (Metric { name, help, .. }, labels) = (&self.0, sorted(labels.iter().copied()));
+        let (family, instrument) =
+            self.0.get("counter", |meter, _| meter.u64_counter(*name).with_description(*help).build());
+        if let Some(instrument) = instrument {
+            instrument.add(1, &attributes(&labels));
+        }
+        family.change(labels, |value| value.sum += 1.0);
     }
 }
 
 /// Of times.
-pub struct Histogram {
-    name: &'static str,
-    help: &'static str,
-    instruments: OnceLock<Vec<metrics::Histogram<f64>>>,
-}
+pub struct Histogram(Metric<metrics::Histogram<f64>>);
 
 impl Histogram {
     pub const fn new(name: &'static str, help: &'static str) -> Histogram {
-        Histogram { name, help, instruments: OnceLock::new() }
+        Histogram(Metric::new(name, help))
     }
 
     pub fn record(&self, seconds: f64, labels: &[(&'static str, &str)]) {
-        let make = |meter: Meter| {
-            meter.f64_histogram(self.name).with_description(self.help).with_boundaries(BUCKETS.into()).build()
-        };
-        let labels = attributes(labels);
-        self.instruments.get_or_init(|| register(make)).iter().for_each(|it| it.record(seconds, &labels));
+        let (Metric { name, help, .. }, labels) = (&self.0, sorted(labels.iter().copied()));
+        let (family, instrument) = self.0.get("histogram", |meter, _| {
+            meter.f64_histogram(*name).with_description(*help).with_boundaries(BUCKETS.into()).build()
+        });
+        if let Some(instrument) = instrument {
+            instrument.record(seconds, &attributes(&labels));
+        }
+        family.change(labels, |Value { sum, counts }| {
+            *sum += seconds;
+            counts.resize(BUCKETS.len() + 1, 0);
+            counts[BUCKETS.partition_point(|bound| *bound < seconds)..]
+                .iter_mut()
+                .for_each(|count| *count += 1);
+        });
     }
 }
 
-type Series = Arc<Mutex<Vec<(Vec<KeyValue>, f64)>>>;
-
 /// It is observed, not recorded, since only then can a series go away.
-pub struct Gauge {
-    name: &'static str,
-    help: &'static str,
-    series: OnceLock<Series>,
-}
+pub struct Gauge(Metric<metrics::ObservableGauge<f64>>);
 
 impl Gauge {
     pub const fn new(name: &'static str, help: &'static str) -> Gauge {
-        Gauge { name, help, series: OnceLock::new() }
+        Gauge(Metric::new(name, help))
     }
 
     pub fn set(&self, value: f64) {
@@ -132,22 +121,17 @@ impl Gauge {
 
     /// Replaces every series.
     pub fn set_all(&self, series: Vec<(Vec<(&'static str, String)>, f64)>) {
-        let series = series.iter().map(|(labels, value)| (attributes(labels), *value)).collect();
-        *self.series.get_or_init(|| self.observe()).lock().unwrap_or_else(PoisonError::into_inner) = series;
-    }
-
-    fn observe(&self) -> Series {
-        let series = Series::default();
-        register(|meter| {
-            let series = series.clone();
-            let gauge = meter.f64_observable_gauge(self.name).with_description(self.help);
+        let (family, _) = self.0.get("gauge", |meter, family| {
+            let gauge = meter.f64_observable_gauge(self.0.name).with_description(self.0.help);
             let gauge = gauge.with_callback(move |observer| {
-                for (labels, value) in series.lock().unwrap_or_else(PoisonError::into_inner).iter() {
-                    observer.observe(*value, labels);
-                }
+                family
+                    .series()
+                    .iter()
+                    .for_each(|(labels, value)| observer.observe(value.sum, &attributes(labels)))
             });
             gauge.build()
         });
-        series
+        let value = |(labels, sum)| (sorted(labels), Value { sum, counts: Vec::new() });
+        *family.series() = series.into_iter().map(value).collect();
     }
 }
