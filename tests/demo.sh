@@ -17,7 +17,7 @@ show() {
 
 step 'A git server that demands a token, and Coppice'
 git-server "$repository" . &
-until [ -s git-server.pem ]; do kill -0 $! && sleep 0.1; done
+until [ -s git-server.pem ]; do kill -0 $!; sleep 0.1; done
 cat > config.toml << 'TOML'
 [gate]
 reachable_private = ["127.0.0.1/32:443"]
@@ -26,7 +26,7 @@ hosts = { "git.test" = "127.0.0.1" }
 TOML
 show coppice up --config config.toml &
 server=$!
-until [ -e data/url ]; do kill -0 $server && sleep 0.1; done
+until [ -e data/url ]; do kill -0 $server; sleep 0.1; done
 show coppice secret set git-token --host git.test --as basic:git < token
 
 step 'A sandbox that may fetch one repository, and never holds the token'

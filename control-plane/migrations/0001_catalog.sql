@@ -1,17 +1,156 @@
 -- One schema for SQLite and PostgreSQL, so only TEXT and BIGINT. Times and spans are microseconds,
--- flags are 0 or 1, and maps and grants are JSON.
+-- flags are 0 or 1, and maps and grants are JSON. The clock and the triggers are written as SQLite has
+-- them, and src/catalog/dialect.rs rewords them. A `replica` column names who is at work on the row.
+
+CREATE VIEW clock AS SELECT CAST(unixepoch('subsec') * 1000000 AS BIGINT) AS now;
+
+CREATE TABLE settings (
+    name  TEXT PRIMARY KEY,
+    value TEXT NOT NULL
+);
 
 CREATE TABLE teams (
-    id        TEXT PRIMARY KEY,
-    name      TEXT NOT NULL UNIQUE,
-    e2b_grant TEXT
+    id                TEXT PRIMARY KEY,
+    name              TEXT NOT NULL UNIQUE,
+    e2b_grant         TEXT,
+    removed           BIGINT NOT NULL DEFAULT 0,
+    max_sandboxes     BIGINT,
+    max_cpus          BIGINT,
+    max_memory_bytes  BIGINT,
+    max_stored_bytes  BIGINT,
+    max_rate          BIGINT,
+    share             BIGINT,
+    -- The triggers keep the rest. Setting `over_quota` is how one refuses.
+    used_sandboxes    BIGINT NOT NULL DEFAULT 0,
+    used_cpus         BIGINT NOT NULL DEFAULT 0,
+    used_memory_bytes BIGINT NOT NULL DEFAULT 0,
+    used_stored_bytes BIGINT NOT NULL DEFAULT 0,
+    last_event        BIGINT NOT NULL DEFAULT 0,
+    over_quota        BIGINT NOT NULL DEFAULT 0 CHECK (over_quota = 0)
 );
 
-CREATE TABLE api_keys (
-    sha256     TEXT PRIMARY KEY,
-    team       TEXT NOT NULL REFERENCES teams (id),
-    created_at BIGINT NOT NULL
+-- The time up to which a team has spent its requests.
+CREATE TABLE rates (
+    team        TEXT PRIMARY KEY REFERENCES teams (id),
+    spent_until BIGINT NOT NULL
 );
+
+-- Each has the hash of a secret, or a claim of an OIDC token.
+CREATE TABLE api_keys (
+    id         TEXT PRIMARY KEY,
+    team       TEXT NOT NULL REFERENCES teams (id),
+    name       TEXT NOT NULL,
+    sha256     TEXT UNIQUE,
+    claim      TEXT,
+    role       TEXT NOT NULL,
+    ceiling    TEXT,
+    made_by    TEXT,
+    created_at BIGINT NOT NULL,
+    expires_at BIGINT,
+    revoked_at BIGINT
+);
+CREATE INDEX api_keys_in_order ON api_keys (team, created_at, id);
+CREATE INDEX api_keys_by_claim ON api_keys (claim) WHERE claim IS NOT NULL;
+CREATE INDEX api_keys_by_maker ON api_keys (made_by);
+
+CREATE TABLE replicas (
+    id        TEXT PRIMARY KEY,
+    seen_at   BIGINT NOT NULL,
+    -- What no guest may reach, separated by spaces.
+    addresses TEXT NOT NULL
+);
+
+CREATE TABLE locks (
+    name    TEXT PRIMARY KEY,
+    replica TEXT NOT NULL REFERENCES replicas (id) ON DELETE CASCADE
+);
+
+-- Starts that wait for room.
+CREATE TABLE waiters (
+    id      TEXT PRIMARY KEY,
+    team    TEXT NOT NULL,
+    replica TEXT NOT NULL REFERENCES replicas (id) ON DELETE CASCADE,
+    need    TEXT NOT NULL
+);
+
+CREATE TABLE nodes (
+    id          TEXT PRIMARY KEY,
+    name        TEXT UNIQUE,
+    changed_at  BIGINT NOT NULL,
+    seen_at     BIGINT NOT NULL,
+    removed     BIGINT NOT NULL DEFAULT 0,
+    down        BIGINT NOT NULL DEFAULT 1,
+    draining    BIGINT NOT NULL DEFAULT 0,
+    -- Its next report must list every sandbox.
+    report_all  BIGINT NOT NULL DEFAULT 1,
+    -- Parts of its latest reports, as protocol buffers in base64.
+    description TEXT NOT NULL DEFAULT '',
+    report      TEXT NOT NULL DEFAULT '',
+    -- Why its drain is held up.
+    problem     TEXT
+);
+
+CREATE TABLE join_tokens (
+    sha256     TEXT PRIMARY KEY,
+    expires_at BIGINT NOT NULL,
+    -- Once it has been used: by whom, and the hash of that one's public key.
+    node       TEXT,
+    key_sha256 TEXT
+);
+
+-- Builds and templates whose secrets a node may ask for.
+CREATE TABLE errands (
+    node       TEXT NOT NULL,
+    holder     TEXT NOT NULL,
+    team       TEXT NOT NULL,
+    grant_json TEXT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    PRIMARY KEY (node, holder)
+);
+
+-- The stock templates that the cluster uses, and the node that made each.
+CREATE TABLE stock (
+    name     TEXT PRIMARY KEY,
+    node     TEXT NOT NULL,
+    template TEXT NOT NULL
+);
+
+-- Uploads that replicas share through the store. A key's row leads to the blob of that digest.
+CREATE TABLE uploads (
+    team    TEXT NOT NULL,
+    name    TEXT NOT NULL,
+    digest  TEXT NOT NULL,
+    folder  TEXT NOT NULL,
+    parts   BIGINT NOT NULL,
+    used_at BIGINT NOT NULL,
+    PRIMARY KEY (team, name)
+);
+
+-- A position is taken under the team's row lock, so events commit in its order.
+CREATE TABLE events (
+    team       TEXT NOT NULL,
+    position   BIGINT NOT NULL,
+    created_at BIGINT NOT NULL,
+    kind       TEXT NOT NULL,
+    sandbox    TEXT NOT NULL,
+    node       TEXT NOT NULL,
+    detail     TEXT,
+    PRIMARY KEY (team, position)
+);
+CREATE INDEX events_by_age ON events (created_at);
+
+-- The spans, now ended, in which sandboxes ran.
+CREATE TABLE runs (
+    team         TEXT NOT NULL,
+    sandbox      TEXT NOT NULL,
+    labels       TEXT NOT NULL,
+    cpus         BIGINT NOT NULL,
+    memory_bytes BIGINT NOT NULL,
+    started_at   BIGINT NOT NULL,
+    ended_at     BIGINT NOT NULL
+);
+CREATE INDEX runs_by_team ON runs (team, ended_at);
+CREATE INDEX runs_by_age ON runs (ended_at);
 
 CREATE TABLE sandboxes (
     id            TEXT PRIMARY KEY,
@@ -47,6 +186,18 @@ CREATE TABLE sandboxes (
     expires_at    BIGINT,
     -- 0 until the create or fork that makes it has succeeded as a whole.
     committed     BIGINT NOT NULL DEFAULT 0,
+    replica       TEXT NOT NULL,
+    placement     TEXT NOT NULL,
+    leased        BIGINT NOT NULL,
+    node          TEXT NOT NULL,
+    epoch         BIGINT NOT NULL DEFAULT 1,
+    -- 0 only if its node has no VM of it and is starting none, or has been taken for dead.
+    holds         BIGINT NOT NULL DEFAULT 1,
+    -- It is to run again, elsewhere: it is being drained or restored. This or `holds` counts against the quota.
+    moving        BIGINT NOT NULL DEFAULT 0,
+    -- While its node is taken for dead: from when the VM that may still be there can no longer act.
+    fenced_at     BIGINT,
+    running_since BIGINT,
     -- The rest mirrors the node's latest report.
     revision      BIGINT NOT NULL DEFAULT 0,
     state         TEXT NOT NULL DEFAULT 'starting',
@@ -59,8 +210,11 @@ CREATE TABLE sandboxes (
 );
 CREATE INDEX sandboxes_in_order ON sandboxes (team, created_at, id);
 CREATE INDEX sandboxes_by_family ON sandboxes (family);
-CREATE INDEX sandboxes_by_expiry ON sandboxes (expires_at);
-CREATE INDEX sandboxes_by_deletion ON sandboxes (deletes_at);
+CREATE INDEX sandboxes_by_expiry ON sandboxes (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX sandboxes_by_deletion ON sandboxes (deletes_at) WHERE deletes_at IS NOT NULL;
+CREATE INDEX sandboxes_by_node ON sandboxes (node);
+CREATE INDEX sandboxes_in_doubt ON sandboxes (id)
+    WHERE committed = 0 OR moving = 1 OR (holds = 1 AND state <> 'running');
 CREATE INDEX sandboxes_by_head ON sandboxes (head);
 
 CREATE TABLE public_ports (
@@ -93,6 +247,10 @@ CREATE TABLE snapshots (
     state        TEXT NOT NULL DEFAULT 'requested',
     stored_bytes BIGINT NOT NULL DEFAULT 0,
     disk_only    BIGINT NOT NULL,
+    -- Where it was taken, and what its RAM needs to resume.
+    node         TEXT NOT NULL,
+    platform     TEXT NOT NULL,
+    replica      TEXT NOT NULL,
     -- 0 if only a fork or pause made it, so that it goes when no sandbox is at it.
     kept         BIGINT NOT NULL,
     expires_at   BIGINT,
@@ -110,6 +268,7 @@ CREATE TABLE volumes (
     name       TEXT,
     created_at BIGINT NOT NULL,
     size_bytes BIGINT NOT NULL,
+    replica    TEXT NOT NULL,
     -- 'requested', 'ready' or 'removed'. A removed row stays until its manifest is collected.
     state      TEXT NOT NULL DEFAULT 'requested',
     UNIQUE (team, name)
@@ -121,6 +280,9 @@ CREATE TABLE mounts (
     volume  TEXT NOT NULL REFERENCES volumes (id),
     sandbox TEXT NOT NULL,
     writes  BIGINT NOT NULL,
+    -- Once the sandbox is deleted: where it was and, if it was still being created, by whom.
+    node    TEXT,
+    replica TEXT,
     PRIMARY KEY (volume, sandbox)
 );
 CREATE INDEX mounts_by_sandbox ON mounts (sandbox);
@@ -170,8 +332,12 @@ CREATE TABLE builds (
     created_at BIGINT NOT NULL,
     summary    TEXT NOT NULL,
     log        TEXT NOT NULL,
-    log_offset BIGINT NOT NULL
+    log_offset BIGINT NOT NULL,
+    -- Absent once it has ended.
+    replica    TEXT,
+    cancelled  BIGINT NOT NULL DEFAULT 0
 );
+CREATE INDEX builds_running ON builds (team) WHERE replica IS NOT NULL;
 CREATE INDEX builds_in_order ON builds (team, created_at, id);
 
 -- Builds that were announced before their steps were known.
@@ -215,7 +381,7 @@ CREATE TABLE secrets (
     PRIMARY KEY (team, name)
 );
 
--- The gate's certificate authority. There is one row.
+-- The certificate authorities of the gate and of the fleet.
 CREATE TABLE authorities (
     name       TEXT PRIMARY KEY,
     sealed     TEXT NOT NULL,
@@ -237,6 +403,8 @@ CREATE TABLE decisions (
     effect     TEXT,
     secret     TEXT,
     secret_version BIGINT,
+    -- The node or replica that it is from.
+    spool      TEXT NOT NULL,
     outcome    TEXT
 );
 CREATE INDEX decisions_in_order ON decisions (team, created_at, id);
@@ -254,7 +422,108 @@ CREATE TABLE idempotent_calls (
     request    TEXT NOT NULL,
     -- Absent while the first call is running.
     response   TEXT,
+    replica    TEXT NOT NULL,
     created_at BIGINT NOT NULL,
     PRIMARY KEY (team, call_key)
 );
 CREATE INDEX idempotent_calls_by_age ON idempotent_calls (created_at);
+CREATE INDEX idempotent_calls_running ON idempotent_calls (replica) WHERE response IS NULL;
+
+-- Quotas, events and usage follow from the rows in the same statement, so no path can miss them.
+
+CREATE TRIGGER quota_at_create AFTER INSERT ON sandboxes FOR EACH ROW WHEN (NEW.holds = 1)
+BEGIN
+    UPDATE teams SET used_sandboxes = used_sandboxes + 1,
+        used_cpus = used_cpus + NEW.cpus,
+        used_memory_bytes = used_memory_bytes + NEW.memory_bytes,
+        over_quota = CASE WHEN (used_sandboxes + 1 > max_sandboxes OR used_cpus + NEW.cpus > max_cpus
+            OR used_memory_bytes + NEW.memory_bytes > max_memory_bytes OR used_stored_bytes > max_stored_bytes) THEN 1 ELSE 0 END
+    WHERE id = NEW.team;
+END;
+
+-- A sandbox that is found running, or is to be restored, counts without being asked.
+CREATE TRIGGER quota_at_start AFTER UPDATE ON sandboxes FOR EACH ROW WHEN ((NEW.holds | NEW.moving) > (OLD.holds | OLD.moving))
+BEGIN
+    UPDATE teams SET used_sandboxes = used_sandboxes + 1,
+        used_cpus = used_cpus + NEW.cpus,
+        used_memory_bytes = used_memory_bytes + NEW.memory_bytes,
+        over_quota = CASE WHEN NEW.state <> 'running' AND NEW.moving = 0
+            AND (used_sandboxes + 1 > max_sandboxes OR used_cpus + NEW.cpus > max_cpus
+            OR used_memory_bytes + NEW.memory_bytes > max_memory_bytes) THEN 1 ELSE 0 END
+    WHERE id = NEW.team;
+END;
+
+CREATE TRIGGER quota_at_stop AFTER UPDATE ON sandboxes FOR EACH ROW WHEN ((NEW.holds | NEW.moving) < (OLD.holds | OLD.moving))
+BEGIN
+    UPDATE teams SET used_sandboxes = used_sandboxes - 1,
+        used_cpus = used_cpus - OLD.cpus,
+        used_memory_bytes = used_memory_bytes - OLD.memory_bytes
+    WHERE id = OLD.team;
+END;
+
+CREATE TRIGGER quota_at_delete AFTER DELETE ON sandboxes FOR EACH ROW WHEN ((OLD.holds | OLD.moving) = 1)
+BEGIN
+    UPDATE teams SET used_sandboxes = used_sandboxes - 1,
+        used_cpus = used_cpus - OLD.cpus,
+        used_memory_bytes = used_memory_bytes - OLD.memory_bytes
+    WHERE id = OLD.team;
+END;
+
+CREATE TRIGGER event_at_change AFTER UPDATE ON sandboxes FOR EACH ROW WHEN (
+    NEW.committed = 1 AND (OLD.committed = 0 OR NEW.state <> OLD.state OR NEW.generation <> OLD.generation)
+)
+BEGIN
+    UPDATE teams SET last_event = last_event + 1 WHERE id = NEW.team;
+    INSERT INTO events (team, position, created_at, kind, sandbox, node, detail)
+    SELECT id, last_event, now, CASE
+        WHEN OLD.committed = 0 THEN 'created'
+        WHEN NEW.state = 'paused' AND NEW.moving = 1 THEN 'moving'
+        WHEN NEW.state <> 'running' THEN NEW.state
+        WHEN OLD.state = 'paused' AND OLD.moving = 1 THEN 'moved'
+        WHEN OLD.state = 'paused' AND NEW.head = OLD.head THEN 'resumed'
+        WHEN OLD.state = 'lost' AND (OLD.moving = 1 OR NEW.generation = OLD.generation) THEN 'recovered'
+        ELSE 'rewound'
+    END, NEW.id, NEW.node, NEW.error_message FROM teams, clock WHERE id = NEW.team;
+END;
+
+CREATE TRIGGER event_at_delete AFTER DELETE ON sandboxes FOR EACH ROW WHEN (OLD.committed = 1)
+BEGIN
+    UPDATE teams SET last_event = last_event + 1 WHERE id = OLD.team;
+    INSERT INTO events (team, position, created_at, kind, sandbox, node, detail)
+    SELECT id, last_event, now, 'deleted', OLD.id, OLD.node, NULL FROM teams, clock WHERE id = OLD.team;
+END;
+
+CREATE TRIGGER event_at_snapshot AFTER UPDATE ON snapshots FOR EACH ROW WHEN (NEW.state = 'durable' AND OLD.state <> 'durable' AND NEW.kept = 1)
+BEGIN
+    UPDATE teams SET last_event = last_event + 1 WHERE id = NEW.team;
+    INSERT INTO events (team, position, created_at, kind, sandbox, node, detail)
+    SELECT id, last_event, now, 'snapshot', NEW.sandbox, NEW.node, NEW.id FROM teams, clock WHERE id = NEW.team;
+END;
+
+-- An estimate, which each collection puts right.
+CREATE TRIGGER stored_at_change AFTER UPDATE ON snapshots FOR EACH ROW WHEN ((NEW.state = 'durable') <> (OLD.state = 'durable'))
+BEGIN
+    UPDATE teams SET used_stored_bytes = CASE
+        WHEN NEW.state = 'durable' THEN used_stored_bytes + NEW.stored_bytes
+        WHEN used_stored_bytes > OLD.stored_bytes THEN used_stored_bytes - OLD.stored_bytes
+        ELSE 0
+    END WHERE id = NEW.team;
+END;
+
+CREATE TRIGGER run_at_stop AFTER UPDATE ON sandboxes FOR EACH ROW WHEN (OLD.running_since IS NOT NULL AND NEW.running_since IS NULL)
+BEGIN
+    INSERT INTO runs (team, sandbox, labels, cpus, memory_bytes, started_at, ended_at)
+    SELECT OLD.team, OLD.id, OLD.labels, OLD.cpus, OLD.memory_bytes, OLD.running_since, now FROM clock;
+END;
+
+CREATE TRIGGER run_at_delete AFTER DELETE ON sandboxes FOR EACH ROW WHEN (OLD.running_since IS NOT NULL)
+BEGIN
+    INSERT INTO runs (team, sandbox, labels, cpus, memory_bytes, started_at, ended_at)
+    SELECT OLD.team, OLD.id, OLD.labels, OLD.cpus, OLD.memory_bytes, OLD.running_since, now FROM clock;
+END;
+
+CREATE TRIGGER mounts_at_delete AFTER DELETE ON sandboxes FOR EACH ROW WHEN (OLD.volumes <> '[]')
+BEGIN
+    UPDATE mounts SET node = OLD.node, replica = CASE WHEN OLD.committed = 0 THEN OLD.replica END
+    WHERE sandbox = OLD.id;
+END;

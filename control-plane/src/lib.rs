@@ -1,14 +1,15 @@
 //! The control plane: API faces over one service layer, and the catalog beneath it.
 //!
-//! The catalog says what should exist and whose it is. The node says what state each sandbox is in,
+//! The catalog says what should exist and whose it is. A node says what state each sandbox is in,
 //! and the catalog mirrors that. Nothing here knows a VMM or the contents of a snapshot.
 
 mod api;
 mod catalog;
 mod service;
 
-pub use api::{serve_api, serve_node};
-pub use service::{Config, DEFAULT_SHAPE, Records, Service};
+pub use api::{serve_api, serve_fleet, serve_node};
+pub use catalog::Database;
+pub use service::{Config, DEFAULT_SHAPE, Fleet, Nodes, Oidc, Records, Service, store_key};
 
 use coppice_proto::Fault;
 use std::time::{Duration, SystemTime};

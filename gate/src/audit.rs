@@ -34,7 +34,7 @@ pub(crate) enum Kind {
 #[derive(Clone, Serialize)]
 pub(crate) struct Action {
     pub kind: Kind,
-    host: String,
+    pub host: String,
     port: Option<u16>,
     method: Option<String>,
     path: Option<String>,
@@ -183,6 +183,11 @@ impl Spool {
             *synced = end;
         }
         Ok(wanted)
+    }
+
+    /// Where the records that have been written end.
+    pub fn end(&self) -> u64 {
+        self.tail.lock().end
     }
 
     /// Some records from `offset` on, and the offset after them. They are on disk, so that a reader's

@@ -60,7 +60,7 @@ impl Authority {
     /// A new authority as PEM: its key, then its certificate.
     pub fn generate() -> Result<String, SetupError> {
         let key = KeyPair::generate()?;
-        Ok(key.serialize_pem() + &own_parameters(&key)?.self_signed(&key)?.pem())
+        Ok([key.serialize_pem(), own_parameters(&key)?.self_signed(&key)?.pem()].concat())
     }
 
     /// A new authority that programs which trust this one accept too. Its bridges follow its certificate.
@@ -68,7 +68,7 @@ impl Authority {
         let pem = Authority::generate()?;
         let next = Authority::from_pem(&pem)?;
         let bridge = own_parameters(next.issuer.key())?.signed_by(next.issuer.key(), &self.issuer)?.pem();
-        Ok(pem + &bridge + &self.bridges[..self.bridges.len().min(MAX_BRIDGES - 1)].concat())
+        Ok([pem, bridge, self.bridges[..self.bridges.len().min(MAX_BRIDGES - 1)].concat()].concat())
     }
 
     pub fn from_pem(pem: &str) -> Result<Authority, SetupError> {

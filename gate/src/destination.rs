@@ -103,12 +103,19 @@ impl Destination {
                 return denial;
             }
             let left = grant.expires_at().and_then(|expiry| expiry.duration_since(now).ok());
-            let _ = tokio::time::timeout(left.unwrap_or(Duration::MAX), grants.changed()).await;
+            let _ = tokio::time::timeout(
+                left.unwrap_or(Duration::MAX).min(self.gate.lease.left()),
+                grants.changed(),
+            )
+            .await;
         }
     }
 
     fn judge(&self, grant: &Grant, asked: &Use, now: SystemTime) -> Result<Option<Permit>, Denial> {
-        let network = &self.gate.node.network;
+        if !self.gate.lease.is_held() {
+            return Err(Denial::NodeCutOff);
+        }
+        let network = &self.gate.node.network.read();
         let request = match asked {
             Use::Idle => return grant.reaches(network, &self.request(None, None), now).map(|()| None),
             Use::Bare(alias) => self.request(alias.as_ref(), None),

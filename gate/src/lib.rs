@@ -10,6 +10,7 @@ mod connection;
 mod destination;
 mod fetch;
 mod http;
+mod lease;
 mod limits;
 mod names;
 mod record;
@@ -20,12 +21,14 @@ mod upstream;
 pub use authority::Authority;
 pub use fetch::{Errand, FetchError};
 pub use http::{Body, wire};
+pub use lease::Lease;
 pub use limits::{DEFAULT_LIMITS, MAX_CONNECTIONS};
 pub use secret::{Secret, Secrets};
 pub use upstream::{Proxy, Upstream};
 
 use audit::Spool;
 use coppice_policy::{Grant, Limits, Network};
+use parking_lot::{Mutex, RwLock};
 use std::{io, sync::Arc};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -51,7 +54,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Duplex for T {}
 
 /// What all the gates of one node share.
 pub struct Node {
-    pub network: Network,
+    pub network: RwLock<Network>,
     /// For each sandbox. A grant can only lower them.
     pub limits: Limits,
     pub authority: watch::Sender<Arc<Authority>>,
@@ -69,6 +72,9 @@ pub struct Gate {
     names: names::Names,
     meters: Arc<limits::Meters>,
     pool: http::Pool,
+    lease: Lease,
+    /// The trace that its decisions join.
+    traceparent: Mutex<Option<String>>,
 }
 
 impl Gate {
@@ -81,8 +87,25 @@ impl Gate {
             secrets: secret::Cache::new(secrets),
             names: Default::default(),
             pool: Default::default(),
+            lease: Lease::endless(),
+            traceparent: Mutex::default(),
             node,
         }
+    }
+
+    /// While the lease has lapsed, it allows nothing and keeps no connection open.
+    pub fn under(self, lease: Lease) -> Gate {
+        Gate { lease, ..self }
+    }
+
+    /// For a sandbox that must not act again.
+    pub fn close(&self) {
+        self.grant.send_replace(Arc::default());
+    }
+
+    /// Its decisions join the current trace, until the next call.
+    pub fn join_trace(&self) {
+        *self.traceparent.lock() = coppice_telemetry::traceparent();
     }
 
     pub fn team(&self) -> &str {

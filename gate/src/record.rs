@@ -6,12 +6,17 @@ use crate::{
 };
 use coppice_policy::{Denial, Effect, Grant, Permit};
 use coppice_proto::Id;
+use coppice_telemetry::Counter;
 use std::io;
+use tracing::Span;
+
+static DECISIONS: Counter = Counter::new("coppice_gate_decisions_total", "What the gates have decided");
 
 /// An allow that is on record.
 pub(crate) struct Cleared<T = Permit> {
     pub decision: Id,
     permit: T,
+    _span: Span,
 }
 
 impl<T> Cleared<T> {
@@ -38,7 +43,11 @@ impl Gate {
         secret: Option<(&str, u64)>,
     ) -> Result<Cleared<T>, Refusal> {
         self.meters.await_turn().await;
+        if !self.lease.is_held() {
+            return Err(self.write_refusal(action, Denial::NodeCutOff));
+        }
         let ((secret, secret_version), id) = (secret.unzip(), Id::random("d"));
+        let _span = self.observe(&id, &action, "allow");
         let decision = Decision {
             effect: Some(effect),
             secret,
@@ -50,7 +59,7 @@ impl Gate {
             recorded = self.node.spool.sync().await.map(drop);
         }
         match recorded {
-            Ok(()) => Ok(Cleared { decision: id, permit }),
+            Ok(()) => Ok(Cleared { decision: id, permit, _span }),
             Err(error) => {
                 tracing::error!("cannot write the audit log, so the gate denies: {error}");
                 Err(Refusal { decision: id, denial: Denial::AuditUnavailable })
@@ -73,6 +82,7 @@ impl Gate {
 
     fn write_refusal(&self, action: Action, denial: Denial) -> Refusal {
         let id = Id::random("d");
+        let _span = self.observe(&id, &action, "deny");
         if let Err(error) = self.node.spool.decision(&id, self.decision(action, "deny", denial.code())) {
             tracing::error!("cannot write the audit log: {error}");
         }
@@ -84,6 +94,15 @@ impl Gate {
         let action = Action::new(Kind::Grant, &hosts.join(","));
         self.node.spool.decision(&Id::random("d"), self.decision(action, "allow", reason))?;
         self.node.spool.sync().await.map(drop)
+    }
+
+    fn observe(&self, id: &Id, action: &Action, verdict: &str) -> Span {
+        DECISIONS.add(&[("verdict", verdict)]);
+        let Some(parent) = self.traceparent.lock().clone() else { return Span::none() };
+        let (decision, sandbox, host) = (&**id, &self.sandbox, &action.host);
+        let span = tracing::info_span!(parent: None, "gate", decision, sandbox, host, verdict);
+        coppice_telemetry::follow(&span, &parent);
+        span
     }
 
     fn decision<'a>(&'a self, action: Action, verdict: &'a str, reason: &'a str) -> Decision<'a> {

@@ -22,6 +22,8 @@ mod pool;
 mod prefetch;
 pub mod process;
 mod record;
+mod report;
+mod room;
 mod service;
 mod session;
 mod step;
@@ -29,7 +31,7 @@ mod stock;
 pub mod vmm;
 mod warmup;
 
-pub use node::{Config, Limits, Node, VmmChoice};
+pub use node::{Config, Limits, Node, VmmChoice, abandon};
 
 use coppice_proto::{Code, Fault};
 use std::fmt::Display;

@@ -43,7 +43,7 @@ impl Log {
     }
 
     /// A sandbox does not fail because its log cannot be written.
-    fn append(&self, bytes: &[u8]) {
+    pub fn append(&self, bytes: &[u8]) {
         let path = self.0.lock();
         let _: io::Result<()> =
             File::options().create(true).append(true).open(&*path).and_then(|mut file| {

@@ -81,7 +81,7 @@ impl Machine {
                 pager.await_read_error(machine).await.ok().and_then(|it| it.into_inner().message)
             {
                 tracing::error!("{error}");
-                own_log.event(format!("a read of the disk failed: {error}"));
+                own_log.event(format!("the disk gave an error: {error}"));
             }
         });
         Machine {

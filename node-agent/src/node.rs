@@ -11,30 +11,40 @@ use crate::{
     pager::Supervisor,
     pool::{self, Pools},
     process::Process,
-    record, stock,
+    record,
+    report::Contact,
+    room::Room,
+    stock,
     vmm::{Firecracker, PROGRAMS, Qemu, Vmm},
 };
 use coppice_images::{Cache, Disk, Kernel, stock::BASE};
 use coppice_proto::{
     Code, Fault, Id, Locks,
     guest::{self, Identity},
-    node::{Record, Shape, Spec, State, Status, Template, control_client::ControlClient},
+    node::{
+        Authority, Description, Record, Shape, Spec, State, Status, Template, control_client::ControlClient,
+    },
     pager::Settings,
 };
 use parking_lot::Mutex;
 use std::{
-    collections::{BTreeSet, HashMap, hash_map::Entry},
+    collections::{BTreeMap, BTreeSet, HashMap, hash_map::Entry},
     fs,
     num::NonZeroU16,
     path::{Path, PathBuf},
     sync::Arc,
 };
-use tokio::sync::{Semaphore, broadcast};
+use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
-use tonic::transport::Channel;
+use tonic::{
+    Request,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::Channel,
+};
 
-/// Changes that a watcher may fall behind by before it has to start again.
-const CHANGES: usize = 4096;
+/// Clones share their clean pages, and few guests touch all of their RAM.
+const DEFAULT_OVERCOMMIT: f64 = 4.0;
 const DEFAULT_QUEUE: u16 = 1024;
 const PREFETCHES: usize = 4;
 
@@ -53,9 +63,17 @@ pub struct Limits {
     pub starts: Option<NonZeroU16>,
     pub queue: Option<NonZeroU16>,
     pub pool_bytes: Option<u64>,
+    pub memory_bytes: Option<u64>,
+    pub overcommit: Option<f64>,
 }
 
 pub struct Config {
+    pub id: String,
+    /// Where the control plane dials it.
+    pub address: String,
+    pub labels: BTreeMap<String, String>,
+    /// Of the authority that the gate has.
+    pub authority_version: u64,
     pub limits: Limits,
     /// For the node's own files.
     pub folder: PathBuf,
@@ -73,6 +91,17 @@ pub struct Config {
     pub control: Channel,
 }
 
+/// Says which node a call to the control plane is from.
+#[derive(Clone)]
+pub struct Sender(AsciiMetadataValue);
+
+impl Interceptor for Sender {
+    fn call(&mut self, mut request: Request<()>) -> std::result::Result<Request<()>, tonic::Status> {
+        request.metadata_mut().insert(coppice_proto::tls::NODE_HEADER, self.0.clone());
+        Ok(request)
+    }
+}
+
 /// What every driver and machine can reach.
 pub struct Runtime {
     pub folder: PathBuf,
@@ -82,8 +111,11 @@ pub struct Runtime {
     pub kernel: Kernel,
     pub pager: Arc<Supervisor>,
     pub gate: Arc<coppice_gate::Node>,
-    pub control: ControlClient<Channel>,
-    pub changes: broadcast::Sender<Status>,
+    pub control: ControlClient<InterceptedService<Channel, Sender>>,
+    pub contact: Contact,
+    pub description: Description,
+    pub authority_version: Mutex<u64>,
+    pub room: Arc<Room>,
     pub starts: Starts,
     pub pools: Pools,
     pub cache: Cache,
@@ -108,7 +140,17 @@ impl Runtime {
 
     /// Of the largest VM.
     pub fn max_memory(&self) -> u64 {
-        self.vmm.max_memory().min(host::memory("MemTotal").saturating_sub(host::MEMORY_RESERVE))
+        self.description.largest_bytes
+    }
+
+    pub fn set_authority(&self, authority: &Authority) -> Result<()> {
+        let mut version = self.authority_version.lock();
+        if authority.version > *version {
+            let parsed = coppice_gate::Authority::from_pem(&authority.pem);
+            self.gate.authority.send_replace(parsed.map_err(|it| Code::InvalidArgument.because(it))?.into());
+            *version = authority.version;
+        }
+        Ok(())
     }
 }
 
@@ -116,6 +158,8 @@ impl Runtime {
 pub struct Node {
     pub(crate) runtime: Arc<Runtime>,
     pub(crate) drivers: Arc<Mutex<HashMap<String, Handle>>>,
+    /// By sandbox. It is held while one epoch takes the place of another.
+    assigning: Arc<Locks>,
 }
 
 impl Node {
@@ -145,7 +189,7 @@ impl Node {
                 return Err(fault);
             }
         };
-        let node = Node { runtime, drivers: Arc::default() };
+        let node = Node { runtime, drivers: Arc::default(), assigning: Arc::default() };
         node.take_over(records).await?;
         node.runtime.background.spawn(pool::tend(node.runtime.clone()));
         Ok(node)
@@ -175,6 +219,26 @@ impl Node {
         })
     }
 
+    pub(crate) async fn take_on(&self, record: Record) -> Result<Handle> {
+        let (spec, status) = (record.spec.unwrap_or_default(), record.status.unwrap_or_default());
+        let _alone = self.assigning.lock(spec.id.clone()).await;
+        match self.driver(&spec.id) {
+            Ok(driver) if driver.status().epoch >= spec.epoch && !driver.is_deleted() => return Ok(driver),
+            Ok(driver) => drop(self.remove(driver).await),
+            Err(_) => {}
+        }
+        self.add(spec, status, None).inspect(|driver| driver.log.append(&record.log))
+    }
+
+    pub(crate) async fn remove(&self, driver: Handle) -> coppice_proto::node::Deleted {
+        let (deleted, mut drivers) = (driver.delete().await, self.drivers.lock());
+        let id = driver.status().id;
+        if drivers.get(&id).is_some_and(|current| Arc::ptr_eq(&current.keeper, &driver.keeper)) {
+            drivers.remove(&id);
+        }
+        deleted
+    }
+
     pub(crate) fn driver(&self, id: &str) -> Result<Handle> {
         self.drivers
             .lock()
@@ -198,6 +262,18 @@ impl Node {
             self.runtime.pager.stop().await;
         }
         running
+    }
+}
+
+/// Ends the VMs of a node that has been removed, and its pager, so that they write nothing more to the store.
+pub async fn abandon(folder: &Path) {
+    let _ = fs::remove_dir_all(folder.join("sandboxes"));
+    let pager = crate::pager::connect(&folder.join("pager")).await.map(|pager| pager.process);
+    let vms = names_in(&folder.join("vms")).unwrap_or_default();
+    let processes: Vec<_> = vms.iter().filter_map(|vm| Process::find(&PROGRAMS, vm)).chain(pager).collect();
+    processes.iter().for_each(|process| process.signal(rustix::process::Signal::KILL));
+    for process in processes {
+        process.exited().await;
     }
 }
 
@@ -261,9 +337,26 @@ fn find_firecracker(config: &Config) -> Result<Firecracker> {
 fn runtime(config: &Config, pager: &Arc<Supervisor>, vmm: Arc<dyn Vmm>) -> Result<Arc<Runtime>> {
     let vms = config.folder.join("vms");
     fs::create_dir_all(&vms).map_err(failed(Code::StoreFailed, vms.display()))?;
-    let (Limits { starts, queue, pool_bytes }, base) =
+    let (Limits { starts, queue, pool_bytes, memory_bytes, overcommit }, base) =
         (config.limits, stock::template(&BASE, &config.probe.0));
     let starts = starts.map_or(2 * host::cpus() as usize, |starts| starts.get().into());
+    let (own, contact) = (host::memory("MemTotal").saturating_sub(host::MEMORY_RESERVE), Contact::default());
+    let room = Room::new(
+        memory_bytes.unwrap_or(own),
+        overcommit.unwrap_or(DEFAULT_OVERCOMMIT),
+        contact.urgent.clone(),
+    );
+    let description = Description {
+        address: config.address.clone(),
+        labels: config.labels.clone(),
+        platform: Some(vmm.platform().clone()),
+        version: env!("CARGO_PKG_VERSION").into(),
+        cpus: host::cpus(),
+        memory_bytes: room.memory_bytes,
+        overcommit: room.overcommit,
+        largest_bytes: vmm.max_memory().min(own),
+    };
+    let sender = Sender(config.id.parse().map_err(failed(Code::InvalidArgument, "the node's id"))?);
     Ok(Arc::new(Runtime {
         folder: config.folder.clone(),
         sandboxes: config.folder.join("sandboxes"),
@@ -272,8 +365,11 @@ fn runtime(config: &Config, pager: &Arc<Supervisor>, vmm: Arc<dyn Vmm>) -> Resul
         kernel: config.kernel.clone(),
         pager: pager.clone(),
         gate: config.gate.clone(),
-        control: ControlClient::new(config.control.clone()),
-        changes: broadcast::Sender::new(CHANGES),
+        control: ControlClient::with_interceptor(config.control.clone(), sender),
+        contact,
+        description,
+        authority_version: config.authority_version.into(),
+        room,
         starts: Starts::new(starts, queue.map_or(DEFAULT_QUEUE, NonZeroU16::get).into()),
         pools: Pools::new(pool_bytes.unwrap_or(host::memory("MemTotal") / 8)),
         cache: config.cache.clone(),

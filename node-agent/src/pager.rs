@@ -13,7 +13,7 @@ use rustix::fs::MemfdFlags;
 use std::{
     fs::{self, File},
     os::{fd::AsRawFd, unix::fs::FileExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::atomic::{AtomicBool, Ordering::SeqCst},
     time::Duration,
@@ -71,6 +71,14 @@ impl Pager {
     }
 }
 
+/// The pager that works in this folder, if one does.
+pub async fn connect(work: &Path) -> Option<Pager> {
+    let channel = socket::channel(coppice_store::pager::socket_path(work));
+    let mut client = PagerClient::new(channel).max_decoding_message_size(MAX_MESSAGE * 16);
+    let pid = client.status(Empty {}).await.ok()?.into_inner().pid;
+    Some(Pager { process: Process::open(pid).ok()?, client })
+}
+
 pub struct Supervisor {
     /// It is run as `PROGRAM pager WORK`.
     program: PathBuf,
@@ -95,7 +103,7 @@ impl Supervisor {
         if self.stopped.load(SeqCst) {
             return Err(Code::Unavailable.because("the server is stopping"));
         }
-        let pager = match self.connect().await {
+        let pager = match connect(&self.work).await {
             Some(pager) if coppice_store::pager::is_mounted(&self.work) => {
                 self.keep_or_replace(pager).await?
             }
@@ -109,6 +117,11 @@ impl Supervisor {
         Ok(current.insert(pager).clone())
     }
 
+    /// It starts none.
+    pub fn running(&self) -> Option<Pager> {
+        self.current.try_lock().ok()?.clone()
+    }
+
     pub async fn stop(&self) {
         self.stopped.store(true, SeqCst);
         if let Some(pager) = self.current.lock().await.take() {
@@ -119,23 +132,25 @@ impl Supervisor {
     /// For a pager that an earlier agent left.
     async fn keep_or_replace(&self, pager: Pager) -> Result<Pager> {
         let status = pager.status().await?;
-        if status.settings_digest == coppice_store::pager::settings_digest(&self.settings) {
+        let is_busy = status.machines.iter().any(|name| !name.starts_with(MODULES_PREFIX));
+        let is_same_build = status.build == coppice_store::pager::build();
+        if status.settings_digest == coppice_store::pager::settings_digest(&self.settings)
+            && (is_busy || is_same_build)
+        {
+            if !is_same_build {
+                tracing::info!(
+                    "the pager of an earlier release stays, until the agent starts with no VM running"
+                );
+            }
             return Ok(pager);
         }
-        if status.machines.iter().any(|name| !name.starts_with(MODULES_PREFIX)) {
+        if is_busy {
             return Err(Code::StoreFailed.because(
                 "sandboxes were left running with other [store] settings; start with those and stop with Ctrl-C, then change them",
             ));
         }
         pager.stop().await;
         self.start().await
-    }
-
-    async fn connect(&self) -> Option<Pager> {
-        let channel = socket::channel(coppice_store::pager::socket_path(&self.work));
-        let mut client = PagerClient::new(channel).max_decoding_message_size(MAX_MESSAGE);
-        let pid = client.status(Empty {}).await.ok()?.into_inner().pid;
-        Some(Pager { process: Process::open(pid).ok()?, client })
     }
 
     async fn start(&self) -> Result<Pager> {
@@ -152,7 +167,7 @@ impl Supervisor {
         };
         let process = spawn().map_err(failed(Code::StoreFailed, "cannot start the pager"))?;
         loop {
-            if let Some(pager) = self.connect().await {
+            if let Some(pager) = connect(&self.work).await {
                 return Ok(pager);
             }
             if tokio::time::timeout(Duration::from_millis(5), process.exited()).await.is_ok() {

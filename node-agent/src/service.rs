@@ -2,9 +2,10 @@
 
 use crate::{
     Node, boot,
-    driver::{Handle, MAX_DIALS, Request as Ask},
+    driver::{MAX_DIALS, Request as Ask},
     failed, guest, pager,
     pool::Wish,
+    room::Share,
     step, stock,
 };
 use coppice_link::Stream;
@@ -14,7 +15,6 @@ use coppice_proto::{
     node::{self, call_input::Kind, *},
     pager as wire,
 };
-use futures_util::{StreamExt, stream::BoxStream};
 use std::{collections::HashSet, time::Duration};
 use tokio::{
     io::{AsyncWriteExt, BufReader, WriteHalf},
@@ -22,6 +22,7 @@ use tokio::{
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Streaming};
+use tracing::Instrument;
 
 /// How long a guest has to start answering a call that it could answer at once.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -47,13 +48,24 @@ impl Node {
     }
 
     /// Volumes are given to a VM as it is restored, so a warm one cannot take any.
-    async fn start_from(&self, wish: Wish, has_volumes: bool) -> Result<Ask, Fault> {
+    async fn start_from(&self, wish: Wish, has_volumes: bool, share: Share) -> Result<Ask, Fault> {
         let warm = (!has_volumes).then(|| self.runtime.pools.claim(&self.runtime, &wish)).flatten();
         let from = match warm {
             Some(_) => boot::key(&self.runtime, &wish.template, wish.shape),
             None => self.prepared(&wish).await?,
         };
-        Ok(Ask::Start { from, cold_boot: false, warm: warm.map(Box::new) })
+        Ok(Ask::Start { from, cold_boot: false, warm: warm.map(Box::new), share })
+    }
+
+    /// How the ids start of the booted and public snapshots that this node has a use for.
+    fn wanted(&self, templates: Vec<Template>) -> HashSet<String> {
+        let (runtime, mut keep) =
+            (&self.runtime, HashSet::from([pager::imported_id(&self.runtime.kernel.modules)]));
+        for template in templates.into_iter().chain(stock::made(runtime)) {
+            keep.insert(boot::prefix(runtime, &template));
+            keep.extend(template.disk.filter(|disk| disk.scope == PUBLIC_SCOPE).map(|disk| disk.id));
+        }
+        keep
     }
 }
 
@@ -112,28 +124,40 @@ impl node::node_server::Node for Node {
         Ok(Response::new(Empty {}))
     }
 
-    async fn create(&self, request: Request<CreateRequest>) -> Answer<Status> {
+    async fn create(&self, request: Request<CreateRequest>) -> Answer<Started> {
         let CreateRequest { spec, source, cold_boot } = request.into_inner();
         let spec = spec.unwrap_or_default();
         let (status, shape) = (
-            Status { id: spec.id.clone(), generation: 1, ..Status::default() },
+            Status { id: spec.id.clone(), generation: 1, epoch: spec.epoch, ..Status::default() },
             self.check_shape(spec.shape)?,
         );
+        if !self.runtime.contact.lease.is_held() {
+            return Err(Code::NoRoom.because("the node has no word from the control plane").into());
+        }
+        let share = self.runtime.room.admit(&spec)?;
         let start = match source.ok_or_else(|| Code::InvalidArgument.because("a create needs a source"))? {
-            create_request::Source::Snapshot(from) => Ask::Start { from, cold_boot, warm: None },
+            create_request::Source::Snapshot(from) => Ask::Start { from, cold_boot, warm: None, share },
             create_request::Source::Template(template) => {
-                self.start_from(Wish { team: spec.team.clone(), template, shape }, !spec.volumes.is_empty())
-                    .await?
+                self.start_from(
+                    Wish { team: spec.team.clone(), template, shape },
+                    !spec.volumes.is_empty(),
+                    share,
+                )
+                .await?
             }
         };
-        Ok(status_of(self.add(spec, status, None)?.ask(start).await?))
+        let driver =
+            self.take_on(Record { spec: Some(spec), status: Some(status), ..Record::default() }).await?;
+        let status = driver.ask(start).await?.status;
+        Ok(Response::new(Started { status, load: Some(self.runtime.room.load()) }))
     }
 
     async fn assign(&self, request: Request<Record>) -> Answer<Status> {
-        let record = request.into_inner();
-        Ok(Response::new(
-            self.add(record.spec.unwrap_or_default(), record.status.unwrap_or_default(), None)?.status(),
-        ))
+        Ok(Response::new(self.take_on(request.into_inner()).await?.status()))
+    }
+
+    async fn settle(&self, request: Request<SandboxId>) -> Answer<Status> {
+        Ok(status_of(self.driver(&request.get_ref().id)?.ask(Ask::Settle).await?))
     }
 
     async fn snapshot(&self, request: Request<SnapshotRequest>) -> Answer<Captured> {
@@ -149,14 +173,16 @@ impl node::node_server::Node for Node {
     }
 
     async fn resume(&self, request: Request<ResumeRequest>) -> Answer<Status> {
-        let ResumeRequest { sandbox, cold_boot } = request.into_inner();
-        Ok(status_of(self.driver(&sandbox)?.ask(Ask::Resume { cold_boot }).await?))
+        let ResumeRequest { sandbox, cold_boot, revision } = request.into_inner();
+        Ok(status_of(self.driver(&sandbox)?.ask(Ask::Resume { cold_boot, revision }).await?))
     }
 
     async fn rewind(&self, request: Request<RewindRequest>) -> Answer<Status> {
-        let RewindRequest { sandbox, to, cold_boot } = request.into_inner();
+        let RewindRequest { sandbox, to, cold_boot, revision } = request.into_inner();
         Ok(status_of(
-            self.driver(&sandbox)?.ask(Ask::Rewind { to: to.unwrap_or_default(), cold_boot }).await?,
+            self.driver(&sandbox)?
+                .ask(Ask::Rewind { to: to.unwrap_or_default(), cold_boot, revision })
+                .await?,
         ))
     }
 
@@ -164,9 +190,7 @@ impl node::node_server::Node for Node {
         let Ok(driver) = self.driver(&request.get_ref().id) else {
             return Ok(Response::new(Deleted::default()));
         };
-        let deleted = driver.delete().await;
-        self.drivers.lock().remove(&request.get_ref().id);
-        Ok(Response::new(deleted))
+        Ok(Response::new(self.remove(driver).await))
     }
 
     async fn set_grant(&self, request: Request<Grant>) -> Answer<Empty> {
@@ -176,17 +200,13 @@ impl node::node_server::Node for Node {
 
     async fn forget_secrets(&self, request: Request<Team>) -> Answer<Empty> {
         let drivers = self.drivers.lock();
-        let gates = drivers.values().map(|driver| &driver.keeper.gate);
-        gates.filter(|gate| gate.team() == request.get_ref().id).for_each(|gate| gate.forget_secrets());
+        let keepers = drivers.values().map(|driver| &driver.keeper);
+        keepers.filter(|it| it.gate.team() == request.get_ref().id).for_each(|it| it.forget_secrets());
         Ok(Response::new(Empty {}))
     }
 
     async fn set_authority(&self, request: Request<Authority>) -> Answer<Empty> {
-        let authority = coppice_gate::Authority::from_pem(&request.get_ref().pem);
-        self.runtime
-            .gate
-            .authority
-            .send_replace(authority.map_err(|it| Code::InvalidArgument.because(it))?.into());
+        self.runtime.set_authority(request.get_ref())?;
         Ok(Response::new(Empty {}))
     }
 
@@ -196,27 +216,11 @@ impl node::node_server::Node for Node {
         }))
     }
 
-    type WatchStream = BoxStream<'static, Result<Statuses, tonic::Status>>;
-
-    /// A watcher that falls behind is cut off, and starts again from the whole list.
-    async fn watch(&self, _: Request<Empty>) -> Answer<Self::WatchStream> {
-        let changes = futures_util::stream::unfold(self.runtime.changes.subscribe(), async |mut changes| {
-            Some((vec![changes.recv().await.ok()?], changes))
-        });
-        let all = self.drivers.lock().values().map(Handle::status).collect();
-        Ok(Response::new(
-            futures_util::stream::iter([all])
-                .chain(changes)
-                .map(|statuses| Ok(Statuses { statuses }))
-                .boxed(),
-        ))
-    }
-
     type CallStream = ReceiverStream<Result<Reply, tonic::Status>>;
 
     async fn call(&self, request: Request<Streaming<CallInput>>) -> Answer<Self::CallStream> {
         let mut input = request.into_inner();
-        let Some(CallInput { kind: Some(Kind::Head(head)) }) = input.message().await? else {
+        let Some(CallInput { kind: Some(Kind::Head(mut head)) }) = input.message().await? else {
             return Err(Code::InvalidArgument.because("a call starts with its head").into());
         };
         let driver = self.driver(&head.sandbox)?;
@@ -227,7 +231,14 @@ impl node::node_server::Node for Node {
             Code::Overloaded.because(format!("a sandbox takes {MAX_DIALS} inbound connections at once"))
         })?;
         let (replies, receiver) = mpsc::channel(2);
-        tokio::spawn(async move {
+        let span = tracing::info_span!("guest", sandbox = head.sandbox);
+        if let Some(Call::Start(start)) = head.request.as_mut().and_then(|it| it.call.as_mut()) {
+            span.in_scope(|| driver.keeper.gate.join_trace());
+            if let Some(traceparent) = span.in_scope(coppice_telemetry::traceparent) {
+                start.env.entry("TRACEPARENT".into()).or_insert(traceparent);
+            }
+        }
+        let relaying = async move {
             let _place = place;
             let relayed = tokio::select! {
                 relayed = relay(&link, head.request.unwrap_or_default(), input, &replies) => relayed,
@@ -238,7 +249,8 @@ impl node::node_server::Node for Node {
                 let cause = if link.is_ended() { driver.link(Some(generation)).await.err() } else { None };
                 let _ = replies.send(Err(cause.unwrap_or(fault).into())).await;
             }
-        });
+        };
+        tokio::spawn(relaying.instrument(span));
         Ok(Response::new(ReceiverStream::new(receiver)))
     }
 
@@ -253,12 +265,13 @@ impl node::node_server::Node for Node {
     }
 
     async fn info(&self, _: Request<Empty>) -> Answer<NodeInfo> {
-        let wire::PagerStatus { fuse_requests, outage, .. } =
+        let wire::PagerStatus { fuse_requests, outage, cache, .. } =
             self.runtime.pager.get().await?.status().await?;
         Ok(Response::new(NodeInfo {
             platform: Some(self.vmm().clone()),
             fuse_requests,
             store_outage: outage,
+            cache,
         }))
     }
 
@@ -276,27 +289,31 @@ impl node::node_server::Node for Node {
         Ok(Response::new(Empty {}))
     }
 
-    async fn collect_store(&self, request: Request<CollectRequest>) -> Answer<api::Collection> {
-        let CollectRequest { forget, templates, expected } = request.into_inner();
-        let (runtime, mut keep) =
-            (&self.runtime, HashSet::from([pager::imported_id(&self.runtime.kernel.modules)]));
-        for template in templates.into_iter().chain(stock::made(runtime)) {
-            keep.insert(boot::prefix(runtime, &template));
-            keep.extend(template.disk.filter(|disk| disk.scope == PUBLIC_SCOPE).map(|disk| disk.id));
-        }
+    async fn begin_collection(&self, request: Request<CollectRequest>) -> Answer<Empty> {
+        let (CollectRequest { collection, forget, templates }, runtime) =
+            (request.into_inner(), &self.runtime);
+        let (keep, forget) = (self.wanted(templates), forget.iter().map(pager::key).collect());
         runtime.pools.retain(|template| keep.contains(&boot::prefix(runtime, template))).await;
-        let [forget, expected] = [forget, expected].map(|keys| keys.iter().map(pager::key).collect());
-        let request = wire::CollectRequest { forget, keep: keep.into_iter().collect(), expected };
-        self.runtime.pager.get().await?.client().collect(request).await
+        let request = wire::CollectRequest { collection, forget, keep: keep.into_iter().collect() };
+        runtime.pager.get().await?.client().begin_collection(request).await?;
+        Ok(Response::new(Empty {}))
     }
 
-    async fn store_stats(&self, request: Request<Team>) -> Answer<api::StoreStats> {
-        self.runtime.pager.get().await?.client().stats(wire::Scope { scope: request.into_inner().id }).await
+    async fn get_holdings(&self, request: Request<HoldingsRequest>) -> Answer<wire::Holdings> {
+        let (HoldingsRequest { collection, templates }, pager) =
+            (request.into_inner(), self.runtime.pager.get().await?);
+        let mut holdings = pager.client().get_holdings(wire::CollectionId { collection }).await?.into_inner();
+        holdings.keep.extend(self.wanted(templates));
+        Ok(Response::new(holdings))
     }
 
-    async fn verify_store(&self, request: Request<VerifyRequest>) -> Answer<api::Verification> {
-        let VerifyRequest { team, expected } = request.into_inner();
-        self.runtime.pager.get().await?.client().verify(wire::VerifyRequest { scope: team, expected }).await
+    async fn condemn(&self, request: Request<wire::Layers>) -> Answer<wire::Layers> {
+        self.runtime.pager.get().await?.client().condemn(request.into_inner()).await
+    }
+
+    async fn refresh_index(&self, _: Request<Empty>) -> Answer<Empty> {
+        self.runtime.pager.get().await?.client().refresh_index(wire::Empty {}).await?;
+        Ok(Response::new(Empty {}))
     }
 }
 

@@ -28,6 +28,7 @@ denials! {
     Malformed = "malformed", "That is not a well-formed host or request.";
     NameNotFound = "name_not_found", "The host's name does not resolve.";
     AuditUnavailable = "audit_unavailable", "The request could not be recorded, so it was not sent. Try again later.";
+    NodeCutOff = "node_cut_off", "This sandbox's node has lost touch with its cluster, so nothing may leave. Try again later.";
     AmbiguousRequest = "ambiguous_request", "A header such as X-HTTP-Method-Override could make the server read another method or path. Send the request without it.";
     SignatureUnsupported = "signature_unsupported", "The gate cannot sign this request again. Use AWS Signature Version 4 with chunk signing turned off, and a body of at most 32 MiB unless the request gives its hash.";
     SecretCouldMintKeys = "secret_could_mint_keys", "STS and IAM hand out keys, so the gate signs for them only if the secret lists that very host.";

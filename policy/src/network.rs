@@ -55,22 +55,46 @@ impl fmt::Display for Opening {
 #[derive(Clone, Debug, Default)]
 pub struct Network {
     pub reachable_private: Vec<Opening>,
-    /// Coppice's own listeners. One on every interface closes its port at every address.
+    /// Coppice's own listeners, database and store. A listener on every interface closes its port at
+    /// loopback and at the `local` addresses.
     pub own: Vec<SocketAddr>,
+    pub local: Vec<IpAddr>,
+    /// The listeners of the cluster's other machines.
+    pub cluster: Vec<SocketAddr>,
 }
 
 impl Network {
     pub(crate) fn is_open(&self, address: IpAddr, port: u16) -> bool {
         let address = address.to_canonical();
+        let is_local = || address.is_loopback() || self.local.contains(&address);
         let is_own = |own: &SocketAddr| {
-            own.port() == port && (own.ip().is_unspecified() || own.ip().to_canonical() == address)
+            own.port() == port
+                && ((own.ip().is_unspecified() && is_local()) || own.ip().to_canonical() == address)
         };
         let opens = |opening: &Opening| {
             opening.range.contains(&address) && opening.port.is_none_or(|only| only == port)
         };
         // Dialling the unspecified address reaches this machine.
         !address.is_unspecified()
-            && !self.own.iter().any(is_own)
+            && !self.own.iter().chain(&self.cluster).any(is_own)
             && (is_public(address) || self.reachable_private.iter().any(opens))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_on_every_interface_closes_its_port_only_on_this_machine() {
+        let network = Network {
+            reachable_private: vec!["0.0.0.0/0".parse().unwrap()],
+            own: vec!["0.0.0.0:443".parse().unwrap()],
+            local: vec!["10.0.0.1".parse().unwrap()],
+            cluster: vec!["10.0.0.2:443".parse().unwrap()],
+        };
+        let open = ["127.0.0.9", "10.0.0.1", "10.0.0.2", "10.0.0.3", "93.184.216.34"]
+            .map(|address| network.is_open(address.parse().unwrap(), 443));
+        assert_eq!(open, [false, false, false, true, true]);
     }
 }

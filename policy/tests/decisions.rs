@@ -34,7 +34,8 @@ fn decide(grant: &Grant, request: &str) -> Result<Permit, &'static str> {
     let [upgrade, overridden] = ["upgrade", "overridden"].map(|word| words.contains(&word));
     let http = words.get(3).map(|method| Http { method, path: words[4], upgrade, overridden });
     let reachable_private = vec!["10.1.0.0/16".parse().unwrap(), "127.0.0.0/8:443".parse().unwrap()];
-    let network = Network { reachable_private, own: vec!["10.1.0.1:443".parse().unwrap()] };
+    let network =
+        Network { reachable_private, own: vec!["10.1.0.1:443".parse().unwrap()], ..Network::default() };
     grant
         .decide(
             &network,

@@ -14,7 +14,8 @@ pub fn serve() {
     // They are counted against, and never reached.
     let high = NonZeroU64::new(1 << 40);
     let node = Node {
-        network: Network { reachable_private: vec!["127.0.0.1/32".parse().unwrap()], own: Vec::new() },
+        network: Network { reachable_private: vec!["127.0.0.1/32".parse().unwrap()], ..Network::default() }
+            .into(),
         limits: Limits { connections: high, requests_per_second: high, bytes_per_second: high },
         authority: tokio::sync::watch::Sender::new(
             Authority::from_pem(&Authority::generate().unwrap()).unwrap().into(),

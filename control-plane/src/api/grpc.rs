@@ -20,8 +20,11 @@ type Answers<T> = BoxStream<'static, Result<T, Status>>;
 impl Grpc {
     async fn open<T>(&self, request: Request<T>) -> Result<(Caller, T), Fault> {
         let (metadata, _, message) = request.into_parts();
-        let header = |name| metadata.get(name).map(|value| value.as_encoded_bytes());
-        Ok((self.0.authenticate(header("authorization"), header("idempotency-key")).await?, message))
+        let headers = metadata.into_headers();
+        Ok((
+            self.0.authenticate(headers.get("authorization").map(|it| it.as_bytes()), &headers).await?,
+            message,
+        ))
     }
 }
 
@@ -120,7 +123,19 @@ face! {
     get_authority(Empty) -> Authority;
     rotate_authority(RotateAuthorityRequest) -> Authority;
     get_team(Empty) -> Team;
-    update_team(Team) -> Team;
+    update_team(TeamSettings) -> Team;
+    create_team(CreateTeamRequest) -> Team;
+    list_teams(Empty) -> TeamList;
+    set_quota(SetQuotaRequest) -> Team;
+    delete_team(TeamRef) -> Empty;
+    create_key(CreateKeyRequest) -> Key;
+    list_keys(ListKeysRequest) -> KeyList;
+    revoke_key(KeyRef) -> Empty;
+    get_usage(UsageRequest) -> Usage;
+    list_nodes(Empty) -> NodeList;
+    create_join_token(CreateJoinTokenRequest) -> JoinToken;
+    drain_node(DrainNodeRequest) -> Node;
+    remove_node(RemoveNodeRequest) -> Empty;
     expose(ExposeRequest) -> Exposure;
     begin_login(BeginLoginRequest) -> Login;
     finish_login(FinishLoginRequest) -> Secret;
@@ -134,6 +149,12 @@ face! {
         type ReadArchiveStream = Answers<Bytes>;
         type ForwardStream = Answers<Bytes>;
         type ReadBuildStream = Answers<BuildEvent>;
+        type ReadEventsStream = Answers<Event>;
+
+        async fn read_events(&self, request: Request<ReadEventsRequest>) -> Answer<Answers<Event>> {
+            let (caller, request) = self.open(request).await?;
+            Ok(Response::new(caller.read_events(request).await?.err_into().boxed()))
+        }
 
         async fn read_build(&self, request: Request<ReadBuildRequest>) -> Answer<Answers<BuildEvent>> {
             let (caller, request) = self.open(request).await?;

@@ -1,24 +1,23 @@
 //! The faces of the service. They only translate.
 
+mod control;
 mod e2b;
 mod grpc;
 mod ingress;
 mod listener;
+mod observe;
 mod rest;
 
-use crate::Service;
-use coppice_proto::{
-    API_DESCRIPTOR, MAX_MESSAGE,
-    api::coppice_server::CoppiceServer,
-    node::{Secret, SecretRequest, control_server},
-    socket,
-};
-use listener::{Connections, Peer};
-use std::{io, path::Path, sync::Arc};
-use tokio::net::TcpListener;
-use tonic::{Request, Response, Status, service::Routes};
+pub use control::{serve_fleet, serve_node};
 
-/// Serves gRPC, REST, E2B's API and ingress on one port.
+use crate::Service;
+use coppice_proto::{API_DESCRIPTOR, MAX_MESSAGE, api::coppice_server::CoppiceServer};
+use listener::{Connections, Peer};
+use std::{io, sync::Arc};
+use tokio::net::TcpListener;
+use tonic::service::Routes;
+
+/// Serves gRPC, REST, E2B's API and ingress on one port, until the service stops.
 pub async fn serve_api(
     service: Arc<Service>,
     listener: TcpListener,
@@ -37,25 +36,7 @@ pub async fn serve_api(
             .add_service(reflection().build_v1().map_err(io::Error::other)?)
             .add_service(reflection().build_v1alpha().map_err(io::Error::other)?);
     let api = grpc.into_axum_router().reset_fallback().merge(rest::router(service.clone()));
-    let router = ingress::before(api.merge(e2b::router(service.clone())), service);
-    axum::serve(Connections::new(listener, tls), router.into_make_service_with_connect_info::<Peer>()).await
-}
-
-/// Serves what the node asks of the control plane, on a socket that only they can reach.
-pub fn serve_node(
-    service: Arc<Service>,
-    path: &Path,
-) -> io::Result<impl Future<Output = io::Result<()>> + use<>> {
-    let incoming = socket::listen(path)?;
-    let server = control_server::ControlServer::new(Control(service));
-    Ok(async { socket::server().serve_with_incoming(server, incoming).await.map_err(io::Error::other) })
-}
-
-struct Control(Arc<Service>);
-
-#[tonic::async_trait]
-impl control_server::Control for Control {
-    async fn get_secret(&self, request: Request<SecretRequest>) -> Result<Response<Secret>, Status> {
-        Ok(Response::new(self.0.secret_for_gate(request.into_inner()).await?))
-    }
+    let api = api.merge(e2b::router(service.clone())).layer(axum::middleware::from_fn(observe::api));
+    let router = ingress::before(api, service.clone()).into_make_service_with_connect_info::<Peer>();
+    axum::serve(Connections::new(listener, tls), router).with_graceful_shutdown(service.closing()).await
 }

@@ -8,13 +8,14 @@ impl Catalog {
     /// Returns whether this is the first call with the key.
     pub async fn claim_call(&self, team: &str, key: &str, request: &str) -> Result<bool> {
         let claim = query(
-            "INSERT INTO idempotent_calls (team, call_key, request, created_at) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
+            "INSERT INTO idempotent_calls (team, call_key, request, created_at, replica) VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING",
         );
         Ok(claim
             .bind(team)
             .bind(key)
             .bind(request)
             .bind(now())
+            .bind(&self.replica)
             .execute(&self.pool)
             .await
             .map_err(database)?
@@ -42,7 +43,7 @@ impl Catalog {
     }
 
     pub async fn forget_unfinished_calls(&self) -> Result<()> {
-        query("DELETE FROM idempotent_calls WHERE response IS NULL")
+        query("DELETE FROM idempotent_calls WHERE response IS NULL AND replica NOT IN (SELECT id FROM replicas)")
             .execute(&self.pool)
             .await
             .map_err(database)

@@ -5,8 +5,6 @@ use crate::Result;
 use serde::Deserialize;
 use sqlx::{FromRow, query, query_as, query_scalar};
 
-const NODE: &str = "local";
-
 #[derive(Default, Deserialize, FromRow)]
 #[serde(default)]
 pub struct DecisionRow {
@@ -37,20 +35,20 @@ pub struct SpoolEntry {
 }
 
 impl Catalog {
-    pub async fn spool_offset(&self) -> Result<u64> {
-        let offset = query_scalar("SELECT read_upto FROM spools WHERE node = $1").bind(NODE);
+    pub async fn spool_offset(&self, spool: &str) -> Result<u64> {
+        let offset = query_scalar("SELECT read_upto FROM spools WHERE node = $1").bind(spool);
         Ok(offset.fetch_optional(&self.pool).await.map_err(database)?.unwrap_or(0i64) as u64)
     }
 
-    pub async fn copy_spool(&self, entries: Vec<SpoolEntry>, read_upto: u64) -> Result<()> {
+    pub async fn copy_spool(&self, spool: &str, entries: Vec<SpoolEntry>, read_upto: u64) -> Result<()> {
         let mut transaction = self.pool.begin().await.map_err(database)?;
         for entry in entries {
             let statement = match entry.decision {
-                None => query("UPDATE decisions SET outcome = $2 WHERE id = $1").bind(entry.id).bind(entry.outcome),
+                None => query("UPDATE decisions SET outcome = $2 WHERE id = $1 AND spool = $3").bind(entry.id).bind(entry.outcome),
                 Some(row) => query(
                     "INSERT INTO decisions (id, created_at, team, sandbox, kind, host, port, method, path, verdict, reason, effect, secret, \
-                     secret_version) \
-                     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14) ON CONFLICT DO NOTHING",
+                     secret_version, spool) \
+                     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15) ON CONFLICT DO NOTHING",
                 )
                 .bind(entry.id)
                 .bind(humantime::parse_rfc3339(&entry.time).map_or(0, crate::micros))
@@ -67,12 +65,12 @@ impl Catalog {
                 .bind(row.secret)
 .bind(row.secret_version),
             };
-            statement.execute(&mut *transaction).await.map_err(database)?;
+            statement.bind(spool).execute(&mut *transaction).await.map_err(database)?;
         }
         let advance = query(
             "INSERT INTO spools (node, read_upto) VALUES ($1, $2) ON CONFLICT (node) DO UPDATE SET read_upto = $2",
         );
-        advance.bind(NODE).bind(read_upto as i64).execute(&mut *transaction).await.map_err(database)?;
+        advance.bind(spool).bind(read_upto as i64).execute(&mut *transaction).await.map_err(database)?;
         transaction.commit().await.map_err(database)
     }
 

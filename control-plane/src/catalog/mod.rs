@@ -2,29 +2,46 @@
 
 mod builds;
 mod calls;
+mod copy;
 mod decisions;
+mod dialect;
 mod drafts;
+mod history;
+mod keys;
+mod nodes;
+mod placements;
+mod replicas;
 mod sandboxes;
 mod secrets;
 mod snapshots;
 mod steps;
 mod stored;
+mod teams;
 mod templates;
+#[cfg(test)]
+mod tests;
+mod uploads;
 mod volumes;
 
 pub use decisions::DecisionRow;
+pub use dialect::Database;
 pub use drafts::DraftRow;
+pub use history::EventRow;
+pub use keys::KeyRow;
+pub use nodes::NodeRow;
+pub use placements::Placed;
 pub use sandboxes::{Lineage, NewSandbox, SandboxRow};
 pub use secrets::SecretRow;
 pub use snapshots::{NewSnapshot, Origin, SnapshotRow};
 pub use steps::StepRow;
+pub use teams::TeamRow;
 pub use templates::{NameRow, PoolRow, TemplateRow};
+pub use uploads::UploadRow;
 pub use volumes::{Slot, VolumeRow};
 
-use crate::{Result, now};
-use coppice_proto::{Code, Fault, Id};
-use sqlx::{AnyPool, any::AnyPoolOptions, query, query_scalar};
-use std::path::Path;
+use crate::Result;
+use coppice_proto::{Code, Fault};
+use sqlx::{AnyPool, query, query_scalar};
 
 /// How many rows one transaction of upkeep changes, so that calls are not kept waiting.
 const BATCH: usize = 500;
@@ -38,11 +55,18 @@ pub struct Page {
 
 pub struct Catalog {
     pool: AnyPool,
-    /// SQLite has one writer, and a burst of creates waiting for that must not take every connection.
+    is_postgres: bool,
+    /// This process's id, with which it marks the rows that it is at work on.
+    pub replica: String,
     bursts: tokio::sync::Mutex<()>,
 }
 
+type Statement = sqlx::query::Query<'static, sqlx::Any, sqlx::any::AnyArguments>;
+
 fn database(error: sqlx::Error) -> Fault {
+    if error.as_database_error().is_some_and(|error| error.is_check_violation()) {
+        return Code::QuotaExceeded.because("the team is at its quota");
+    }
     tracing::error!("the database: {error}");
     Code::Unavailable.because(format!("the database failed: {error}"))
 }
@@ -58,62 +82,20 @@ fn naming<'a>(kind: &'a str, name: Option<&'a str>) -> impl Fn(sqlx::Error) -> F
 }
 
 impl Catalog {
-    pub async fn open_sqlite(path: &Path) -> Result<Catalog> {
-        sqlx::any::install_default_drivers();
-        let path = path.to_string_lossy();
-        let url = format!(
-            "sqlite:{}?mode=rwc",
-            percent_encoding::utf8_percent_encode(&path, percent_encoding::NON_ALPHANUMERIC)
+    /// Returns how many rows it changed.
+    async fn run(&self, statement: Statement) -> Result<u64> {
+        Ok(statement.execute(&self.pool).await.map_err(database)?.rows_affected())
+    }
+
+    pub async fn setting(&self, name: &str) -> Result<Option<String>> {
+        let find = query_scalar("SELECT value FROM settings WHERE name = $1").bind(name);
+        find.fetch_optional(&self.pool).await.map_err(database)
+    }
+
+    pub async fn put_setting(&self, name: &str, value: &str) -> Result<()> {
+        let put = query(
+            "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2",
         );
-        let options = AnyPoolOptions::new().max_connections(4).test_before_acquire(false).after_connect(
-            |connection, _| {
-                // An answered snapshot must survive a power cut, so every commit is synced.
-                let pragmas =
-                    "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
-                Box::pin(async move { sqlx::Executor::execute(connection, pragmas).await.map(drop) })
-            },
-        );
-        let pool = options.connect(&url).await.map_err(database)?;
-        sqlx::migrate!()
-            .run(&pool)
-            .await
-            .map_err(|error| Code::Internal.because(format!("cannot migrate {path}: {error}")))?;
-        Ok(Catalog { pool, bursts: Default::default() })
-    }
-
-    /// Makes the team and the key, unless they exist.
-    pub async fn ensure_key(&self, team: &str, sha256: &str) -> Result<()> {
-        query("INSERT INTO teams (id, name) VALUES ($1, $2) ON CONFLICT DO NOTHING")
-            .bind(&*Id::random("team"))
-            .bind(team)
-            .execute(&self.pool)
-            .await
-            .map_err(database)?;
-        query("INSERT INTO api_keys (sha256, team, created_at) SELECT $1, id, $2 FROM teams WHERE name = $3 ON CONFLICT DO NOTHING")
-            .bind(sha256)
-            .bind(now())
-            .bind(team)
-            .execute(&self.pool)
-            .await
-            .map_err(database)
-            .map(drop)
-    }
-
-    pub async fn e2b_grant(&self, team: &str) -> Result<Option<String>> {
-        let find = query_scalar("SELECT e2b_grant FROM teams WHERE id = $1").bind(team);
-        find.fetch_one(&self.pool).await.map_err(database)
-    }
-
-    pub async fn set_e2b_grant(&self, team: &str, json: Option<&str>) -> Result<()> {
-        let set = query("UPDATE teams SET e2b_grant = $2 WHERE id = $1").bind(team).bind(json);
-        set.execute(&self.pool).await.map_err(database).map(drop)
-    }
-
-    pub async fn team_of_key(&self, sha256: &str) -> Result<Option<String>> {
-        query_scalar("SELECT team FROM api_keys WHERE sha256 = $1")
-            .bind(sha256)
-            .fetch_optional(&self.pool)
-            .await
-            .map_err(database)
+        self.run(put.bind(name).bind(value)).await.map(drop)
     }
 }

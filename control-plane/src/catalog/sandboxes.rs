@@ -1,6 +1,6 @@
 //! Rows of sandboxes.
 
-use super::{Catalog, Page, Slot, database, naming, volumes};
+use super::{Catalog, Page, Slot, Statement, database, naming, volumes};
 use crate::{Result, now};
 use coppice_proto::node::{Mount, Shape, SnapshotKey, Spec, State, Status};
 use sqlx::{FromRow, query, query_as, query_scalar};
@@ -39,6 +39,7 @@ impl Lineage {
             env: serde_json::from_str(&self.env).unwrap_or_default(),
             user: self.default_user.clone(),
             workdir: self.workdir.clone(),
+            kin: vec![self.template_id.clone(), self.family.clone()],
             volumes: self.slots().into_iter().enumerate().map(mount).collect(),
             ..Spec::default()
         }
@@ -68,6 +69,8 @@ pub struct NewSandbox {
     pub on_expiry: String,
     pub traffic: String,
     pub paused_ttl: Option<i64>,
+    pub placement: String,
+    pub leased: i64,
 }
 
 #[derive(Clone, FromRow)]
@@ -80,6 +83,11 @@ pub struct SandboxRow {
     pub deletes_at: Option<i64>,
     pub committed: i64,
     pub grant_revision: i64,
+    pub node: String,
+    pub epoch: i64,
+    pub holds: i64,
+    pub moving: i64,
+    pub fenced_at: Option<i64>,
     /// Separated by spaces.
     pub public_ports: Option<String>,
     pub revision: i64,
@@ -93,13 +101,35 @@ pub struct SandboxRow {
     pub snapshot: Option<String>,
 }
 
+macro_rules! columns {
+    () => {
+        "*, (SELECT CASE WHEN state IN ('captured', 'durable') THEN id ELSE parent END \
+         FROM snapshots WHERE snapshots.id = sandboxes.head) AS snapshot, (SELECT string_agg(CAST(port AS TEXT), ' ') \
+         FROM public_ports WHERE sandbox = sandboxes.id) AS public_ports"
+    };
+}
+
 macro_rules! select {
     ($rest:literal) => {
+        concat!("SELECT ", columns!(), " FROM sandboxes ", $rest)
+    };
+}
+
+/// The TTL starts at ready and stops while paused. One that ran out starts afresh at the next run.
+macro_rules! mirror {
+    ($($rest:expr),*) => {
         concat!(
-            "SELECT sandboxes.*, (SELECT CASE WHEN state IN ('captured', 'durable') THEN id ELSE parent END \
-             FROM snapshots WHERE snapshots.id = sandboxes.head) AS snapshot, (SELECT string_agg(CAST(port AS TEXT), ' ') \
-             FROM public_ports WHERE sandbox = sandboxes.id) AS public_ports FROM sandboxes ",
-            $rest
+            "UPDATE sandboxes SET revision = $2, state = $3, generation = $4, head_scope = $5, head = $6, \
+             error_code = $7, error_message = $8, paused_at = CASE WHEN $3 = 'paused' THEN COALESCE(paused_at, $9) END, \
+             deletes_at = CASE WHEN $3 = 'paused' THEN COALESCE(deletes_at, $9 + paused_ttl) END, \
+             ttl_left = CASE WHEN expires_at > $9 THEN expires_at - $9 WHEN expires_at <= $9 THEN ttl ELSE ttl_left END, \
+             expires_at = CASE WHEN $3 IN ('starting', 'paused') THEN NULL \
+             WHEN expires_at <= $9 AND state IN ('lost', 'failed') THEN $9 + ttl \
+             ELSE COALESCE(expires_at, $9 + ttl_left) END, \
+             running_since = CASE WHEN $3 = 'running' THEN COALESCE(running_since, $9) END, \
+             holds = CASE WHEN $3 IN ('starting', 'running') THEN 1 ELSE 0 END, fenced_at = NULL, \
+             moving = CASE WHEN $3 = state THEN moving WHEN $3 = 'lost' THEN leased WHEN $3 = 'paused' THEN moving ELSE 0 END",
+            $($rest),*
         )
     };
 }
@@ -122,69 +152,95 @@ impl SandboxRow {
 }
 
 impl Catalog {
-    pub async fn insert_sandboxes(&self, sandboxes: &[NewSandbox], from: &SnapshotKey) -> Result<()> {
-        let _turn = self.bursts.lock().await;
+    /// Each comes with its node, which is empty while it waits for room.
+    pub async fn insert_sandboxes(
+        &self,
+        sandboxes: &[(&NewSandbox, &str)],
+        from: &SnapshotKey,
+    ) -> Result<()> {
+        let _turn = self.burst_turn().await;
+        let clash = |new: &NewSandbox, error| naming("sandbox", new.name.as_deref())(error);
+        if let [(new, node)] = sandboxes
+            && new.lineage.slots().is_empty()
+        {
+            return self
+                .insert(new, node, from, now())
+                .execute(&self.pool)
+                .await
+                .map(drop)
+                .map_err(|it| clash(new, it));
+        }
         let mut transaction = self.pool.begin().await.map_err(database)?;
-        for (created_at, new) in (now()..).zip(sandboxes) {
-            query(
-                "INSERT INTO sandboxes (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, \
-                 disk_bytes, env, labels, grant_json, ttl, ttl_left, on_expiry, volumes, copied_slots, head_scope, head, \
-                 template_id, workdir, traffic, paused_ttl) \
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23)",
-            )
-            .bind(&new.id)
-            .bind(&new.team)
-            .bind(&new.name)
-            .bind(created_at)
-            .bind(&new.lineage.family)
-            .bind(&new.lineage.template)
-            .bind(&new.lineage.default_user)
-            .bind(new.lineage.cpus)
-            .bind(new.lineage.memory_bytes)
-            .bind(new.lineage.disk_bytes)
-            .bind(&new.lineage.env)
-            .bind(&new.labels)
-            .bind(&new.grant_json)
-            .bind(new.ttl)
-            .bind(&new.on_expiry)
-            .bind(&new.lineage.volumes)
-            .bind(new.copied_slots)
-            .bind(&from.scope)
-            .bind(&from.id)
-            .bind(&new.lineage.template_id)
-            .bind(&new.lineage.workdir)
-            .bind(&new.traffic)
-            .bind(new.paused_ttl)
-            .execute(&mut *transaction)
-            .await
-            .map_err(naming("sandbox", new.name.as_deref()))?;
+        for (created_at, (new, node)) in (now()..).zip(sandboxes) {
+            self.insert(new, node, from, created_at)
+                .execute(&mut *transaction)
+                .await
+                .map_err(|it| clash(new, it))?;
             volumes::mount_all(&mut transaction, new).await?;
         }
         transaction.commit().await.map_err(database)
     }
 
-    /// Commits all of the sandboxes, or none if one has been deleted.
-    pub async fn commit_sandboxes(&self, statuses: &[Status]) -> Result<bool> {
-        let _turn = self.bursts.lock().await;
-        let mut transaction = self.pool.begin().await.map_err(database)?;
-        for status in statuses {
-            let commit = query("UPDATE sandboxes SET committed = 1 WHERE id = $1").bind(&status.id);
-            if commit.execute(&mut *transaction).await.map_err(database)?.rows_affected() == 0 {
-                return Ok(false);
-            }
-            mirror(status).execute(&mut *transaction).await.map_err(database)?;
-        }
-        transaction.commit().await.map_err(database).map(|()| true)
+    fn insert(&self, new: &NewSandbox, node: &str, from: &SnapshotKey, created_at: i64) -> Statement {
+        query(
+            "INSERT INTO sandboxes (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, \
+             disk_bytes, env, labels, grant_json, ttl, ttl_left, on_expiry, volumes, copied_slots, head_scope, head, \
+             template_id, workdir, traffic, paused_ttl, placement, leased, node, replica) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $14, $15, $16, $17, $18, $19, $20, $21, $22, \
+             $23, $24, $25, $26, $27)",
+        )
+        .bind(&new.id)
+        .bind(&new.team)
+        .bind(&new.name)
+        .bind(created_at)
+        .bind(&new.lineage.family)
+        .bind(&new.lineage.template)
+        .bind(&new.lineage.default_user)
+        .bind(new.lineage.cpus)
+        .bind(new.lineage.memory_bytes)
+        .bind(new.lineage.disk_bytes)
+        .bind(&new.lineage.env)
+        .bind(&new.labels)
+        .bind(&new.grant_json)
+        .bind(new.ttl)
+        .bind(&new.on_expiry)
+        .bind(&new.lineage.volumes)
+        .bind(new.copied_slots)
+        .bind(&from.scope)
+        .bind(&from.id)
+        .bind(&new.lineage.template_id)
+        .bind(&new.lineage.workdir)
+        .bind(&new.traffic)
+        .bind(new.paused_ttl)
+        .bind(&new.placement)
+        .bind(new.leased)
+        .bind(node)
+        .bind(&self.replica)
     }
 
-    /// Takes the node's report unless a later one is in already. Returns whether the sandbox exists.
-    pub async fn mirror_status(&self, status: &Status) -> Result<bool> {
-        let revision = query_scalar("SELECT revision FROM sandboxes WHERE id = $1").bind(&status.id);
-        let revision: Option<i64> = revision.fetch_optional(&self.pool).await.map_err(database)?;
-        if revision.is_some_and(|revision| revision < status.revision as i64) {
-            mirror(status).execute(&self.pool).await.map_err(database)?;
+    /// Commits all of the sandboxes, or none if one has been deleted.
+    pub async fn commit_sandboxes(&self, statuses: &[Status]) -> Result<Option<Vec<SandboxRow>>> {
+        let _turn = self.burst_turn().await;
+        if let [status] = statuses {
+            let mut connection = self.pool.acquire().await.map_err(database)?;
+            return Ok(commit(&mut connection, status).await.map_err(database)?.map(|row| vec![row]));
         }
-        Ok(revision.is_some())
+        let (mut transaction, mut rows) = (self.pool.begin().await.map_err(database)?, Vec::new());
+        for status in statuses {
+            let Some(row) = commit(&mut transaction, status).await.map_err(database)? else {
+                return Ok(None);
+            };
+            rows.push(row);
+        }
+        transaction.commit().await.map_err(database).map(|()| Some(rows))
+    }
+
+    /// Takes a node's word, unless a later one is in or the sandbox has moved on. Returns whether it did.
+    pub async fn mirror_status(&self, status: &Status) -> Result<bool> {
+        let sql = mirror!(
+            " WHERE id = $1 AND epoch = $10 AND (revision < $2 OR (revision = $2 AND fenced_at IS NOT NULL))"
+        );
+        Ok(self.run(mirroring(sql, status)).await? == 1)
     }
 
     pub async fn find_sandbox(&self, team: &str, id_or_name: &str) -> Result<Option<SandboxRow>> {
@@ -228,15 +284,15 @@ impl Catalog {
             .map_err(database)
     }
 
-    pub async fn all_sandboxes(&self) -> Result<Vec<SandboxRow>> {
-        query_as(select!("")).fetch_all(&self.pool).await.map_err(database)
+    pub async fn running_sandboxes(&self) -> Result<Vec<SandboxRow>> {
+        query_as(select!("WHERE state = 'running'")).fetch_all(&self.pool).await.map_err(database)
     }
 
     /// The ids of those whose TTL has run out, or that have been paused for too long.
     pub async fn expired_sandboxes(&self) -> Result<Vec<String>> {
         let expired = query_scalar(
             "SELECT id FROM sandboxes WHERE expires_at <= $1 AND committed = 1 AND (state = 'running' OR on_expiry = 'delete') \
-             UNION ALL SELECT id FROM sandboxes WHERE deletes_at <= $1",
+             UNION ALL SELECT id FROM sandboxes WHERE deletes_at <= $1 AND moving = 0",
         );
         expired.bind(now()).fetch_all(&self.pool).await.map_err(database)
     }
@@ -283,10 +339,10 @@ impl Catalog {
         keep.bind(id).bind(span).bind(now() + span).execute(&self.pool).await.map_err(database).map(drop)
     }
 
-    /// Returns the grant's revision, unless the sandbox is gone.
-    pub async fn set_grant(&self, id: &str, json: &str) -> Result<Option<i64>> {
-        let set = query_scalar(
-            "UPDATE sandboxes SET grant_json = $2, grant_revision = grant_revision + 1 WHERE id = $1 RETURNING grant_revision",
+    /// Returns the grant's revision and the sandbox's node, unless the sandbox is gone.
+    pub async fn set_grant(&self, id: &str, json: &str) -> Result<Option<(i64, String)>> {
+        let set = query_as(
+            "UPDATE sandboxes SET grant_json = $2, grant_revision = grant_revision + 1 WHERE id = $1 RETURNING grant_revision, node",
         );
         set.bind(id).bind(json).fetch_all(&self.pool).await.map_err(database).map(|mut rows| rows.pop())
     }
@@ -300,41 +356,39 @@ impl Catalog {
         set.bind(id).bind(i64::from(port)).execute(&self.pool).await.map_err(database).map(drop)
     }
 
-    /// Returns whether it was still being created.
-    pub async fn delete_sandbox(&self, id: &str) -> Result<bool> {
-        let delete = query_scalar("DELETE FROM sandboxes WHERE id = $1 RETURNING committed").bind(id);
-        delete.fetch_all(&self.pool).await.map_err(database).map(|rows: Vec<i64>| rows == [0])
-    }
-
-    pub async fn delete_uncommitted_sandboxes(&self) -> Result<()> {
-        query("DELETE FROM sandboxes WHERE committed = 0")
-            .execute(&self.pool)
-            .await
-            .map_err(database)
-            .map(drop)
+    /// Returns its node, whether it had been committed, and whether it has volumes.
+    pub async fn delete_sandbox(&self, id: &str) -> Result<Option<(String, bool, bool)>> {
+        let delete =
+            query_as("DELETE FROM sandboxes WHERE id = $1 RETURNING node, committed, volumes").bind(id);
+        let row: Option<(String, i64, String)> = delete.fetch_all(&self.pool).await.map_err(database)?.pop();
+        Ok(row.map(|(node, committed, volumes)| (node, committed == 1, volumes != "[]")))
     }
 }
 
-/// The TTL starts at ready and stops while paused. One that ran out starts afresh at the next run.
-fn mirror(status: &Status) -> sqlx::query::Query<'static, sqlx::Any, sqlx::any::AnyArguments> {
+async fn commit(connection: &mut sqlx::AnyConnection, status: &Status) -> sqlx::Result<Option<SandboxRow>> {
+    let sql =
+        mirror!(", committed = 1 WHERE id = $1 AND epoch = $10 AND revision <= $2 RETURNING ", columns!());
+    let mut rows = mirroring(sql, status).fetch_all(&mut *connection).await?;
+    if rows.is_empty() {
+        // The node may have reported something later.
+        let commit =
+            query(concat!("UPDATE sandboxes SET committed = 1 WHERE id = $1 RETURNING ", columns!()));
+        rows = commit.bind(&status.id).fetch_all(connection).await?;
+    }
+    rows.first().map(SandboxRow::from_row).transpose()
+}
+
+fn mirroring(sql: &'static str, status: &Status) -> Statement {
     let head = status.head.clone().unwrap_or_default();
-    query(
-        "UPDATE sandboxes SET revision = $2, state = $3, generation = $4, head_scope = $5, head = $6, \
-         error_code = $7, error_message = $8, paused_at = CASE WHEN $3 = 'paused' THEN COALESCE(paused_at, $9) END, \
-         deletes_at = CASE WHEN $3 = 'paused' THEN COALESCE(deletes_at, $9 + paused_ttl) END, \
-         ttl_left = CASE WHEN expires_at > $9 THEN expires_at - $9 WHEN expires_at <= $9 THEN ttl ELSE ttl_left END, \
-         expires_at = CASE WHEN $3 IN ('starting', 'paused') THEN NULL \
-                           WHEN expires_at <= $9 AND state IN ('lost', 'failed') THEN $9 + ttl \
-                           ELSE COALESCE(expires_at, $9 + ttl_left) END \
-         WHERE id = $1 AND revision < $2",
-    )
-    .bind(status.id.clone())
-    .bind(status.revision as i64)
-    .bind(state_name(status.state()))
-    .bind(status.generation as i64)
-    .bind(head.scope)
-    .bind(head.id)
-    .bind(status.fault.as_ref().map(|fault| fault.code.clone()))
-    .bind(status.fault.as_ref().map(|fault| fault.message.clone()))
-    .bind(now())
+    query(sql)
+        .bind(status.id.clone())
+        .bind(status.revision as i64)
+        .bind(state_name(status.state()))
+        .bind(status.generation as i64)
+        .bind(head.scope)
+        .bind(head.id)
+        .bind(status.fault.as_ref().map(|fault| fault.code.clone()))
+        .bind(status.fault.as_ref().map(|fault| fault.message.replace('\0', "")))
+        .bind(now())
+        .bind(status.epoch as i64)
 }

@@ -1,10 +1,8 @@
-//! Rows of secrets, and of the gate's authority. What they hide arrives here already sealed.
+//! Rows of secrets, and of the certificate authorities. What they hide arrives here already sealed.
 
 use super::{Catalog, database};
 use crate::{Result, now};
 use sqlx::{FromRow, query, query_as};
-
-const AUTHORITY: &str = "gate";
 
 #[derive(Clone, Default, FromRow, serde::Serialize, serde::Deserialize)]
 pub struct SecretRow {
@@ -52,18 +50,18 @@ impl Catalog {
     }
 
     /// The sealed authority, and when it was made.
-    pub async fn authority(&self) -> Result<Option<(String, i64)>> {
-        let find = query_as("SELECT sealed, created_at FROM authorities WHERE name = $1").bind(AUTHORITY);
+    pub async fn authority(&self, name: &str) -> Result<Option<(String, i64)>> {
+        let find = query_as("SELECT sealed, created_at FROM authorities WHERE name = $1").bind(name);
         find.fetch_optional(&self.pool).await.map_err(database)
     }
 
     /// Does nothing unless the authority is still `old`, which is empty for the first.
-    pub async fn replace_authority(&self, old: &str, sealed: &str) -> Result<()> {
+    pub async fn replace_authority(&self, name: &str, old: &str, sealed: &str) -> Result<()> {
         let put = query(
             "INSERT INTO authorities (name, sealed, created_at) VALUES ($1, $2, $3) \
              ON CONFLICT (name) DO UPDATE SET sealed = $2, created_at = $3 WHERE authorities.sealed = $4",
         );
-        put.bind(AUTHORITY)
+        put.bind(name)
             .bind(sealed)
             .bind(now())
             .bind(old)

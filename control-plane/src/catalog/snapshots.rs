@@ -2,6 +2,7 @@
 
 use super::{Catalog, Lineage, Page, SandboxRow, database, naming};
 use crate::{Result, now};
+use coppice_proto::Code;
 use sqlx::{AnyConnection, FromRow, query, query_as, query_scalar};
 
 #[derive(Clone, FromRow)]
@@ -19,6 +20,8 @@ pub struct SnapshotRow {
     pub stored_bytes: i64,
     pub disk_only: i64,
     pub kept: i64,
+    pub node: String,
+    pub platform: String,
     pub expires_at: Option<i64>,
 }
 
@@ -79,7 +82,13 @@ macro_rules! select_visible {
 
 impl Catalog {
     /// Comes before the capture, so that a crash cannot leave a snapshot that the catalog has never heard of.
-    pub async fn request_snapshot(&self, id: &str, of: &SandboxRow, new: NewSnapshot<'_>) -> Result<()> {
+    pub async fn request_snapshot(
+        &self,
+        id: &str,
+        of: &SandboxRow,
+        new: NewSnapshot<'_>,
+        platform: &str,
+    ) -> Result<()> {
         let origin = match new.origin {
             Origin::Snapshot => "snapshot",
             Origin::Fork => "fork",
@@ -88,8 +97,8 @@ impl Catalog {
         let lineage = &of.spec.lineage;
         query(
             "INSERT INTO snapshots (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, disk_bytes, \
-             env, parent, sandbox, origin, volumes, disk_only, kept, expires_at, template_id, workdir) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20)",
+             env, parent, sandbox, origin, volumes, disk_only, kept, expires_at, template_id, workdir, node, platform, replica) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23)",
         )
         .bind(id)
         .bind(&of.spec.team)
@@ -111,6 +120,9 @@ impl Catalog {
         .bind(new.expires_at)
         .bind(&lineage.template_id)
         .bind(&lineage.workdir)
+        .bind(&of.node)
+        .bind(platform)
+        .bind(&self.replica)
         .execute(&self.pool)
         .await
         .map_err(naming("snapshot", new.name))
@@ -207,12 +219,18 @@ impl Catalog {
     }
 
     /// In whatever state.
-    pub async fn snapshot(&self, id: &str) -> Result<SnapshotRow> {
+    pub async fn any_snapshot(&self, id: &str) -> Result<Option<SnapshotRow>> {
         query_as("SELECT * FROM snapshots WHERE id = $1")
             .bind(id)
-            .fetch_one(&self.pool)
+            .fetch_optional(&self.pool)
             .await
             .map_err(database)
+    }
+
+    pub async fn snapshot(&self, id: &str) -> Result<SnapshotRow> {
+        self.any_snapshot(id)
+            .await?
+            .ok_or_else(|| Code::SnapshotNotFound.because(format!("snapshot {id} is gone")))
     }
 
     pub async fn find_snapshot(&self, team: &str, id_or_name: &str) -> Result<Option<SnapshotRow>> {
@@ -249,9 +267,19 @@ impl Catalog {
             .map_err(database)
     }
 
-    pub async fn unsettled_snapshots(&self) -> Result<Vec<SnapshotRow>> {
-        let unsettled =
-            query_as("SELECT * FROM snapshots WHERE state IN ('requested', 'captured') ORDER BY created_at");
-        unsettled.fetch_all(&self.pool).await.map_err(database)
+    /// Takes over those that a dead replica left before they were durable, and returns their ids.
+    pub async fn adopt_snapshots(&self) -> Result<Vec<String>> {
+        let adopt = query_scalar(
+            "UPDATE snapshots SET replica = $1 WHERE state IN ('requested', 'captured') \
+             AND replica NOT IN (SELECT id FROM replicas) RETURNING id",
+        );
+        adopt.bind(&self.replica).fetch_all(&self.pool).await.map_err(database)
+    }
+
+    pub async fn unsettled_snapshots_on(&self, node: &str) -> Result<i64> {
+        let count = query_scalar(
+            "SELECT COUNT(*) FROM snapshots WHERE state IN ('requested', 'captured') AND node = $1",
+        );
+        count.bind(node).fetch_one(&self.pool).await.map_err(database)
     }
 }

@@ -72,14 +72,6 @@ impl Catalog {
         find.bind(team).bind(id_or_name).fetch_optional(&self.pool).await.map_err(database)
     }
 
-    pub async fn template_of_any_team(&self, id: &str) -> Result<Option<TemplateRow>> {
-        query_as("SELECT * FROM templates WHERE id = $1")
-            .bind(id)
-            .fetch_optional(&self.pool)
-            .await
-            .map_err(database)
-    }
-
     pub async fn names_of_template(&self, id: &str) -> Result<Vec<String>> {
         let names = query_scalar("SELECT name FROM template_names WHERE template = $1 ORDER BY name");
         names.bind(id).fetch_all(&self.pool).await.map_err(database)

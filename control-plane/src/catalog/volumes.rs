@@ -67,12 +67,13 @@ pub(super) async fn mount_all(transaction: &mut AnyConnection, sandbox: &NewSand
 impl Catalog {
     /// Comes before the formatting, so that a crash cannot leave a volume that the catalog has never heard of.
     pub async fn request_volume(&self, id: &str, team: &str, name: &str, size_bytes: u64) -> Result<()> {
-        query("INSERT INTO volumes (id, team, name, size_bytes, created_at) VALUES ($1, $2, $3, $4, $5)")
+        query("INSERT INTO volumes (id, team, name, size_bytes, created_at, replica) VALUES ($1, $2, $3, $4, $5, $6)")
             .bind(id)
             .bind(team)
             .bind(name)
             .bind(size_bytes as i64)
             .bind(now())
+            .bind(&self.replica)
             .execute(&self.pool)
             .await
             .map_err(naming("volume", Some(name)))
@@ -80,7 +81,8 @@ impl Catalog {
     }
 
     pub async fn volume_ready(&self, id: &str) -> Result<()> {
-        let update = query("UPDATE volumes SET state = 'ready' WHERE id = $1").bind(id);
+        let update =
+            query("UPDATE volumes SET state = 'ready' WHERE id = $1 AND state = 'requested'").bind(id);
         update.execute(&self.pool).await.map_err(database).map(drop)
     }
 
@@ -110,12 +112,18 @@ impl Catalog {
         mounts.bind(volume).fetch_all(&self.pool).await.map_err(database)
     }
 
-    /// The sandboxes that have been deleted and still hold a volume.
-    pub async fn deleted_mounters(&self) -> Result<Vec<String>> {
-        let ids = query_scalar(
-            "SELECT DISTINCT sandbox FROM mounts WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = sandbox)",
+    /// The sandboxes that have been deleted and still hold a volume, with their nodes. It leaves out
+    /// those whose create is still going.
+    pub async fn deleted_mounters(&self) -> Result<Vec<(String, String)>> {
+        let ids = query_as(
+            "SELECT DISTINCT sandbox, node FROM mounts WHERE node IS NOT NULL AND COALESCE(replica, '') NOT IN (SELECT id FROM replicas)",
         );
         ids.fetch_all(&self.pool).await.map_err(database)
+    }
+
+    /// For a sandbox whose create has ended.
+    pub async fn disown_mounts(&self, sandbox: &str) -> Result<()> {
+        self.run(query("UPDATE mounts SET replica = NULL WHERE sandbox = $1").bind(sandbox)).await.map(drop)
     }
 
     pub async fn unmount_all(&self, sandbox: &str) -> Result<()> {
@@ -136,7 +144,9 @@ impl Catalog {
     }
 
     pub async fn remove_unfinished_volumes(&self) -> Result<()> {
-        let remove = query("UPDATE volumes SET state = 'removed', name = NULL WHERE state = 'requested'");
+        let remove = query(
+            "UPDATE volumes SET state = 'removed', name = NULL WHERE state = 'requested' AND replica NOT IN (SELECT id FROM replicas)",
+        );
         remove.execute(&self.pool).await.map_err(database).map(drop)
     }
 }

@@ -1,7 +1,8 @@
 //! Files that builds read: uploads, which are kept by digest for a while, and downloads.
 
 use super::{ByteStream, Caller, Service, check};
-use crate::Result;
+use crate::service::access::Role;
+use crate::{Result, catalog::UploadRow};
 use coppice_images::{Digest, MAX_BLOB, MAX_CONTEXT, Part};
 use coppice_proto::{Code, Fault, api};
 use futures_util::TryStreamExt;
@@ -14,7 +15,7 @@ use std::{
 use tempfile::NamedTempFile;
 use tokio::io::AsyncWriteExt;
 
-const LIFETIME: Duration = Duration::from_secs(3600);
+pub(super) const LIFETIME: Duration = Duration::from_secs(3600);
 
 pub(super) fn unwritable(error: io::Error) -> Fault {
     Code::StoreFailed.because(format!("the server's folder for uploads: {error}"))
@@ -61,7 +62,7 @@ impl Service {
 }
 
 impl Caller {
-    fn blob_path(&self, digest: &Digest) -> PathBuf {
+    pub(super) fn blob_path(&self, digest: &Digest) -> PathBuf {
         self.service.blobs.join(format!("{}-{}", self.team, digest.hex()))
     }
 
@@ -84,40 +85,45 @@ impl Caller {
     }
 
     pub async fn get_blob(self, request: api::BlobRef) -> Result<api::Blob> {
+        self.need(Role::Member)?;
+        self.fetch_blob(&request.digest).await?;
         Ok(api::Blob { size_bytes: self.open_blob(&request.digest)?.1.size(), digest: request.digest })
     }
 
     pub async fn put_blob(self, request: api::BlobRef, bytes: ByteStream) -> Result<api::Blob> {
+        self.need(Role::Member)?;
+        self.need_storage().await?;
         let claimed: Digest = request.digest.parse().map_err(check::invalid)?;
         let (file, found) = self.service.receive(bytes, MAX_BLOB, drop).await?;
         if found != claimed {
             return Err(check::invalid(format!("the upload has the digest {found}, not {claimed}")));
         }
         self.keep_blob(file, &found).await?;
+        self.share_blob(&found).await?;
         self.get_blob(request).await
     }
 
-    fn key_path(&self, key: &str) -> PathBuf {
-        self.service.blobs.join(format!("{}-key-{key}", self.team))
-    }
-
     pub(super) async fn put_keyed_blob(&self, key: &str, bytes: ByteStream) -> Result<()> {
+        self.need_storage().await?;
         let (file, digest) = self.service.receive(bytes, MAX_CONTEXT, drop).await?;
         self.keep_blob(file, &digest).await?;
-        let note = NamedTempFile::new_in(&self.service.blobs).map_err(unwritable)?;
-        fs::write(&note, digest.to_string())
-            .and_then(|()| Ok(note.persist(self.key_path(key)).map(drop)?))
-            .map_err(unwritable)
+        self.share_blob(&digest).await?;
+        self.service
+            .catalog
+            .put_upload(&self.team, key, &UploadRow { digest: digest.to_string(), ..Default::default() })
+            .await
     }
 
     /// This counts as a use of the key and of the blob.
-    pub(super) fn recall_blob(&self, key: &str) -> Option<String> {
-        let note = File::open(self.key_path(key)).ok()?;
-        note.set_modified(SystemTime::now()).ok()?;
-        io::read_to_string(note).ok().filter(|digest| self.open_blob(digest).is_ok())
+    pub(super) async fn recall_blob(&self, key: &str) -> Result<Option<String>> {
+        let Some(UploadRow { digest, .. }) = self.service.catalog.use_upload(&self.team, key).await? else {
+            return Ok(None);
+        };
+        self.fetch_blob(&digest).await?;
+        Ok(Some(digest).filter(|digest| self.open_blob(digest).is_ok()))
     }
 
-    async fn keep_blob(&self, file: NamedTempFile, digest: &Digest) -> Result<()> {
+    pub(super) async fn keep_blob(&self, file: NamedTempFile, digest: &Digest) -> Result<()> {
         // Steps are cached by its name, so a power cut must not leave other bytes under it.
         let path = self.blob_path(digest);
         let kept = tokio::task::spawn_blocking(move || {

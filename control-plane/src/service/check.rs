@@ -39,7 +39,7 @@ pub fn is_name(text: &str) -> bool {
 /// Whether it has the form of an id of the API's.
 pub fn is_id(text: &str) -> bool {
     text.len() == 18
-        && ["sb", "sn", "vl", "tp", "bd"].iter().any(|prefix| text.starts_with(prefix))
+        && ["sb", "sn", "vl", "tp", "bd", "nd"].iter().any(|prefix| text.starts_with(prefix))
         && text.parse::<coppice_proto::Id>().is_ok()
 }
 
@@ -81,6 +81,17 @@ pub fn ttl(seconds: u64) -> Result<i64> {
 pub fn paused_ttl(seconds: u64) -> Result<i64> {
     Ok(within("the time that it may stay paused, in seconds,", seconds, 1..=100 * 366 * 86_400)? as i64
         * SECOND)
+}
+
+pub fn key_ttl(seconds: u64) -> Result<i64> {
+    Ok(within("the key's TTL in seconds", seconds, 1..=100 * 366 * 86_400)? as i64 * SECOND)
+}
+
+pub fn placement(placement: &api::Placement, memory_bytes: u64) -> Result<()> {
+    pairs("node_labels", &placement.node_labels, MAX_LABEL_BYTES)?;
+    within("memory_request_bytes", placement.memory_request_bytes, 0..=memory_bytes)?;
+    within("priority", placement.priority, -1000..=1000)?;
+    within("wait_seconds", placement.wait_seconds.unwrap_or(0), 0..=3600).map(drop)
 }
 
 pub fn traffic(traffic: &api::Traffic) -> Result<()> {

@@ -5,6 +5,7 @@ use super::{
     sandboxes::{from_json, to_json},
     templates::check_new_name,
 };
+use crate::service::access::Role;
 use crate::{Result, SECOND, catalog::DraftRow, now, rfc3339};
 use coppice_proto::{Code, api};
 use std::sync::Arc;
@@ -34,6 +35,7 @@ impl Caller {
         name: &str,
         request: &api::CreateBuildRequest,
     ) -> Result<()> {
+        self.need(Role::Member)?;
         request.names.iter().try_for_each(|name| check_new_name(name).map(drop))?;
         super::build::check_settings(request)?;
         let row = DraftRow {
@@ -74,12 +76,14 @@ impl Caller {
     }
 
     pub(crate) async fn start_draft(&self, id: &str, request: api::CreateBuildRequest) -> Result<()> {
+        self.need(Role::Member)?;
         let build = self.begin_build(request).await?;
         self.service.catalog.draft_started(id, &build.id).await
     }
 
     /// Removes `name` with every tag, and cancels the builds that are only for it. Returns whether it had any.
     pub(crate) async fn delete_all_tags(&self, name: &str) -> Result<bool> {
+        self.need(Role::Member)?;
         let (drafts, catalog) = (self.drafts(name).await?, &self.service.catalog);
         for build in drafts.iter().flat_map(|draft| &draft.build).filter(|build| build.finished_at.is_none())
         {
@@ -97,12 +101,14 @@ impl Caller {
     }
 
     /// The digest of what was uploaded under a key of the client's own, if it is still kept.
-    pub(crate) fn keyed_blob(&self, key: &str) -> Result<Option<String>> {
-        check_key(key).map(|()| self.recall_blob(key))
+    pub(crate) async fn keyed_blob(&self, key: &str) -> Result<Option<String>> {
+        check_key(key)?;
+        self.recall_blob(key).await
     }
 
     /// With it, anyone can upload under the key for an hour.
     pub(crate) fn upload_ticket(&self, key: &str) -> Result<String> {
+        self.need(Role::Member)?;
         let text = format!("{}.{key}.{}", self.team, now() / SECOND + UPLOAD_SECONDS);
         check_key(key).map(|()| format!("{text}.{}", self.service.vault.sign(&format!("upload {text}"))))
     }
@@ -114,9 +120,7 @@ impl Service {
             ticket.rsplit_once('.').filter(|(text, it)| self.vault.has_signed(&format!("upload {text}"), it));
         match signed.map(|(text, _)| text.split('.').collect::<Vec<_>>()).as_deref() {
             Some(&[team, key, until]) if until.parse().is_ok_and(|until: i64| now() / SECOND < until) => {
-                Caller { service: self.clone(), team: team.into(), idempotency_key: None }
-                    .put_keyed_blob(key, bytes)
-                    .await
+                self.acting_for(team).put_keyed_blob(key, bytes).await
             }
             _ => {
                 Err(Code::Unauthenticated

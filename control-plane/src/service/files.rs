@@ -5,6 +5,7 @@ use super::{
     guest::{Target, unexpected},
 };
 use crate::Result;
+use crate::service::access::Role;
 use coppice_proto::{
     api,
     guest::{self, reply::Kind, request::Call},
@@ -21,6 +22,7 @@ impl Caller {
     }
 
     pub async fn write_file(self, mut file: api::FileRef, body: ByteStream) -> Result<api::Empty> {
+        self.need(Role::Member)?;
         let octal = |mode: String| {
             let parsed = u32::from_str_radix(&mode, 8).ok().filter(|mode| *mode <= 0o7777);
             parsed.ok_or_else(|| {
@@ -54,6 +56,7 @@ impl Caller {
     }
 
     async fn locate(&self, file: api::FileRef) -> Result<(Target, guest::Target)> {
+        self.need(Role::Member)?;
         if file.path.is_empty() {
             return Err(check::invalid("path is missing"));
         }
@@ -62,7 +65,9 @@ impl Caller {
         }
         let user = file.user.unwrap_or_default();
         check::path("path", &file.path).and(check::path("user", &user))?;
-        let sandbox = self.started_sandbox(&file.sandbox).await?.spec.id;
-        Ok((Target { sandbox, generation: None }, guest::Target { path: file.path, user, mode: None }))
+        Ok((
+            Target::of(&self.started_sandbox(&file.sandbox).await?),
+            guest::Target { path: file.path, user, mode: None },
+        ))
     }
 }

@@ -5,6 +5,7 @@ use super::{
     sandboxes::{from_json, to_json},
 };
 use crate::Result;
+use crate::service::access::Role;
 use coppice_policy::Grant;
 use coppice_proto::{Code, api, node};
 use std::time::SystemTime;
@@ -19,7 +20,7 @@ pub(super) fn read_grant(grant: api::Grant) -> Result<Grant> {
 
 impl Caller {
     pub(super) async fn issue_grant(&self, grant: api::Grant) -> Result<Grant> {
-        let grant = read_grant(grant)?;
+        let grant = self.under_ceiling(read_grant(grant)?)?;
         self.check_secrets_of(&grant).await?;
         Ok(grant)
     }
@@ -29,23 +30,44 @@ impl Caller {
     }
 
     pub async fn set_grant(self, request: api::SetGrantRequest) -> Result<api::Grant> {
-        let id = self.started_sandbox(&request.sandbox).await?.spec.id;
+        self.need(Role::Member)?;
+        let id = self.committed_sandbox(&request.sandbox).await?.spec.id;
         let grant =
             request.grant.ok_or_else(|| check::invalid("give a `grant`; an empty one allows nothing"))?;
         let (json, service) = (to_json(&self.issue_grant(grant).await?), self.service.clone());
         let set = async move {
             let revision = service.catalog.set_grant(&id, &json).await?;
-            let revision =
+            let (revision, node) =
                 revision.ok_or_else(|| Code::SandboxNotFound.because(format!("sandbox {id} is gone")))?;
-            service.send_grant(&id, json.clone(), revision).await.map(|()| from_json(&json))
+            let Err(fault) = service.send_grant(&node, &id, json.clone(), revision).await else {
+                return Ok(from_json(&json));
+            };
+            service.catalog.ask_for_all(&node).await?;
+            // A sandbox that has no VM is given its grant when it gets one.
+            let row = service.row(&id).await?;
+            if fault.code == Code::SandboxNotFound
+                || (row.holds == 0 && row.fenced_at.is_none_or(|time| time <= crate::now()))
+            {
+                return Ok(from_json(&json));
+            }
+            Err(fault.code.because(format!(
+                "the grant is stored, but its node does not have it yet: {}",
+                fault.message
+            )))
         };
         self.service.change(set).await
     }
 }
 
 impl Service {
-    pub(super) async fn send_grant(&self, sandbox: &str, json: String, revision: i64) -> Result<()> {
+    pub(super) async fn send_grant(
+        &self,
+        node: &str,
+        sandbox: &str,
+        json: String,
+        revision: i64,
+    ) -> Result<()> {
         let grant = node::Grant { sandbox: sandbox.into(), json, revision: revision as u64 };
-        Ok(self.node().set_grant(grant).await.map(drop)?)
+        Ok(self.node(node).await?.set_grant(grant).await.map(drop)?)
     }
 }

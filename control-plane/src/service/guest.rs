@@ -1,21 +1,23 @@
-//! Calls into a sandbox, which the node passes to its guest.
+//! Calls into a sandbox, which its node passes to its guest.
 
-use super::Service;
-use crate::Result;
+use super::{Service, fleet::refusal};
+use crate::{Result, catalog::SandboxRow};
 use bytes::Bytes;
 use coppice_proto::{
     Code, Fault,
     guest::{Request, reply, request::Call},
-    node::{self, CallHead, CallInput, call_input::Kind},
+    node::{self, CallHead, CallInput, State, call_input::Kind},
 };
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream, stream::BoxStream};
-use std::future::ready;
+use std::{future::ready, sync::Arc};
+use tokio::sync::oneshot;
 
 /// An error marks bytes that were cut short.
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
 pub type Replies = BoxStream<'static, Result<reply::Kind>>;
 
 const PIECE: usize = 256 << 10;
+const MAX_ATTEMPTS: u32 = 3;
 
 pub fn unexpected() -> Fault {
     Code::GuestProtocolError.because("the guest's reply does not fit the call")
@@ -26,39 +28,117 @@ pub fn unexpected() -> Fault {
 pub(super) struct Target {
     pub sandbox: String,
     pub generation: Option<u64>,
+    /// Where its VM is thought to be, and in which epoch.
+    place: Option<(String, i64)>,
+}
+
+impl Target {
+    pub fn of(row: &SandboxRow) -> Target {
+        let has_vm = row.holds == 1 && (row.moving == 0 || row.is(State::Running));
+        Target {
+            sandbox: row.spec.id.clone(),
+            generation: None,
+            place: has_vm.then(|| (row.node.clone(), row.epoch)),
+        }
+    }
+
+    pub fn as_it_is(row: &SandboxRow) -> Target {
+        Target { generation: Some(row.generation as u64), ..Target::of(row) }
+    }
+
+    pub fn in_generation(self, generation: u64) -> Target {
+        Target { generation: Some(generation), ..self }
+    }
+
+    /// Its node is looked up anew.
+    pub fn wherever(self) -> Target {
+        Target { place: None, ..self }
+    }
+}
+
+fn may_have_moved(fault: &Fault) -> bool {
+    matches!(fault.code, Code::SandboxPaused | Code::SandboxNotFound | Code::NodeLost)
+}
+
+/// A body that fails ends the input without its `end`.
+fn input(head: CallHead, body: ByteStream) -> BoxStream<'static, CallInput> {
+    let pieces = |bytes: Bytes| {
+        let starts = (0..bytes.len()).step_by(PIECE);
+        stream::iter(
+            starts.map(move |start| Ok(Kind::Body(bytes.slice(start..bytes.len().min(start + PIECE))))),
+        )
+    };
+    let [head, end] = [Kind::Head(head), Kind::End(node::Empty {})].map(|kind| stream::iter([Ok(kind)]));
+    let input = head.chain(body.map_ok(pieces).try_flatten()).chain(end);
+    input
+        .take_while(|kind: &Result<Kind>| ready(kind.is_ok()))
+        .map(|kind| CallInput { kind: kind.ok() })
+        .boxed()
 }
 
 impl Service {
-    pub(super) async fn call(&self, target: Target, call: Call, body: Option<ByteStream>) -> Result<Replies> {
-        let mut node = if matches!(call, Call::Dial(_)) { self.ingress.clone() } else { self.node() };
-        let head = CallHead {
-            sandbox: target.sandbox,
-            generation: target.generation,
-            request: Some(Request { call: Some(call) }),
+    /// It follows a sandbox that is moving. Once the guest has the call, a move ends it with `unavailable`.
+    pub(super) async fn call(
+        self: &Arc<Self>,
+        target: Target,
+        call: Call,
+        mut body: Option<ByteStream>,
+    ) -> Result<Replies> {
+        let (Target { sandbox, generation, mut place }, mut attempts) = (target, 0);
+        let (replies, epoch) = loop {
+            if let Some((node, epoch)) = place {
+                let head = CallHead {
+                    sandbox: sandbox.clone(),
+                    generation,
+                    request: Some(Request { call: Some(call.clone()) }),
+                };
+                attempts += 1;
+                match self.call_on(&node, head, &mut body).await {
+                    Err(fault) if may_have_moved(&fault) && attempts < MAX_ATTEMPTS => {}
+                    replies => break (replies?, epoch),
+                }
+            }
+            let row = self.arrived(&sandbox).await?;
+            if generation.is_some_and(|it| it != row.generation as u64) {
+                return Err(Code::GenerationChanged
+                    .because("the sandbox was rewound; list its processes for their new ids"));
+            }
+            place = Some(Target::of(&row).place.ok_or_else(|| refusal(&row))?);
         };
-        let pieces = |bytes: Bytes| {
-            let starts = (0..bytes.len()).step_by(PIECE);
-            stream::iter(
-                starts.map(move |start| Ok(Kind::Body(bytes.slice(start..bytes.len().min(start + PIECE))))),
-            )
+        let service = self.clone();
+        let explain = move |fault: Fault| {
+            let (service, sandbox) = (service.clone(), sandbox.clone());
+            async move {
+                let has_moved = may_have_moved(&fault)
+                    && service.row(&sandbox).await.is_ok_and(|it| it.moving == 1 || it.epoch != epoch);
+                Err(if has_moved {
+                    Code::Unavailable.because("the sandbox has moved to another node; attach again")
+                } else {
+                    fault
+                })
+            }
         };
-        let body = body.unwrap_or_else(|| stream::empty().boxed()).map_ok(pieces).try_flatten();
-        // A body that fails ends the input without its `end`.
-        let input = stream::iter([Ok(Kind::Head(head))])
-            .chain(body)
-            .chain(stream::iter([Ok(Kind::End(node::Empty {}))]));
-        let input = input
-            .take_while(|kind: &Result<Kind>| ready(kind.is_ok()))
-            .map(|kind| CallInput { kind: kind.ok() })
-            .boxed();
+        Ok(replies.or_else(explain).boxed())
+    }
+
+    /// The body is taken only once the node has accepted the call, so that another can be tried.
+    async fn call_on(&self, node: &str, head: CallHead, body: &mut Option<ByteStream>) -> Result<Replies> {
+        let is_visit = matches!(head.request, Some(Request { call: Some(Call::Dial(_)) }));
+        let mut node = if is_visit { self.node_for_visitors(node).await? } else { self.node(node).await? };
+        let (accepted, later) = oneshot::channel::<ByteStream>();
+        let held_back = match body {
+            Some(_) => stream::once(later).map_err(|_| unexpected()).try_flatten().boxed(),
+            None => stream::empty().boxed(),
+        };
         // Boxed, because the compiler cannot show that a future generic over a boxed stream is `Send`.
-        let replies = node.call(input).boxed().await?.into_inner();
+        let replies = node.call(input(head, held_back)).boxed().await?.into_inner();
+        let _ = body.take().map(|body| accepted.send(body));
         Ok(replies.map(|reply| reply?.kind.ok_or_else(unexpected)).boxed())
     }
 
     /// A call that has no reply but that it is done.
     pub(super) async fn command(
-        &self,
+        self: &Arc<Self>,
         target: Target,
         call: Call,
         body: Option<ByteStream>,

@@ -6,6 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use coppice_proto::Code;
 use prost::Message;
 use std::time::Duration;
+use tracing::Instrument;
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -21,7 +22,7 @@ impl Caller {
         let kind = std::any::type_name::<Q>().rsplit("::").next().unwrap_or_default();
         let digest = sha256(&[kind.as_bytes(), &request.encode_to_vec()].concat());
         // It goes on if its caller hangs up, since the retry will want the answer.
-        let recorded = tokio::spawn(self.clone().record(key, digest, call(self, request)));
+        let recorded = tokio::spawn(self.clone().record(key, digest, call(self, request)).in_current_span());
         recorded.await.map_err(|panic| Code::Internal.because(panic))?
     }
 

@@ -5,6 +5,7 @@ use super::{
     guest::{ByteStream, Target, unexpected},
     sandboxes::from_json,
 };
+use crate::service::access::Role;
 use crate::{Result, SECOND, catalog::SandboxRow, now};
 use coppice_proto::{
     Code, api,
@@ -43,7 +44,9 @@ fn token_text(sandbox: &str, port: u16, until: &str) -> String {
 
 impl Caller {
     pub async fn expose(self, request: api::ExposeRequest) -> Result<api::Exposure> {
+        self.need(Role::Member)?;
         let (row, service) = (self.sandbox(&request.sandbox).await?, &self.service);
+        self.need_control(&row.spec.grant_json)?;
         let (port, ttl) =
             (check_port(request.port)?, check::ttl(request.ttl_seconds.unwrap_or(DEFAULT_TOKEN_SECONDS))?);
         if request.public == Some(false) && traffic(&row).public {
@@ -97,7 +100,8 @@ impl Service {
     ) -> Result<Visitor> {
         let port = check_port(port)?;
         if let Some(key) = key.filter(|key| !key.contains('.')) {
-            let caller = self.authenticate(Some(format!("Bearer {key}").as_bytes()), None).await?;
+            let caller =
+                self.authenticate(Some(format!("Bearer {key}").as_bytes()), &Default::default()).await?;
             return Ok(Visitor { service: self.clone(), row: caller.started_sandbox(sandbox).await?, port });
         }
         if !check::is_id(sandbox) {
@@ -136,7 +140,7 @@ impl Visitor {
     /// Returns once the sandbox has accepted. An empty piece of the answer ends its side.
     pub(crate) async fn connect(self, input: ByteStream) -> Result<ByteStream> {
         self.service.wake(&self.row).await?;
-        let target = Target { sandbox: self.row.spec.id, generation: None };
+        let target = Target::of(&self.row);
         let replies = self.service.call(target, Call::Dial(self.port.into()), Some(input)).await?;
         let mut output =
             replies.map(|reply| if let Kind::Data(data) = reply? { Ok(data) } else { Err(unexpected()) });

@@ -52,25 +52,19 @@ impl Service {
         if !self.is_token(Token::Access, sandbox, token) {
             return Err(Code::Unauthenticated.because("the sandbox's access token is missing or wrong"));
         }
-        let find = async || {
-            let row = self.catalog.sandbox_of_any_team(sandbox).await?;
-            row.ok_or_else(|| {
-                Code::SandboxNotFound.because("it has been removed, on request or by its timeout")
-            })
-        };
-        let mut row = find().await?;
+        let row = self.catalog.sandbox_of_any_team(sandbox).await?;
+        let mut row = row.ok_or_else(|| {
+            Code::SandboxNotFound.because("it has been removed, on request or by its timeout")
+        })?;
         self.wake(&row).await?;
         if !row.is(State::Running) {
-            row = find().await?;
+            row = self.arrived(sandbox).await?;
         }
         if !row.is(State::Running) {
             let why = row.error_message.map(|why| format!(": {why}")).unwrap_or_default();
             return Err(Code::SandboxNotFound.because(format!("it is {}{why}", row.state)));
         }
-        Ok(Inside {
-            caller: Caller { service: self.clone(), team: row.spec.team.clone(), idempotency_key: None },
-            row,
-        })
+        Ok(Inside { caller: self.acting_for(&row.spec.team), row })
     }
 
     /// The id and access token of the sandbox whose token `fits`.
@@ -94,9 +88,16 @@ impl Service {
 }
 
 impl Caller {
+    /// `None` for a caller who may not act in the sandbox.
+    pub(crate) fn token(&self, kind: Token, sandbox: &api::Sandbox) -> Option<String> {
+        self.need_control(&super::sandboxes::to_json(&sandbox.grant))
+            .ok()
+            .map(|()| self.service.token(kind, &sandbox.id))
+    }
+
     /// Oldest first. The guest takes samples from the first such call on.
     pub(crate) async fn usage(&self, sandbox: &str) -> Result<Vec<guest::Sample>> {
-        let target = Target { sandbox: self.started_sandbox(sandbox).await?.spec.id, generation: None };
+        let target = Target::of(&self.committed_sandbox(sandbox).await?);
         let samples = async {
             let replies =
                 self.service.call(target, Call::Usage(guest::Empty {}), None).await?.take(MAX_SAMPLES);
@@ -121,7 +122,7 @@ impl Inside {
     }
 
     fn target(&self) -> Target {
-        Target { sandbox: self.row.spec.id.clone(), generation: None }
+        Target::of(&self.row)
     }
 
     async fn call(&self, call: Call, body: Option<ByteStream>) -> Result<Replies> {

@@ -1,17 +1,16 @@
 //! How long a sandbox runs and stays paused, and what resumes it.
 
-use super::{Caller, Service, check, sandboxes::from_json};
+use super::{Caller, Service, check, fleet::Restart, sandboxes::from_json};
+use crate::service::access::Role;
 use crate::{Result, SECOND, catalog::SandboxRow, now};
-use coppice_proto::{
-    api,
-    node::{ResumeRequest, State},
-};
+use coppice_proto::{api, node::State};
 use std::sync::Arc;
 
 const LEAST_WAKING: i64 = 300 * SECOND;
 
 impl Caller {
     pub async fn update_sandbox(self, request: api::UpdateSandboxRequest) -> Result<api::Sandbox> {
+        self.need(Role::Member)?;
         let ttl = request.ttl_seconds.map(check::ttl).transpose()?;
         let on_expiry = request.on_expiry.as_deref().map(check::on_expiry).transpose()?;
         let paused_ttl =
@@ -26,7 +25,7 @@ impl Caller {
 
     pub async fn resume(self, request: api::ResumeRequest) -> Result<api::Sandbox> {
         let id = self.started_sandbox(&request.sandbox).await?.spec.id;
-        self.service.resume(&id, request.cold_boot).await?;
+        self.service.resume(&id, None, request.cold_boot).await?;
         Ok(self.sandbox(&id).await?.into())
     }
 
@@ -37,44 +36,46 @@ impl Caller {
         seconds: u64,
     ) -> Result<api::Sandbox> {
         let id = self.started_sandbox(&request.sandbox).await?.spec.id;
-        self.service.keep_running(&id, check::ttl(seconds.max(1))?, request.cold_boot).await?;
+        self.service.resume(&id, Some(check::ttl(seconds.max(1))?), request.cold_boot).await?;
         Ok(self.sandbox(&id).await?.into())
     }
 }
 
 impl Service {
-    async fn resume(self: &Arc<Self>, id: &str, cold_boot: bool) -> Result<()> {
-        let (service, resume) = (self.clone(), ResumeRequest { sandbox: id.into(), cold_boot });
-        self.change(async move { service.mirror(service.node().resume(resume).await?.get_ref()).await }).await
-    }
-
-    /// The TTL goes first, so that no expiry begins later. One that has begun is over before the resume.
-    async fn keep_running(self: &Arc<Self>, id: &str, span: i64, cold_boot: bool) -> Result<()> {
-        let _turn = self.expiries.lock(id.into()).await;
-        self.catalog.keep_for(id, span).await?;
-        self.resume(id, cold_boot).await
+    /// With a `span`, it runs for at least that long. The lock keeps an expiry from coming between.
+    async fn resume(self: &Arc<Self>, id: &str, span: Option<i64>, cold_boot: bool) -> Result<()> {
+        let (service, id) = (self.clone(), id.to_owned());
+        let resume = async move {
+            let _alone = service.lock(id.clone()).await?;
+            if let Some(span) = span {
+                service.catalog.keep_for(&id, span).await?;
+            }
+            service.restart(&id, &Restart { to: None, cold_boot }).await
+        };
+        self.change(resume).await
     }
 
     /// Resumes a sandbox for a request from outside, if it is set to.
     pub(super) async fn wake(self: &Arc<Self>, row: &SandboxRow) -> Result<()> {
         let is_pausing =
             row.spec.on_expiry == "pause" && row.expires_at.is_some_and(|end| end <= now() + SECOND);
-        let is_paused = row.is(State::Paused);
+        let is_paused = row.is(State::Paused) && row.moving == 0;
         if !(is_paused || is_pausing) || !from_json::<api::Traffic>(&row.spec.traffic).resumes {
             return Ok(());
         }
         if is_paused && self.catalog.snapshot(&row.head).await?.disk_only == 1 {
             return Ok(());
         }
-        self.keep_running(&row.spec.id, row.spec.ttl.max(LEAST_WAKING), false).await
+        self.resume(&row.spec.id, Some(row.spec.ttl.max(LEAST_WAKING)), false).await
     }
 
     /// Does nothing if the sandbox has been given more time meanwhile.
-    pub(super) async fn end_expired(self: &Arc<Self>, id: &str) -> Result<()> {
-        let _turn = self.expiries.lock(id.into()).await;
+    pub(super) async fn end_expired(self: Arc<Self>, id: String) -> Result<()> {
+        let (_alone, id) = (self.lock(id.clone()).await?, &id);
         let Some(row) = self.catalog.sandbox_of_any_team(id).await? else { return Ok(()) };
         match (row.expires_at.or(row.deletes_at), &*row.spec.on_expiry) {
             (end, _) if end.is_none_or(|end| end > now()) => Ok(()),
+            (_, action) if row.moving == 1 && (action != "delete" || row.is(State::Paused)) => Ok(()),
             (_, action) if action == "delete" || row.is(State::Paused) => self.delete(id).await,
             // A guest that will not flush its files must not escape its TTL.
             (_, "pause_disk") if self.pause(&row, true).await.is_ok() => Ok(()),

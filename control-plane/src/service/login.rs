@@ -5,6 +5,7 @@ use super::{
     Caller, Service, check,
     secrets::{Contents, MAX_VALUE, context},
 };
+use crate::service::access::Role;
 use crate::{Result, SECOND, catalog::SecretRow, now};
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::{
@@ -89,6 +90,7 @@ fn seconds(value: &Value) -> Option<u64> {
 
 impl Caller {
     pub async fn begin_login(self, request: api::BeginLoginRequest) -> Result<api::Login> {
+        self.need(Role::Member)?;
         let scheme = request.scheme.unwrap_or_else(|| "bearer".into());
         if scheme.parse().is_ok_and(|scheme: Scheme| scheme == Scheme::SigV4) {
             return Err(check::invalid("a login gives a token, which cannot sign for AWS"));
@@ -145,6 +147,7 @@ impl Caller {
     }
 
     pub async fn finish_login(self, request: api::FinishLoginRequest) -> Result<api::Secret> {
+        self.need(Role::Member)?;
         let pending = self.service.vault.open::<Pending>(&self.login_context(&request.name), &request.login);
         let Pending { terms, client, request: mut fields, .. } = pending
             .filter(|pending| now() < pending.until)
@@ -191,7 +194,7 @@ impl Service {
         // As a change, since a new refresh token that was not stored would end the login.
         self.change(async move {
             // A provider may take a refresh token only once.
-            let _alone = service.refreshes.lock(format!("{team} {name}")).await;
+            let _alone = service.lock(format!("refresh {team} {name}")).await?;
             let (row, mut contents) = service.open_secret(&team, &name).await?;
             if let Some(renewal) = contents.renewal.as_mut().filter(|renewal| renewal.is_due()) {
                 let (client, request) = (renewal.client.clone(), renewal.request.clone());

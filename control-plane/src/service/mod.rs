@@ -1,6 +1,7 @@
 //! The service layer: every rule of the API, once. Its calls are methods of [`Caller`], which only a
 //! valid key produces.
 
+mod access;
 mod authority;
 mod blobs;
 mod build;
@@ -9,18 +10,26 @@ mod decisions;
 mod diff;
 mod drafts;
 mod files;
+mod fleet;
 mod grants;
 mod guest;
+mod history;
 mod idempotency;
 mod ingress;
 mod inside;
+mod keys;
 mod lifetime;
 mod login;
+mod metrics;
+mod oidc;
 mod paging;
 mod pools;
 mod processes;
+mod records;
+mod replica;
 mod sandboxes;
 mod secrets;
+mod shared_blobs;
 mod snapshots;
 mod store;
 mod team;
@@ -29,22 +38,33 @@ mod upkeep;
 mod vault;
 mod volumes;
 
-pub use authority::Records;
 pub use drafts::Draft;
+pub(crate) use fleet::LOCAL;
+pub use fleet::{Fleet, Nodes};
 pub use guest::{ByteStream, Replies, unexpected};
 pub use ingress::{TOKEN_NAME, Visitor};
 pub use inside::{Inside, Token};
+pub use oidc::Oidc;
+pub use records::Records;
 pub use sandboxes::DEFAULT_SHAPE;
 pub use templates::Tag;
+pub use vault::store_key;
 
 use crate::{Result, catalog::Catalog};
-use coppice_proto::{
-    Code, MAX_MESSAGE,
-    node::{self, node_client::NodeClient},
+use coppice_proto::{Code, Locks, node, pager::Settings, tls::Credentials};
+use parking_lot::Mutex;
+use std::{
+    collections::{HashMap, HashSet},
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+    time::Duration,
 };
-use std::{fmt::Write, path::PathBuf, sync::Arc, time::Duration};
-use tokio_util::task::TaskTracker;
-use tonic::transport::Channel;
+use tokio::{
+    sync::{OnceCell, Semaphore, watch},
+    time::Instant,
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::Instrument;
 
 pub struct Config {
     pub records: Records,
@@ -56,35 +76,45 @@ pub struct Config {
     pub domain_has_tls: bool,
     /// A folder for what builds read.
     pub blobs: PathBuf,
-    pub node: Channel,
-    /// Another connection to the node, so that stalled visitors hold up no other call.
-    pub ingress: Channel,
+    /// A folder for what collection reads.
+    pub scratch: PathBuf,
+    pub store: Settings,
     /// The time between collections of the store.
     pub gc_interval: Option<Duration>,
+    pub oidc: Option<Oidc>,
+    pub nodes: Nodes,
 }
 
 pub struct Service {
     catalog: Catalog,
-    node: NodeClient<Channel>,
-    ingress: NodeClient<Channel>,
-    blobs: PathBuf,
-    builds: build::Builds,
-    hints: Arc<tokio::sync::Semaphore>,
-    sending_pools: tokio::sync::Mutex<()>,
     vault: vault::Vault,
     gate: Arc<coppice_gate::Node>,
     domain: String,
     domain_has_tls: bool,
-    token_searches: tokio::sync::Semaphore,
-    /// By team and secret.
-    refreshes: coppice_proto::Locks,
-    /// By sandbox. It is held while one expires, or is kept from that.
-    expiries: coppice_proto::Locks,
-    rotating: tokio::sync::Mutex<()>,
+    blobs: PathBuf,
+    scratch: PathBuf,
+    store: Settings,
+    opened_store: OnceCell<Arc<coppice_store::Store>>,
+    oidc: Option<oidc::Issuer>,
+    nodes: Nodes,
+    view: fleet::View,
+    /// The gate's, as last read.
+    authority: Mutex<node::Authority>,
+    /// For a replica's connections to and from nodes.
+    pub(crate) credentials: OnceLock<Arc<Credentials>>,
+    builds: build::Builds,
+    hints: Arc<Semaphore>,
+    token_searches: Semaphore,
+    /// By team: how many of the requests that this replica has taken from its rate are not yet used.
+    requests_left: Mutex<HashMap<String, i64>>,
+    locks: Locks,
+    chores: Mutex<HashSet<String>>,
+    /// Since when the database has answered without a break.
+    in_touch_since: watch::Sender<Option<Instant>>,
     /// Changes in progress. It is closed when the service is stopping.
     changes: TaskTracker,
-    copying_spool: tokio::sync::Mutex<()>,
-    store_upkeep: tokio::sync::Mutex<()>,
+    stopping: CancellationToken,
+    stopped: CancellationToken,
 }
 
 /// Someone who has shown a key.
@@ -92,6 +122,7 @@ pub struct Service {
 pub struct Caller {
     service: Arc<Service>,
     team: String,
+    access: Arc<access::Access>,
     idempotency_key: Option<String>,
 }
 
@@ -100,54 +131,40 @@ pub fn sha256(bytes: &[u8]) -> String {
 }
 
 impl Service {
-    /// Returns once the catalog agrees with the node.
     pub async fn start(config: Config) -> Result<Arc<Service>> {
         let service = Arc::new(Service {
             catalog: config.records.catalog,
-            node: NodeClient::new(config.node).max_decoding_message_size(MAX_MESSAGE * 4),
-            ingress: NodeClient::new(config.ingress),
-            blobs: config.blobs,
-            builds: Default::default(),
-            hints: tokio::sync::Semaphore::new(pools::MAX_HINTS).into(),
-            sending_pools: Default::default(),
             vault: config.records.vault,
             gate: config.gate,
             domain: config.domain,
             domain_has_tls: config.domain_has_tls,
-            token_searches: tokio::sync::Semaphore::new(inside::MAX_SEARCHES),
-            refreshes: Default::default(),
-            expiries: Default::default(),
-            rotating: Default::default(),
-            changes: TaskTracker::new(),
-            copying_spool: Default::default(),
-            store_upkeep: Default::default(),
+            blobs: config.blobs,
+            scratch: config.scratch,
+            store: config.store,
+            opened_store: Default::default(),
+            oidc: config.oidc.map(Into::into),
+            nodes: config.nodes,
+            view: Default::default(),
+            authority: config.records.authority.into(),
+            credentials: Default::default(),
+            builds: Default::default(),
+            hints: Semaphore::new(pools::MAX_HINTS).into(),
+            token_searches: Semaphore::new(inside::MAX_SEARCHES),
+            requests_left: Default::default(),
+            locks: Default::default(),
+            chores: Default::default(),
+            in_touch_since: Default::default(),
+            changes: Default::default(),
+            stopping: Default::default(),
+            stopped: Default::default(),
         });
         service.begin_upkeep(config.gc_interval).await?;
         Ok(service)
     }
 
-    /// Makes the team and lets `key` act for it, unless that is so already.
+    /// Makes the team and lets `key` act as its admin, unless that has been done.
     pub async fn ensure_key(&self, team: &str, key: &str) -> Result<()> {
-        self.catalog.ensure_key(team, &sha256(key.as_bytes())).await
-    }
-
-    /// Takes the values of the `Authorization` and `Idempotency-Key` headers.
-    pub(crate) async fn authenticate(
-        self: &Arc<Self>,
-        authorization: Option<&[u8]>,
-        idempotency_key: Option<&[u8]>,
-    ) -> Result<Caller> {
-        let key = authorization
-            .and_then(|value| value.split_at_checked(7))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));
-        let (_, key) = key.ok_or_else(|| {
-            Code::Unauthenticated.because("send the API key as `Authorization: Bearer KEY`")
-        })?;
-        let team = self.catalog.team_of_key(&sha256(key.trim_ascii())).await?;
-        let team = team.ok_or_else(|| {
-            Code::Unauthenticated.because("the API key is not valid; `coppice env` prints the server's own")
-        })?;
-        Ok(Caller { service: self.clone(), team, idempotency_key: idempotency_key.map(sha256) })
+        keys::ensure(&self.catalog, team, "local", key).await
     }
 
     pub(crate) fn domain(&self) -> &str {
@@ -157,20 +174,21 @@ impl Service {
     /// Whether a create could succeed.
     pub(crate) async fn ready(&self) -> Result<()> {
         self.check_open()?;
-        let outage = self.node().info(node::Empty {}).await?.into_inner().store_outage;
-        outage.map_or(Ok(()), |outage| Err(Code::Unavailable.because(outage)))
+        let obstacle = match self.fleet() {
+            Err(_) => self.local_outage().await?,
+            Ok(_) if self.in_touch_since.borrow().is_none() => Some("the database does not answer".into()),
+            Ok(_) => (!self.view.can_create())
+                .then(|| "no node that takes sandboxes is up and has the store".into()),
+        };
+        obstacle.map_or(Ok(()), |why| Err(Code::Unavailable.because(why)))
     }
 
-    fn check_open(&self) -> Result<()> {
+    pub(crate) fn check_open(&self) -> Result<()> {
         if self.changes.is_closed() {
             Err(Code::Unavailable.because("the server is stopping"))
         } else {
             Ok(())
         }
-    }
-
-    fn node(&self) -> NodeClient<Channel> {
-        self.node.clone()
     }
 
     /// Runs a change to its end even if the caller hangs up, so that none is left half done.
@@ -179,27 +197,6 @@ impl Service {
         change: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
         self.check_open()?;
-        self.changes.spawn(change).await.map_err(|panic| Code::Internal.because(panic))?
-    }
-}
-
-impl Caller {
-    /// In Prometheus's text format.
-    pub async fn metrics(&self) -> Result<String> {
-        let info = self.service.node().info(node::Empty {}).await?.into_inner();
-        let mut text = format!(
-            "# TYPE coppice_fuse_requests_total counter\ncoppice_fuse_requests_total {}\n",
-            info.fuse_requests
-        );
-        let node::Platform { vmm, version, .. } = info.platform.unwrap_or_default();
-        let _ = writeln!(
-            text,
-            "# TYPE coppice_vmm_info gauge\ncoppice_vmm_info{{vmm={vmm:?},version={version:?}}} 1"
-        );
-        text += "# TYPE coppice_sandboxes gauge\n";
-        for (state, count) in self.service.catalog.count_sandboxes_by_state(&self.team).await? {
-            let _ = writeln!(text, "coppice_sandboxes{{state={state:?}}} {count}");
-        }
-        Ok(text)
+        self.changes.spawn(change.in_current_span()).await.map_err(|panic| Code::Internal.because(panic))?
     }
 }

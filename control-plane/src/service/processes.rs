@@ -5,6 +5,7 @@ use super::{
     guest::{Replies, Target, unexpected},
 };
 use crate::Result;
+use crate::service::access::Role;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use coppice_proto::{
@@ -13,7 +14,7 @@ use coppice_proto::{
     guest::{self, reply::Kind, request::Call},
 };
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Of each of stdout and stderr, in an exec's answer.
 const MAX_OUTPUT: usize = 10 << 20;
@@ -22,6 +23,9 @@ pub(super) const MAX_LISTED: usize = 2048;
 pub(super) const MAX_LISTED_BYTES: usize = 8192;
 /// The guest enforces a timeout, and gets this long to say that it has.
 const TIMEOUT_MARGIN: Duration = Duration::from_secs(30);
+/// How long an exec waits for a node agent that is restarting.
+const REATTACH: Duration = Duration::from_secs(60);
+const REATTACH_PAUSE: Duration = Duration::from_millis(250);
 const TIMED_OUT: i32 = 124;
 
 fn exit(exit: guest::Exit) -> api::Exit {
@@ -60,6 +64,7 @@ fn whole(bytes: Bytes) -> Option<super::ByteStream> {
 
 impl Caller {
     pub async fn start_process(self, request: api::StartProcessRequest) -> Result<api::Process> {
+        self.need(Role::Member)?;
         self.once(request, async |caller, request| {
             let (target, start) = caller.plan(request).await?;
             process(
@@ -94,7 +99,7 @@ impl Caller {
         let terminal = terminal.map(|terminal| size(terminal.columns, terminal.rows)).transpose()?;
         let row = self.started_sandbox(&sandbox).await?;
         let env = self.placeholders(&row.spec).await?.into_iter().chain(env).collect();
-        let target = Target { sandbox: row.spec.id, generation: Some(row.generation as u64) };
+        let target = Target::as_it_is(&row);
         // With the id taken from the key, even a retry after a crash here joins the first process.
         let id = match &self.idempotency_key {
             Some(key) => format!("p{}", &super::sha256(format!("{key}{argv:?}").as_bytes())[..24]),
@@ -118,6 +123,7 @@ impl Caller {
     }
 
     pub async fn exec(self, request: api::ExecRequest) -> Result<api::ExecResult> {
+        self.need(Role::Member)?;
         self.once(request, Caller::run_to_end).await
     }
 
@@ -135,7 +141,8 @@ impl Caller {
         };
         let input =
             stdin.map(|text| if base64 { BASE64_STANDARD.decode(text) } else { Ok(text.into()) }).transpose();
-        let input = input.map_err(|error| check::invalid(format!("stdin is not base64: {error}")))?;
+        let input =
+            input.map_err(|error| check::invalid(format!("stdin is not base64: {error}")))?.map(Bytes::from);
         let request = api::StartProcessRequest {
             sandbox,
             argv,
@@ -146,8 +153,33 @@ impl Caller {
             stdin: input.is_some(),
             ..Default::default()
         };
-        let (target, start) = self.plan(request).await?;
+        let (mut target, start) = self.plan(request).await?;
+        let mut gives_up_at = None;
+        // The guest knows the process by its id, so after a break this joins it and reads from the start.
+        loop {
+            let began = Instant::now();
+            match self.follow(target.clone(), start.clone(), input.clone(), base64).await {
+                Err(fault) if fault.code == Code::Unavailable && self.service.fleet().is_ok() => {
+                    gives_up_at.take_if(|_| began.elapsed() > REATTACH);
+                    if Instant::now() > *gives_up_at.get_or_insert_with(|| Instant::now() + REATTACH) {
+                        return Err(fault);
+                    }
+                }
+                ended => return ended,
+            }
+            tokio::time::sleep(REATTACH_PAUSE).await;
+            target = target.wherever();
+        }
+    }
 
+    async fn follow(
+        &self,
+        target: Target,
+        start: guest::Start,
+        input: Option<Bytes>,
+        base64: bool,
+    ) -> Result<api::ExecResult> {
+        let timeout_ms = Some(start.timeout_ms).filter(|timeout| *timeout > 0);
         let stdin = guest::Stdin { id: start.id.clone(), offset: Some(0), close: true };
         let mut replies = self
             .service
@@ -156,7 +188,7 @@ impl Caller {
         process(replies.try_next().await?, &target)?;
         let feed = async {
             let Some(input) = input else { return Ok(()) };
-            match self.service.command(target, Call::Stdin(stdin), whole(input.into())).await {
+            match self.service.command(target, Call::Stdin(stdin), whole(input)).await {
                 // A program need not read all of its input.
                 Err(fault) if !matches!(fault.code, Code::StdinClosed | Code::ProcessNotFound) => Err(fault),
                 _ => Ok(()),
@@ -240,6 +272,7 @@ impl Caller {
     }
 
     pub async fn signal_process(self, request: api::SignalProcessRequest) -> Result<api::Empty> {
+        self.need(Role::Member)?;
         let signal = check::within("signal", request.signal, 1..=64)?;
         let (target, id) = self.process(&request.sandbox, &request.process).await?;
         self.service
@@ -248,14 +281,14 @@ impl Caller {
     }
 
     pub async fn resize_terminal(self, request: api::ResizeTerminalRequest) -> Result<api::Empty> {
+        self.need(Role::Member)?;
         let size = Some(size(request.columns, request.rows)?);
         let (target, id) = self.process(&request.sandbox, &request.process).await?;
         self.service.command(target, Call::Resize(guest::Resize { id, size }), None).await
     }
 
     async fn current(&self, sandbox: &str) -> Result<Target> {
-        let row = self.started_sandbox(sandbox).await?;
-        Ok(Target { sandbox: row.spec.id, generation: Some(row.generation as u64) })
+        Ok(Target::as_it_is(&self.started_sandbox(sandbox).await?))
     }
 
     /// The generation that a process belongs to, and the guest's id for it.
@@ -266,9 +299,8 @@ impl Caller {
             .ok()
             .and(process.strip_prefix('g'))
             .and_then(|rest| rest.split_at_checked(rest.find('p')?));
-        let parsed = parts.and_then(|(generation, id)| {
-            Some((Target { generation: Some(generation.parse().ok()?), ..target }, id.into()))
-        });
+        let parsed = parts
+            .and_then(|(generation, id)| Some((target.in_generation(generation.parse().ok()?), id.into())));
         parsed.ok_or_else(|| Code::ProcessNotFound.because(format!("no process {}", check::quoted(process))))
     }
 }

@@ -1,6 +1,7 @@
 //! Making, finding, changing and deleting sandboxes.
 
 use super::{Caller, Service, check, paging};
+use crate::service::access::Role;
 use crate::{
     Result, SECOND,
     catalog::{Lineage, NewSandbox, SandboxRow, Slot},
@@ -8,14 +9,12 @@ use crate::{
 };
 use coppice_proto::{
     Code, Fault, Id, api,
-    node::{self, CreateRequest, SandboxId, Shape, SnapshotKey, Spec, create_request::Source},
+    node::{SandboxId, Shape, SnapshotKey, Spec, State, create_request::Source},
 };
-use futures_util::future::{join_all, try_join_all};
 use serde::{Serialize, de::DeserializeOwned};
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::collections::BTreeMap;
 
 pub const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory_bytes: 512 << 20, disk_bytes: 8 << 30 };
-const DELETE_WAIT: Duration = Duration::from_secs(2);
 const DEFAULT_TTL_SECONDS: u64 = 3600;
 
 pub(super) fn to_json(value: &impl Serialize) -> String {
@@ -30,22 +29,26 @@ pub(super) fn from_json<T: DeserializeOwned + Default>(json: &str) -> T {
 impl From<SandboxRow> for api::Sandbox {
     fn from(row: SandboxRow) -> Self {
         let public_ports = row.public_ports();
-        let (
-            NewSandbox {
-                id,
-                name,
-                lineage,
-                copied_slots,
-                labels,
-                grant_json,
-                ttl,
-                on_expiry,
-                traffic,
-                paused_ttl,
-                ..
-            },
-            committed,
-        ) = (row.spec, row.committed == 1);
+        // To its user, a sandbox that a drain is moving runs on.
+        let state = match (row.committed, row.moving) {
+            (0, _) => "starting".into(),
+            (_, 1) if row.is(State::Paused) => "running".into(),
+            _ => row.state,
+        };
+        let NewSandbox {
+            id,
+            name,
+            lineage,
+            copied_slots,
+            labels,
+            grant_json,
+            ttl,
+            on_expiry,
+            traffic,
+            paused_ttl,
+            placement,
+            ..
+        } = row.spec;
         let Shape { cpus, memory_bytes, disk_bytes } = lineage.shape();
         let fault = row
             .error_code
@@ -61,7 +64,9 @@ impl From<SandboxRow> for api::Sandbox {
             volumes: (0..).zip(lineage.slots()).map(mount).collect(),
             id,
             name,
-            state: if committed { row.state } else { "starting".into() },
+            state,
+            node: row.node,
+            placement: Some(from_json(&placement)),
             error: fault.map(|fault| Fault::from(fault).into()),
             template: lineage.template,
             template_id: lineage.template_id,
@@ -88,13 +93,22 @@ impl From<SandboxRow> for api::Sandbox {
 
 impl From<&NewSandbox> for Spec {
     fn from(sandbox: &NewSandbox) -> Spec {
-        let NewSandbox { id, team, lineage, copied_slots, grant_json: grant, .. } = sandbox.clone();
-        Spec { id, team, grant, ..lineage.spec(copied_slots as usize) }
+        let NewSandbox { id, team, lineage, copied_slots, grant_json: grant, leased, .. } = sandbox.clone();
+        let memory_request_bytes = from_json::<api::Placement>(&sandbox.placement).memory_request_bytes;
+        Spec {
+            id,
+            team,
+            grant,
+            memory_request_bytes,
+            leased: leased == 1,
+            ..lineage.spec(copied_slots as usize)
+        }
     }
 }
 
 impl Caller {
     pub async fn create_sandbox(self, request: api::CreateSandboxRequest) -> Result<api::Sandbox> {
+        self.need(Role::Member)?;
         self.once(request, async |caller, request| {
             caller.service.clone().change(caller.create(request)).await
         })
@@ -131,9 +145,15 @@ impl Caller {
         check::env(&env)?;
         lineage.env = to_json(&env);
 
-        let labels = to_json(&request.labels);
+        let (labels, placement) = (to_json(&request.labels), request.placement.unwrap_or_default());
+        check::placement(&placement, lineage.memory_bytes as u64)?;
+        if placement.restore && request.volumes.iter().any(|mount| !mount.read_only) {
+            return Err(check::invalid(
+                "a sandbox that writes to a volume cannot be restored unasked, since the old copy could still write",
+            ));
+        }
         let new = NewSandbox {
-            id: id.clone(),
+            id,
             team: self.team.clone(),
             name: request.name,
             lineage,
@@ -144,9 +164,10 @@ impl Caller {
             on_expiry,
             traffic: to_json(&traffic),
             paused_ttl,
+            leased: placement.restore.into(),
+            placement: to_json(&placement),
         };
-        self.service.start_all(&[new], from, request.cold_boot).await?;
-        self.get_sandbox(api::SandboxRef { sandbox: id }).await
+        Ok(self.service.start_all(&[new], from, request.cold_boot, None).await?.remove(0).into())
     }
 
     async fn source_snapshot(
@@ -210,8 +231,14 @@ impl Caller {
             .ok_or_else(|| Code::SandboxNotFound.because(format!("no sandbox {}", check::quoted(id_or_name))))
     }
 
-    /// A sandbox that the node knows of.
+    /// A sandbox that the caller may act in.
     pub(super) async fn started_sandbox(&self, id_or_name: &str) -> Result<SandboxRow> {
+        self.need(Role::Member)?;
+        let row = self.committed_sandbox(id_or_name).await?;
+        self.need_control(&row.spec.grant_json).map(|()| row)
+    }
+
+    pub(super) async fn committed_sandbox(&self, id_or_name: &str) -> Result<SandboxRow> {
         let row = self.sandbox(id_or_name).await?;
         if row.committed == 1 {
             Ok(row)
@@ -259,16 +286,24 @@ impl Caller {
     }
 
     pub async fn delete_sandbox(self, request: api::SandboxRef) -> Result<api::Empty> {
+        self.need(Role::Member)?;
         let (id, service) = (self.sandbox(&request.sandbox).await?.spec.id, self.service.clone());
         self.service.change(async move { service.delete(&id).await }).await.map(|()| api::Empty {})
     }
 
     pub async fn get_log(self, request: api::SandboxRef) -> Result<api::Log> {
-        let id = self.started_sandbox(&request.sandbox).await?.spec.id;
-        Ok(api::Log {
-            text: String::from_utf8_lossy(&self.service.node().log(SandboxId { id }).await?.get_ref().text)
-                .into(),
-        })
+        let row = self.committed_sandbox(&request.sandbox).await?;
+        let log = async {
+            Result::Ok(self.service.node(&row.node).await?.log(SandboxId { id: row.spec.id }).await?)
+        };
+        // The log is on the node, and does not outlast that.
+        match log.await {
+            Ok(log) => Ok(api::Log { text: String::from_utf8_lossy(&log.get_ref().text).into() }),
+            Err(fault) if matches!(fault.code, Code::SandboxNotFound | Code::NodeLost) => {
+                Ok(api::Log::default())
+            }
+            Err(fault) => Err(fault),
+        }
     }
 }
 
@@ -281,74 +316,72 @@ fn shape_of(request: &api::CreateSandboxRequest, default: Shape) -> Shape {
 }
 
 impl Service {
-    /// Starts every one of the sandboxes, or leaves none. After a crash, the uncommitted rows are deleted.
-    pub(super) async fn start_all(
-        &self,
-        sandboxes: &[NewSandbox],
-        from: Source,
-        cold_boot: bool,
-    ) -> Result<()> {
-        // A template's booted snapshot is the node's to find.
-        let head = if let Source::Snapshot(key) = &from { key } else { &SnapshotKey::default() };
-        self.catalog.insert_sandboxes(sandboxes, head).await?;
-        let create = async |new: &NewSandbox| {
-            Result::Ok(
-                self.node()
-                    .create(CreateRequest { spec: Some(new.into()), source: Some(from.clone()), cold_boot })
-                    .await?
-                    .into_inner(),
-            )
-        };
-        let started = async {
-            let statuses = try_join_all(sandboxes.iter().map(create)).await?;
-            let committed = self.catalog.commit_sandboxes(&statuses).await?;
-            if committed {
-                Ok(())
-            } else {
-                Err(Code::SandboxNotFound.because("the sandbox was deleted while it was starting"))
-            }
-        };
-        let started = started.await;
-        if started.is_err() {
-            let undo = async |new: &NewSandbox| {
-                self.delete(&new.id).await.and(self.catalog.unmount_all(&new.id).await)
-            };
-            join_all(sandboxes.iter().map(undo)).await;
+    pub(super) async fn row(&self, id: &str) -> Result<SandboxRow> {
+        let row = self.catalog.sandbox_of_any_team(id).await?;
+        row.ok_or_else(|| {
+            Code::SandboxNotFound.because(format!("sandbox {id} was deleted, on request or by its TTL"))
+        })
+    }
+
+    /// Its node learns of it when it next reports the sandbox.
+    pub(super) async fn delete_row(&self, id: &str) -> Result<()> {
+        match self.catalog.delete_sandbox(id).await? {
+            Some((node, ..)) => self.catalog.ask_for_all(&node).await,
+            None => Ok(()),
         }
-        started
     }
 
     /// The row goes first. If the node cannot be told now, it is when it next reports the sandbox.
     pub(super) async fn delete(&self, id: &str) -> Result<()> {
-        let was_starting = self.catalog.delete_sandbox(id).await?;
-        let deleted = match self.node().delete(SandboxId { id: id.into() }).await {
-            Ok(deleted) => deleted.into_inner(),
-            Err(status) => {
-                tracing::warn!("cannot tell the node to delete {id}: {}", status.message());
-                return Ok(());
+        let Some((node, is_committed, has_volumes)) = self.catalog.delete_sandbox(id).await? else {
+            return Ok(());
+        };
+        let told = match self.view.down().contains(&node) {
+            true => Err(Code::Unavailable.because("it is down")),
+            false => self.delete_on(id, &node).await,
+        };
+        let unsaved = match told {
+            Ok(unsaved) => unsaved,
+            Err(fault) => {
+                tracing::warn!("cannot tell node {node} to delete {id}: {fault}");
+                return self.catalog.ask_for_all(&node).await;
             }
         };
         // Its create may not have reached the node yet, so that is left to give up its volumes.
-        if !was_starting {
+        if is_committed && has_volumes {
             self.catalog.unmount_all(id).await?;
         }
-        deleted.unsaved.map_or(Ok(()), |why| {
+        unsaved.map_or(Ok(()), |why| {
             Err(Code::VolumeNotSaved
                 .because(format!("sandbox {id} is removed, but its volumes may lack its last writes: {why}")))
         })
     }
 
-    /// Does not wait long, since saving a volume can take as long as an outage of the store.
-    pub(super) async fn delete_soon(self: &Arc<Self>, id: String) {
-        let service = self.clone();
-        let _ =
-            tokio::time::timeout(DELETE_WAIT, tokio::spawn(async move { service.delete(&id).await })).await;
+    /// Returns why its volumes may lack its last writes.
+    async fn delete_on(&self, id: &str, node: &str) -> Result<Option<String>> {
+        match self.node(node).await {
+            Ok(mut node) => Ok(node.delete(SandboxId { id: id.into() }).await?.into_inner().unsaved),
+            Err(fault) if fault.code == Code::NodeLost => Ok(None),
+            Err(fault) => Err(fault),
+        }
     }
 
-    pub(super) async fn mirror(self: &Arc<Self>, status: &node::Status) -> Result<()> {
-        if !self.catalog.mirror_status(status).await? {
-            self.delete_soon(status.id.clone()).await;
+    /// For a sandbox whose row is gone.
+    pub(super) async fn free_volumes(&self, id: &str, node: &str) -> Result<()> {
+        self.delete_on(id, node).await?;
+        self.catalog.unmount_all(id).await
+    }
+
+    pub(super) async fn undo_create(&self, id: &str) -> Result<()> {
+        let row = self.catalog.sandbox_of_any_team(id).await?;
+        // Nothing that it wrote to a volume was asked for.
+        self.delete(id)
+            .await
+            .or_else(|fault| if fault.code == Code::VolumeNotSaved { Ok(()) } else { Err(fault) })?;
+        self.catalog.disown_mounts(id).await?;
+        match row {
+            Some(row) if !row.spec.lineage.slots().is_empty() => self.free_volumes(id, &row.node).await,
+            _ => Ok(()),
         }
-        Ok(())
     }
 }

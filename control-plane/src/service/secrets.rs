@@ -5,8 +5,8 @@ use super::{
     login::Renewal,
     paging,
     sandboxes::{from_json, to_json},
-    templates::Settings,
 };
+use crate::service::access::Role;
 use crate::{
     Result, SECOND,
     catalog::{NewSandbox, SecretRow},
@@ -26,6 +26,8 @@ const MAX_VARIABLES: usize = 8;
 const PLACEHOLDER: &str = "coppice-placeholder";
 /// Gates are told when a secret changes. This bounds the harm if one is not.
 const GATE_LIFETIME: i64 = 30 * SECOND;
+/// Longer than a template takes to boot.
+const BOOT_ERRAND: i64 = 7200 * SECOND;
 
 /// What a secret's envelope holds. It has no `Debug`, so that it cannot be logged.
 #[derive(Serialize, Deserialize)]
@@ -80,6 +82,7 @@ impl From<SecretRow> for api::Secret {
 
 impl Caller {
     pub async fn set_secret(self, request: api::SetSecretRequest) -> Result<api::Secret> {
+        self.need(Role::Member)?;
         let api::SetSecretRequest { name, hosts, scheme, mut value, env, allow_plaintext, labels } = request;
         check::labels(&labels)?;
         let mut row = if hosts.is_empty() && scheme.is_empty() && env.is_empty() && !allow_plaintext {
@@ -149,7 +152,7 @@ impl Caller {
         let service = self.service.clone();
         let store = async move {
             let row = service.catalog.put_secret(&row).await?;
-            service.node().forget_secrets(node::Team { id: row.team.clone() }).await?;
+            service.forget_secrets(&row.team).await;
             Ok(row.into())
         };
         self.service.change(store).await
@@ -167,10 +170,11 @@ impl Caller {
     }
 
     pub async fn delete_secret(self, request: api::SecretRef) -> Result<api::Empty> {
+        self.need(Role::Member)?;
         let (row, service) = (self.service.secret(&self.team, &request.name).await?, self.service.clone());
         let delete = async move {
             service.catalog.delete_secret(&row.team, &row.name).await?;
-            service.node().forget_secrets(node::Team { id: row.team }).await?;
+            service.forget_secrets(&row.team).await;
             Ok(api::Empty {})
         };
         self.service.change(delete).await
@@ -233,25 +237,41 @@ impl Service {
         Ok((row, contents))
     }
 
-    /// The team and grant of what has a gate: a sandbox, a build, or a template that is being booted.
-    async fn holder(&self, id: &str) -> Result<Option<(String, String)>> {
-        if let Some(row) = self.catalog.sandbox_of_any_team(id).await? {
-            return Ok(Some((row.spec.team, row.spec.grant_json)));
+    async fn forget_secrets(&self, team: &str) {
+        self.ask_each(&self.view.up(), |mut node| async move {
+            node.forget_secrets(node::Team { id: team.into() }).await
+        })
+        .await;
+    }
+
+    /// Lets a node have the secrets of a build or template for a while.
+    pub(super) async fn lend(&self, node: &str, holder: &node::Spec, span: i64) -> Result<()> {
+        if named_by(&from_json(&holder.grant)).next().is_none() {
+            return Ok(());
         }
-        if let Some(row) = self.catalog.template_of_any_team(id).await? {
-            return Ok(from_json::<Settings>(&row.settings).start.map(|start| (row.team, start.grant)));
+        self.catalog.put_errand(node, &holder.id, &holder.team, &holder.grant, now() + span).await
+    }
+
+    /// For a node that may have to boot it.
+    pub(super) async fn lend_template(&self, node: &str, template: &node::Template) -> Result<()> {
+        match template.warmup.as_ref().and_then(|it| it.spec.as_ref()).filter(|it| it.team == template.scope)
+        {
+            Some(spec) => self.lend(node, spec, BOOT_ERRAND).await,
+            None => Ok(()),
         }
-        Ok(self.builds.find(id).map(|build| (build.team.clone(), build.grant.clone())))
     }
 
     pub(crate) async fn secret_for_gate(
         self: &Arc<Self>,
+        node: &str,
         request: node::SecretRequest,
     ) -> Result<node::Secret> {
-        let holder = self.holder(&request.sandbox).await?;
+        let holder = self.catalog.holder_on(node, &request.sandbox).await?;
         let (team, _) = holder
             .filter(|(_, grant)| named_by(&from_json(grant)).any(|it| it.0 == request.name))
-            .ok_or_else(|| Code::PermissionDenied.because("the sandbox's grant does not name that secret"))?;
+            .ok_or_else(|| {
+                Code::PermissionDenied.because("that node has no sandbox whose grant names that secret")
+            })?;
         let (mut row, mut contents) = self.open_secret(&team, &request.name).await?;
         match contents.renewal.as_mut().filter(|renewal| renewal.is_due()) {
             // A slow provider must not hold up requests while the old token is good.

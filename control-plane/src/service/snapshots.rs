@@ -1,9 +1,12 @@
 //! Snapshots, and what is built on them: pause, fork and rewind.
 
 use super::{
-    Caller, Service, check, paging,
+    Caller, Service, check,
+    fleet::{Restart, refusal},
+    paging,
     sandboxes::{from_json, to_json},
 };
+use crate::service::access::Role;
 use crate::{
     Result,
     catalog::{NewSandbox, NewSnapshot, Origin, SandboxRow, SnapshotRow},
@@ -11,14 +14,14 @@ use crate::{
 };
 use coppice_policy::Grant;
 use coppice_proto::{
-    Code, Id, api,
-    node::{RewindRequest, Shape, SnapshotKey, SnapshotRequest, create_request::Source},
+    Code, Fault, Id, api,
+    node::{Shape, SnapshotKey, SnapshotRequest, State, create_request::Source},
 };
 use std::{sync::Arc, time::Duration};
 
 const MAX_FORKS: u32 = 64;
 const MAX_EFFECTS: i64 = 1000;
-const STORE_RETRY: Duration = Duration::from_secs(10);
+const STORE_RETRY: Duration = Duration::from_secs(3);
 
 impl From<SnapshotRow> for api::Snapshot {
     fn from(row: SnapshotRow) -> Self {
@@ -44,6 +47,7 @@ impl From<SnapshotRow> for api::Snapshot {
 
 impl Caller {
     pub async fn create_snapshot(self, request: api::CreateSnapshotRequest) -> Result<api::Snapshot> {
+        self.need(Role::Member)?;
         self.once(request, async |caller, request| {
             caller.service.clone().change(caller.take_snapshot(request)).await
         })
@@ -53,6 +57,7 @@ impl Caller {
     async fn take_snapshot(self, request: api::CreateSnapshotRequest) -> Result<api::Snapshot> {
         check::name(request.name.as_deref())?;
         let sandbox = self.started_sandbox(&request.sandbox).await?;
+        self.need_storage().await?;
         let expires_at = request.ttl_seconds.map(check::ttl).transpose()?.map(|ttl| now() + ttl);
         let new = NewSnapshot {
             origin: Origin::Snapshot,
@@ -62,21 +67,28 @@ impl Caller {
         };
         let key = self.service.capture(&sandbox, new).await?;
         if request.no_wait {
-            self.service.settle_later(key.clone());
+            self.service.settle_later(key.id.clone());
         } else {
-            self.service.settle(&key).await.inspect_err(|_| self.service.settle_later(key.clone()))?;
+            self.service.settle(&key.id).await.inspect_err(|_| self.service.settle_later(key.id.clone()))?;
         }
         Ok(self.service.catalog.snapshot(&key.id).await?.into())
     }
 
     pub async fn pause(self, request: api::PauseRequest) -> Result<api::Sandbox> {
-        let (sandbox, service) = (self.started_sandbox(&request.sandbox).await?, self.service.clone());
-        let id = sandbox.spec.id.clone();
-        self.service.change(async move { service.pause(&sandbox, request.disk_only).await }).await?;
-        Ok(self.sandbox(&id).await?.into())
+        let (id, service) = (self.started_sandbox(&request.sandbox).await?.spec.id, self.service.clone());
+        let pause = async move {
+            let (_alone, row) = (service.lock(id.clone()).await?, service.row(&id).await?);
+            if row.moving == 1 && !row.is(State::Lost) {
+                service.catalog.set_moving(&id, false).await?;
+            }
+            service.pause(&row, request.disk_only).await?;
+            Ok(service.row(&id).await?.into())
+        };
+        self.service.change(pause).await
     }
 
     pub async fn fork(self, request: api::ForkRequest) -> Result<api::ForkResult> {
+        self.need(Role::Member)?;
         self.once(request, async |caller, request| {
             caller.service.clone().change(caller.make_forks(request)).await
         })
@@ -95,6 +107,7 @@ impl Caller {
             };
             grant = grant.narrow_to(self.issue_grant(asked).await?).map_err(too_wide)?;
         }
+        self.need_storage().await?;
         let key =
             self.service.capture(&parent, NewSnapshot { origin: Origin::Fork, ..Default::default() }).await?;
 
@@ -107,15 +120,11 @@ impl Caller {
             ..parent.spec.clone()
         };
         let children: Vec<_> = (0..count).map(child).collect();
-        let started = self.service.start_all(&children, Source::Snapshot(key.clone()), false).await;
+        let started =
+            self.service.start_all(&children, Source::Snapshot(key.clone()), false, Some(&parent.node)).await;
         // Only now, since a durable snapshot that no sandbox is at can be collected.
-        self.service.settle_later(key.clone());
-        started?;
-        let mut sandboxes = Vec::new();
-        for child in children {
-            sandboxes.push(self.sandbox(&child.id).await?.into());
-        }
-        Ok(api::ForkResult { sandboxes, snapshot: key.id })
+        self.service.settle_later(key.id.clone());
+        Ok(api::ForkResult { sandboxes: started?.into_iter().map(Into::into).collect(), snapshot: key.id })
     }
 
     pub async fn rewind(self, request: api::RewindRequest) -> Result<api::RewindResult> {
@@ -127,21 +136,21 @@ impl Caller {
                 snapshot.id
             )));
         }
-        let rewind = RewindRequest {
-            sandbox: sandbox.id.clone(),
+        let how = Restart {
             to: Some(SnapshotKey { scope: snapshot.team, id: snapshot.id }),
             cold_boot: request.cold_boot,
         };
-        let service = self.service.clone();
-        self.service
-            .change(async move { service.mirror(service.node().rewind(rewind).await?.get_ref()).await })
-            .await?;
-
-        self.service.copy_spool().await?;
+        let (service, id) = (self.service.clone(), sandbox.id.clone());
+        let rewind = async move {
+            let _alone = service.lock(id.clone()).await?;
+            service.restart(&id, &how).await.and(service.row(&id).await)
+        };
+        let row = self.service.change(rewind).await?;
+        self.service.copy_spool(&row.node).await?;
         let effects =
             self.service.catalog.effects_since(&sandbox.id, snapshot.created_at, MAX_EFFECTS).await?;
         let effects_not_undone = effects.into_iter().rev().map(Into::into).collect();
-        Ok(api::RewindResult { sandbox: Some(self.sandbox(&sandbox.id).await?.into()), effects_not_undone })
+        Ok(api::RewindResult { sandbox: Some(row.into()), effects_not_undone })
     }
 
     pub async fn get_tree(self, request: api::SandboxRef) -> Result<api::Tree> {
@@ -169,6 +178,7 @@ impl Caller {
     }
 
     pub async fn update_snapshot(self, request: api::UpdateSnapshotRequest) -> Result<api::Snapshot> {
+        self.need(Role::Member)?;
         check::name(request.name.as_deref())?;
         let expiry =
             |seconds| if seconds == 0 { Ok(None) } else { check::ttl(seconds).map(|ttl| Some(now() + ttl)) };
@@ -180,6 +190,7 @@ impl Caller {
 
     /// The snapshot that had the name keeps its id.
     pub(crate) async fn move_snapshot_name(&self, id: &str, name: &str) -> Result<api::Snapshot> {
+        self.need(Role::Member)?;
         check::name(Some(name))?;
         // All that are asked of one pause are one snapshot.
         if let Some(other) = self.snapshot(id).await?.name.filter(|other| other != name) {
@@ -220,6 +231,7 @@ impl Caller {
     }
 
     pub async fn delete_snapshot(self, request: api::SnapshotRef) -> Result<api::Empty> {
+        self.need(Role::Member)?;
         let id = self.snapshot(&request.snapshot).await?.id;
         if !self.service.catalog.remove_snapshot(&id).await? {
             return Err(Code::SnapshotInUse
@@ -231,38 +243,68 @@ impl Caller {
 
 impl Service {
     /// Returns the snapshot of the sandbox's present state. For a paused one, that exists already.
-    async fn capture(self: &Arc<Self>, sandbox: &SandboxRow, new: NewSnapshot<'_>) -> Result<SnapshotKey> {
-        let id = Id::random("sn").to_string();
-        self.catalog.request_snapshot(&id, sandbox, new).await?;
-        let (mut node, request) = (
-            self.node(),
-            SnapshotRequest {
-                sandbox: sandbox.spec.id.clone(),
-                snapshot: id.clone(),
-                disk_only: new.disk_only,
-            },
-        );
-        let captured = if new.origin == Origin::Pause {
-            node.pause(request).await
-        } else {
-            node.snapshot(request).await
+    pub(super) async fn capture(
+        self: &Arc<Self>,
+        sandbox: &SandboxRow,
+        new: NewSnapshot<'_>,
+    ) -> Result<SnapshotKey> {
+        let is_between_nodes = sandbox.moving == 1 && new.origin != Origin::Pause;
+        let sandbox = if is_between_nodes { &self.arrived(&sandbox.spec.id).await? } else { sandbox };
+        let (head, is_new) = match sandbox.holds {
+            1 => self.capture_on_node(sandbox, new).await?,
+            _ if sandbox.is(State::Paused) => {
+                (SnapshotKey { scope: sandbox.head_scope.clone(), id: sandbox.head.clone() }, false)
+            }
+            _ => return Err(refusal(sandbox)),
         };
-        let captured = match captured {
-            Ok(captured) => captured.into_inner(),
-            Err(status) => return self.catalog.remove_snapshot(&id).await.and(Err(status.into())),
-        };
-        let status = captured.status.unwrap_or_default();
-        self.mirror(&status).await?;
-        let head = status.head.unwrap_or_default();
-        if head.id == id {
-            self.catalog.snapshot_captured(&id, &captured.parent.unwrap_or_default().id).await?;
-            return Ok(head);
-        }
-        self.catalog.remove_snapshot(&id).await?;
-        if new.origin == Origin::Snapshot {
+        if !is_new && new.origin == Origin::Snapshot {
             self.keep_pause(&head.id, new).await?;
         }
         Ok(head)
+    }
+
+    /// Also returns whether the snapshot is the one that was asked for.
+    async fn capture_on_node(
+        self: &Arc<Self>,
+        sandbox: &SandboxRow,
+        new: NewSnapshot<'_>,
+    ) -> Result<(SnapshotKey, bool)> {
+        let (id, mut node) = (Id::random("sn").to_string(), self.node(&sandbox.node).await?);
+        let platform = self.view.platform_of(&sandbox.node).unwrap_or_default();
+        let request = SnapshotRequest {
+            sandbox: sandbox.spec.id.clone(),
+            snapshot: id.clone(),
+            disk_only: new.disk_only,
+        };
+        let captured = async {
+            self.catalog.request_snapshot(&id, sandbox, new, &platform).await?;
+            let captured = if new.origin == Origin::Pause {
+                node.pause(request).await
+            } else {
+                node.snapshot(request).await
+            };
+            let captured = captured?.into_inner();
+            let status = captured.status.unwrap_or_default();
+            let head = status.head.clone().unwrap_or_default();
+            self.mirror(sandbox, status).await?;
+            if head.id == id {
+                self.catalog.snapshot_captured(&id, &captured.parent.unwrap_or_default().id).await?;
+            }
+            Result::Ok(head)
+        };
+        match captured.await {
+            Ok(head) if head.id == id => Ok((head, true)),
+            // The node may have taken it all the same.
+            Err(fault) if fault.code == Code::Unavailable => {
+                self.settle_later(id);
+                Err(fault)
+            }
+            Err(fault) if fault.code == Code::SandboxNotFound && self.row(&sandbox.spec.id).await.is_ok() => {
+                self.catalog.remove_snapshot(&id).await?;
+                Err(Code::Unavailable.because("the sandbox has just moved to another node; try again"))
+            }
+            other => self.catalog.remove_snapshot(&id).await.and(other.map(|head| (head, false))),
+        }
     }
 
     /// Makes a paused sandbox's snapshot serve as the one that was asked for.
@@ -288,25 +330,42 @@ impl Service {
 
     pub(super) async fn pause(self: &Arc<Self>, sandbox: &SandboxRow, disk_only: bool) -> Result<()> {
         let new = NewSnapshot { origin: Origin::Pause, disk_only, ..Default::default() };
-        self.settle(&self.capture(sandbox, new).await?).await
+        let id = self.capture(sandbox, new).await?.id;
+        self.settle(&id).await.inspect_err(|_| self.settle_later(id.clone()))
     }
 
-    /// Waits until the snapshot is durable. One that the node has lost is removed.
-    pub(super) async fn settle(&self, key: &SnapshotKey) -> Result<()> {
-        match self.node().persist(key.clone()).await.map_err(coppice_proto::Fault::from) {
-            Ok(persisted) => self.catalog.snapshot_durable(&key.id, persisted.get_ref().stored_bytes).await,
+    /// Waits until the snapshot is durable. One that its node has lost is removed.
+    pub(super) async fn settle(&self, id: &str) -> Result<()> {
+        let row = self.catalog.snapshot(id).await?;
+        if row.state == "durable" {
+            return Ok(());
+        }
+        let mut node = match self.node(&row.node).await {
+            // Any node can see whether it reached the store.
+            Err(fault) if fault.code == Code::NodeLost => self.any_node(id).await?.1,
+            node => node?,
+        };
+        if row.state == "requested" {
+            // The request may still be waiting its turn.
+            let sandbox = self.catalog.sandbox_of_any_team(&row.sandbox).await?;
+            if let Some(sandbox) = sandbox.filter(|it| it.node == row.node && it.holds == 1) {
+                self.settle_sandbox(&sandbox).await?;
+            }
+        }
+        match node.persist(SnapshotKey { scope: row.team, id: row.id }).await.map_err(Fault::from) {
+            Ok(persisted) => self.catalog.snapshot_durable(id, persisted.get_ref().stored_bytes).await,
             Err(fault) if fault.code == Code::SnapshotNotFound => {
-                self.catalog.remove_snapshot(&key.id).await.and(Err(fault))
+                self.catalog.remove_snapshot(id).await.and(Err(fault))
             }
             Err(fault) => Err(fault),
         }
     }
 
-    pub(super) fn settle_later(self: &Arc<Self>, key: SnapshotKey) {
+    pub(super) fn settle_later(self: &Arc<Self>, id: String) {
         let service = self.clone();
         tokio::spawn(async move {
             while service.check_open().is_ok()
-                && service.settle(&key).await.is_err_and(|fault| fault.code.retryable())
+                && service.settle(&id).await.is_err_and(|fault| fault.code.retryable())
             {
                 tokio::time::sleep(STORE_RETRY).await;
             }

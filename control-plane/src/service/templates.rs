@@ -4,6 +4,7 @@ use super::{
     Caller, Service, check, paging,
     sandboxes::{DEFAULT_SHAPE, from_json},
 };
+use crate::service::access::Role;
 use crate::{
     Result,
     catalog::{NameRow, TemplateRow},
@@ -15,7 +16,7 @@ use coppice_images::{
 };
 use coppice_proto::{
     Code, PUBLIC_SCOPE, api,
-    node::{self, Shape, SnapshotKey, Spec, StockName, Warmup},
+    node::{self, Shape, SnapshotKey, Spec, Warmup},
 };
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -176,7 +177,7 @@ impl Service {
     /// As the node takes it. A stock one is made now if it has not been.
     pub(super) async fn locate(&self, template: &Template) -> Result<node::Template> {
         let Some(row) = &template.row else {
-            return Ok(self.node().get_stock(StockName { name: template.name.clone() }).await?.into_inner());
+            return self.stock_template(&template.name).await;
         };
         let Settings { config, start, .. } = template.settings.clone();
         let warmup =
@@ -195,13 +196,15 @@ impl Service {
 
 impl Caller {
     pub(super) async fn template(&self, name: &str) -> Result<Template> {
-        let missing = || match plain_name(name).and_then(|name| self.service.builds.of_name(&self.team, name))
-        {
-            Some(build) => Code::TemplateNotFound
-                .because(format!("template {name} is still being made, by build {}", build.id)),
+        if let Some(template) = self.service.find_template(&self.team, name).await? {
+            return Ok(template);
+        }
+        Err(match self.build_of_name(name).await? {
+            Some(id) => {
+                Code::TemplateNotFound.because(format!("template {name} is still being made, by build {id}"))
+            }
             None => not_found(name),
-        };
-        self.service.find_template(&self.team, name).await?.ok_or_else(missing)
+        })
     }
 
     /// For a create or a hint. A name that has no version yet waits for its build, and an image starts one.
@@ -211,20 +214,23 @@ impl Caller {
             (_, Some(image)) => &name_of_image(&image.parse().map_err(check::invalid)?),
             (name, None) => name.unwrap_or(DEFAULT_TEMPLATE),
         };
-        // Before the look-up, or a build that ended in between would be missed by both.
-        let building = plain_name(name).and_then(|name| self.service.builds.of_name(&self.team, name));
+        if let Some(template) = self.service.find_template(&self.team, name).await? {
+            return Ok(template);
+        }
+        let building = self.build_of_name(name).await?;
+        // Again, since a build may have ended in between.
         if let Some(template) = self.service.find_template(&self.team, name).await? {
             return Ok(template);
         }
         let build = match (building, image) {
             (Some(build), _) => build,
             (None, Some(image)) => {
-                self.begin_build(api::CreateBuildRequest { image: Some(image.into()), ..Default::default() })
-                    .await?
+                let request = api::CreateBuildRequest { image: Some(image.into()), ..Default::default() };
+                self.begin_build(request).await?.id.clone()
             }
             (None, None) => return Err(not_found(name)),
         };
-        build.ended().await?;
+        self.await_build(&build).await?;
         self.template(name).await
     }
 
@@ -297,8 +303,8 @@ impl Caller {
 
     /// Whether a create would find the name, or wait for its build.
     pub(crate) async fn knows_template(&self, name: &str) -> Result<bool> {
-        let building = plain_name(name).and_then(|name| self.service.builds.of_name(&self.team, name));
-        Ok(building.is_some() || self.service.find_template(&self.team, name).await?.is_some())
+        Ok(self.build_of_name(name).await?.is_some()
+            || self.service.find_template(&self.team, name).await?.is_some())
     }
 
     async fn own_template(&self, name: &str) -> Result<Template> {
@@ -313,6 +319,7 @@ impl Caller {
     }
 
     pub async fn name_template(self, request: api::NameTemplateRequest) -> Result<api::Template> {
+        self.need(Role::Member)?;
         let template = self.own_template(&request.template).await?;
         self.service
             .catalog
@@ -323,6 +330,7 @@ impl Caller {
     }
 
     pub async fn delete_template(self, request: api::TemplateRef) -> Result<api::Empty> {
+        self.need(Role::Member)?;
         let template = self.own_template(&request.template).await?;
         let names = self.service.catalog.names_of_template(&template.name).await?;
         if names.len() > 1 {

@@ -16,20 +16,32 @@ pub struct Vault {
     signing: hmac::Key,
 }
 
-/// Base64 of the nonce, the AES-256-GCM ciphertext and its tag.
-fn encrypt(key: &[u8], context: &str, mut bytes: Vec<u8>) -> Option<String> {
+/// The nonce, the AES-256-GCM ciphertext and its tag.
+fn seal_raw(key: &[u8], context: &str, mut bytes: Vec<u8>) -> Option<Vec<u8>> {
     let nonce = RandomizedNonceKey::new(&AES_256_GCM, key)
         .ok()?
         .seal_in_place_append_tag(Aad::from(context), &mut bytes)
         .ok()?;
-    Some(BASE64_URL_SAFE_NO_PAD.encode([&nonce.as_ref()[..], &bytes].concat()))
+    Some([&nonce.as_ref()[..], &bytes].concat())
+}
+
+fn encrypt(key: &[u8], context: &str, bytes: Vec<u8>) -> Option<String> {
+    Some(BASE64_URL_SAFE_NO_PAD.encode(seal_raw(key, context, bytes)?))
 }
 
 fn decrypt(key: &[u8], context: &str, text: &str) -> Option<Vec<u8>> {
-    let mut sealed = BASE64_URL_SAFE_NO_PAD.decode(text).ok()?;
+    open_raw(key, context, BASE64_URL_SAFE_NO_PAD.decode(text).ok()?)
+}
+
+fn open_raw(key: &[u8], context: &str, mut sealed: Vec<u8>) -> Option<Vec<u8>> {
     let (nonce, bytes) = sealed.split_first_chunk_mut::<NONCE_LEN>()?;
     let key = RandomizedNonceKey::new(&AES_256_GCM, key).ok()?;
     Some(key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(context), bytes).ok()?.to_vec())
+}
+
+/// The store's keys come from this one, so that nodes need not have the master key.
+pub fn store_key(master_key: &[u8; 32]) -> [u8; 32] {
+    blake3::derive_key("coppice store", master_key)
 }
 
 impl Vault {
@@ -55,6 +67,20 @@ impl Vault {
     pub fn open<T: DeserializeOwned>(&self, context: &str, sealed: &str) -> Option<T> {
         let (wrapped, value) = sealed.strip_prefix(FORMAT)?.strip_prefix('.')?.split_once('.')?;
         serde_json::from_slice(&decrypt(&decrypt(&self.wrapping, context, wrapped)?, context, value)?).ok()
+    }
+
+    /// For what is too large for an envelope.
+    pub fn seal_bytes(&self, context: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
+        seal_raw(&self.key_for(context), context, bytes)
+            .ok_or_else(|| Code::Internal.because("cannot encrypt"))
+    }
+
+    pub fn open_bytes(&self, context: &str, sealed: Vec<u8>) -> Option<Vec<u8>> {
+        open_raw(&self.key_for(context), context, sealed)
+    }
+
+    fn key_for(&self, context: &str) -> [u8; 32] {
+        blake3::keyed_hash(&self.wrapping, context.as_bytes()).into()
     }
 
     pub fn sign(&self, text: &str) -> String {

@@ -1,6 +1,7 @@
 //! Volumes: disks in the store that outlive the sandboxes that mount them.
 
-use super::{Caller, check, paging};
+use super::{Caller, Service, check, paging};
+use crate::service::access::Role;
 use crate::{
     Result,
     catalog::{Slot, VolumeRow},
@@ -10,7 +11,8 @@ use coppice_proto::{
     Code, Id, MAX_VOLUMES, api,
     node::{FormatRequest, SnapshotKey},
 };
-use std::path::Path;
+use futures_util::TryFutureExt;
+use std::{path::Path, sync::Arc};
 
 const DEFAULT_BYTES: u64 = 8 << 30;
 const MIN_BYTES: u64 = 64 << 20;
@@ -19,6 +21,7 @@ const RESERVED: [&str; 3] = ["/proc", "/sys", "/dev"];
 
 impl Caller {
     pub async fn create_volume(self, request: api::CreateVolumeRequest) -> Result<api::Volume> {
+        self.need(Role::Member)?;
         self.once(request, async |caller, request| {
             caller.service.clone().change(caller.make_volume(request)).await
         })
@@ -29,12 +32,20 @@ impl Caller {
         check::name(Some(&request.name))?;
         let bytes = check::disk("size", request.size_bytes.unwrap_or(DEFAULT_BYTES), MIN_BYTES)?;
         let (id, catalog) = (Id::random("vl").to_string(), &self.service.catalog);
+        self.need_storage().await?;
+        let (_, mut node) = self.service.any_node(&id).await?;
         catalog.request_volume(&id, &self.team, &request.name, bytes).await?;
         let volume = Some(SnapshotKey { scope: self.team.clone(), id: id.clone() });
-        if let Err(status) = self.service.node().format_volume(FormatRequest { volume, bytes }).await {
-            return catalog.remove_volume(&id).await.and(Err(status.into()));
+        let made =
+            async { node.format_volume(FormatRequest { volume, bytes }).await.map_err(Into::into).map(drop) };
+        if let Err(fault) = made.and_then(|()| catalog.volume_ready(&id)).await {
+            let undo = move |service: Arc<Service>| {
+                let id = id.clone();
+                async move { service.catalog.remove_volume(&id).await.map(drop) }
+            };
+            self.service.insist_soon(undo).await;
+            return Err(fault);
         }
-        catalog.volume_ready(&id).await?;
         self.get_volume(api::VolumeRef { volume: id }).await
     }
 
@@ -76,6 +87,7 @@ impl Caller {
     }
 
     pub async fn delete_volume(self, request: api::VolumeRef) -> Result<api::Empty> {
+        self.need(Role::Member)?;
         let VolumeRow { id, name, .. } = self.volume(&request.volume).await?;
         match self.service.catalog.remove_volume(&id).await? {
             None => Ok(api::Empty {}),

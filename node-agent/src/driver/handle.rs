@@ -1,6 +1,6 @@
 //! How the rest of the node reaches a sandbox's driver.
 
-use crate::{Result, grant::Keeper, log::Log, pool::Warm};
+use crate::{Result, grant::Keeper, log::Log, pool::Warm, room::Share};
 use coppice_link::Link;
 use coppice_proto::{
     Code, Id,
@@ -9,6 +9,7 @@ use coppice_proto::{
 use std::sync::{Arc, OnceLock};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
+use tracing::Span;
 
 pub enum Request {
     Start {
@@ -16,6 +17,7 @@ pub enum Request {
         cold_boot: bool,
         /// A VM that has been restored from it already.
         warm: Option<Box<Warm>>,
+        share: Share,
     },
     Snapshot {
         id: Id,
@@ -27,18 +29,22 @@ pub enum Request {
     },
     Resume {
         cold_boot: bool,
+        revision: u64,
     },
     Rewind {
         to: SnapshotKey,
         cold_boot: bool,
+        revision: u64,
     },
+    /// Gives the status a new revision, in any state.
+    Settle,
     /// Captures a running sandbox's disks for the node's own use, and leaves its head as it is.
     Peek(Id),
     /// Does nothing, and so tells whether a call would be taken once all before it is done.
     Call,
 }
 
-pub type Job = (Request, oneshot::Sender<Result<Captured>>);
+pub type Job = (Request, Span, oneshot::Sender<Result<Captured>>);
 
 #[derive(Default)]
 pub struct Deletion {
@@ -71,7 +77,7 @@ impl Handle {
                 .because(format!("sandbox {} was deleted, on request or by its TTL", self.status().id))
         };
         let (answer, answered) = oneshot::channel();
-        self.jobs.try_send((request, answer)).map_err(|error| match error {
+        self.jobs.try_send((request, Span::current(), answer)).map_err(|error| match error {
             mpsc::error::TrySendError::Full(_) => {
                 Code::Overloaded.because("too many requests are waiting for this sandbox")
             }
@@ -95,9 +101,17 @@ impl Handle {
         }
     }
 
+    pub fn begin_delete(&self) {
+        self.deletion.asked.cancel();
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.deletion.asked.is_cancelled()
+    }
+
     /// Abandons whatever the driver is doing, and returns once the VM is gone and its volumes are saved.
     pub async fn delete(&self) -> Deleted {
-        self.deletion.asked.cancel();
+        self.begin_delete();
         self.jobs.closed().await;
         Deleted { unsaved: self.deletion.unsaved.get().cloned() }
     }

@@ -10,13 +10,14 @@ use crate::{
     claim::Claim,
     failed,
     grant::Keeper,
-    guest, host,
+    guest,
     lifecycle::{self, Action, Verdict},
     log::Log,
     machine::{FLUSH_WAIT, Keep, Machine, not_flushed, pager_died},
     node::Runtime,
     pool::Warm,
     record,
+    room::Share,
 };
 use coppice_gate::Gate;
 use coppice_link::Link;
@@ -33,6 +34,7 @@ use std::{
 };
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tracing::Instrument;
 
 const QUEUE: usize = 256;
 /// Strangers can reach a public port, and must not use up the streams that commands need.
@@ -48,6 +50,9 @@ pub struct Driver {
     gate: Arc<Gate>,
     log: Log,
     machine: Option<Machine>,
+    share: Option<Share>,
+    /// Its lease has lapsed, so another node may be about to restore it.
+    is_frozen: bool,
     /// Gives the guest the time after it has been stopped, or a new authority.
     catching_up: Option<AbortOnDropHandle<Result<()>>>,
     publisher: watch::Sender<(Status, Option<Link>)>,
@@ -62,7 +67,8 @@ impl Driver {
         let ((jobs, queue), (publisher, published)) =
             (mpsc::channel(QUEUE), watch::channel((status.clone(), None)));
         let (gate, dials) = (keeper.gate.clone(), Semaphore::new(MAX_DIALS).into());
-        let shape = spec.shape.unwrap_or_default();
+        let (shape, share) =
+            (spec.shape.unwrap_or_default(), left.is_some().then(|| runtime.room.take(&spec).started()));
         let handle =
             Handle { jobs, published, deletion: Arc::default(), shape, log: log.clone(), keeper, dials };
         let driver = Driver {
@@ -73,6 +79,8 @@ impl Driver {
             gate,
             log,
             machine: None,
+            share,
+            is_frozen: false,
             catching_up: None,
             publisher,
         };
@@ -120,7 +128,9 @@ impl Driver {
 
     async fn serve(&mut self, queue: &mut mpsc::Receiver<Job>) {
         let mut authority = self.runtime.gate.authority.subscribe();
+        let lease = self.runtime.contact.lease.clone();
         loop {
+            let is_leased = self.spec.leased && self.machine.is_some();
             let ended = async {
                 match &mut self.machine {
                     Some(machine) => machine.ended().await,
@@ -132,14 +142,42 @@ impl Driver {
                 cause = ended => if let Some(machine) = self.machine.take() {
                     self.crashed(machine.diagnose(cause).await).await;
                 },
+                () = lease.changed_from(!self.is_frozen), if is_leased => self.follow_lease(),
                 Ok(()) = authority.changed() => self.catch_up(),
-                Some((request, answer)) = queue.recv() => drop(answer.send(self.handle(request).await)),
+                Some((request, span, answer)) = queue.recv() => drop(answer.send(self.handle(request).instrument(span).await)),
             }
+        }
+    }
+
+    fn follow_lease(&mut self) {
+        self.is_frozen = !self.is_frozen;
+        if self.is_frozen {
+            self.log.event("frozen, as its node has no word from the control plane");
+            self.machine.iter_mut().for_each(Machine::freeze);
+            self.publish(self.status.clone());
+        } else {
+            self.log.event("running again");
+            self.reconnect();
         }
     }
 
     async fn handle(&mut self, request: Request) -> Result<Captured> {
         let action = match request {
+            Request::Settle => {
+                let status =
+                    self.save(self.status.clone(), self.machine.as_ref().map(|it| it.id().clone())).await?;
+                self.publish(status.clone());
+                return Ok(Captured { parent: None, status: Some(status) });
+            }
+            _ if self.is_frozen => {
+                return Err(Code::Unavailable
+                    .because("the sandbox is frozen until its node hears from the control plane"));
+            }
+            Request::Resume { revision, .. } | Request::Rewind { revision, .. }
+                if self.machine.is_none() && revision != self.status.revision =>
+            {
+                return Err(Code::Unavailable.because("the sandbox changed meanwhile; try again"));
+            }
             Request::Start { .. } => Action::Start,
             Request::Snapshot { .. } | Request::Peek(_) => Action::Snapshot,
             Request::Pause { .. } => Action::Pause,
@@ -154,6 +192,7 @@ impl Driver {
             Verdict::Accept(next) => {
                 if let Err(fault) = self.perform(request, next).await {
                     self.log.event(format!("{action:?} failed: {fault}"));
+                    self.share.take_if(|_| self.machine.is_none());
                     if lifecycle::after_failure(state) != state {
                         self.stop(lifecycle::after_failure(state), fault.clone()).await;
                     }
@@ -167,25 +206,29 @@ impl Driver {
     async fn perform(&mut self, request: Request, next: State) -> Result<()> {
         let generation = self.status.generation;
         match request {
-            Request::Start { from, cold_boot, warm } => match self.take_warm(warm).await {
-                Some(machine) => {
-                    self.install(machine, from, "running, out of the warm pool, from", generation, next).await
+            Request::Start { from, cold_boot, warm, share } => {
+                self.share = Some(share);
+                match self.take_warm(warm).await {
+                    Some(machine) => {
+                        self.install(machine, from, "running, out of the warm pool, from", generation, next)
+                            .await
+                    }
+                    None => self.restore(from, cold_boot, generation, next).await,
                 }
-                None => self.restore(from, cold_boot, generation, next).await,
-            },
+            }
             // A boot ends the processes, so their handles must not work afterwards.
-            Request::Resume { cold_boot } => {
+            Request::Resume { cold_boot, .. } => {
                 let head = self.status.head.clone().unwrap_or_default();
                 self.restore(head, cold_boot, generation + u64::from(cold_boot), next).await
             }
-            Request::Rewind { to, cold_boot } => self.restore(to, cold_boot, generation + 1, next).await,
+            Request::Rewind { to, cold_boot, .. } => self.restore(to, cold_boot, generation + 1, next).await,
             Request::Snapshot { id, disk_only } => self.snapshot(self.key(&id), disk_only).await,
             Request::Pause { id, disk_only } => self.pause(self.key(&id), disk_only).await,
             Request::Peek(id) => {
                 let key = self.key(&id);
                 self.running()?.capture_disks(&key, Keep::Briefly).await
             }
-            Request::Call => Ok(()),
+            Request::Call | Request::Settle => Ok(()),
         }
     }
 
@@ -198,10 +241,10 @@ impl Driver {
         generation: u64,
         next: State,
     ) -> Result<()> {
-        let _turn = self.runtime.starts.queue(&self.spec.team, &snapshot.id).await?;
-        if self.machine.is_none() {
-            host::check_room()?;
+        if self.share.is_none() {
+            self.share = Some(self.runtime.room.admit(&self.spec)?);
         }
+        let _turn = self.runtime.starts.queue(&self.spec.team, &snapshot.id).await?;
         let attached =
             Attached::to(&self.runtime, Source::for_sandbox(&self.spec, snapshot.clone(), cold_boot)).await?;
         attached.check_fit()?;
@@ -244,7 +287,8 @@ impl Driver {
         let status =
             Status { state: next.into(), generation, head: Some(head), fault: None, ..self.status.clone() };
         let status = self.save(status, Some(machine.id().clone())).await?;
-        self.machine = Some(machine);
+        (self.machine, self.share) = (Some(machine), self.share.take().map(Share::started));
+        self.runtime.contact.note_kin(&self.spec.kin);
         self.log.event(event);
         self.publish(status);
         Ok(())
@@ -353,6 +397,7 @@ impl Driver {
         tracing::warn!("sandbox {}: {fault}", self.spec.id);
         self.log.event(&fault);
         self.stop(lifecycle::after_crash(fault.code), fault).await;
+        self.runtime.contact.urgent.notify_one();
     }
 
     /// The sandbox has no VM, and must say so even if that cannot be saved.
@@ -379,6 +424,7 @@ impl Driver {
             status: Some(status.clone()),
             vm: vm.as_deref().unwrap_or_default().into(),
             vmm,
+            ..Record::default()
         };
         async move {
             record::save(&folder, &record, durable)
@@ -389,9 +435,12 @@ impl Driver {
     }
 
     fn publish(&mut self, status: Status) {
+        if self.machine.is_none() {
+            (self.share, self.is_frozen) = (None, false);
+        }
         self.status = status;
         self.publisher.send_replace((self.status.clone(), self.machine.as_ref().and_then(Machine::link)));
-        let _ = self.runtime.changes.send(self.status.clone());
+        self.runtime.contact.note_change(&self.spec.id);
     }
 
     fn refusal(&self, code: Code) -> Fault {

@@ -161,6 +161,14 @@ impl Pools {
         }
     }
 
+    /// The templates that have a warm VM, and whether any size is set.
+    pub fn summary(&self) -> (Vec<String>, bool) {
+        let pools = self.pools.lock();
+        let warm = pools.values().filter(|pool| !pool.warm.is_empty()).flat_map(|pool| pool.wants.keys());
+        let is_set = pools.values().flat_map(|pool| pool.wants.values()).any(|want| want.set.is_some());
+        (warm.map(|[_, template]| template.clone()).collect(), is_set)
+    }
+
     /// It shows no more of a pool than the team asks for, since the rest would tell of other teams.
     pub fn list(&self, team: &str) -> Vec<node::Pool> {
         let mut listed = Vec::new();

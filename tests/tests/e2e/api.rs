@@ -8,7 +8,6 @@ use coppice_proto::{
 use coppice_tests::{RUNTIME, Server};
 use futures_util::stream;
 use serde_json::{Value, json};
-use sqlx::{Connection, SqliteConnection, sqlite::SqliteConnectOptions};
 use std::fs;
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
@@ -46,16 +45,9 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
         sandbox.start("user", "getent hosts a.test; getent ahostsv4 a.test; sleep 1000"),
     );
     server.call("PUT /secrets/ours", json!({ "hosts": ["a.test"], "scheme": "bearer", "value": "v" })).ok();
-    RUNTIME.block_on(async {
-        let mut catalog = SqliteConnection::connect_with(
-            &SqliteConnectOptions::new().filename(server.data.join("catalog.db")),
-        )
-        .await
-        .unwrap();
-        let add =
-            "INSERT INTO teams (id, name) VALUES ('others', 'others'); INSERT INTO api_keys VALUES ($1, 'others', 0)";
-        sqlx::query(add).bind(sha256(b"theirs")).execute(&mut catalog).await.unwrap();
-    });
+    server.call("POST /teams", json!({ "name": "others" })).ok();
+    let key = server.call("POST /keys", json!({ "name": "theirs", "team": "others", "role": "admin" })).ok();
+    let theirs = &*format!("Bearer {}", key["secret"].as_str().unwrap());
 
     server.cli(&["volume", "create", "ours", "--size", "64m"]).ok();
     let build = server.call("POST /builds", json!({ "names": ["ours"], "dockerfile": "FROM base" })).ok();
@@ -101,22 +93,25 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
                 "POST /builds",
                 "PUT /blobs/{id}",
                 "POST /steps/prune",
-                "PUT /team",
             ]
             .contains(&&*route) =>
             {
                 continue;
             }
+            // These are the team's own or an operator's, and `fleet::access` walks them.
+            _ if ["/team", "/keys", "/nodes", "/usage", "/events"].iter().any(|it| route.contains(it)) => {
+                continue;
+            }
             "hints" => json!({ "template": build["template"] }),
             "templates" | "pools" => {
-                let listed = server.send(&filled, &[("authorization", "Bearer theirs")], "").ok().to_string();
+                let listed = server.send(&filled, &[("authorization", theirs)], "").ok().to_string();
                 assert!(!listed.contains("ours") && !listed.contains("target"), "{listed}");
                 continue;
             }
             // All teams share the authority.
             "authority" | "rotate" => continue,
             "store" | "verify" => {
-                let reply = server.send(&filled, &[("authorization", "Bearer theirs")], "").ok();
+                let reply = server.send(&filled, &[("authorization", theirs)], "").ok();
                 let public = fs::read_dir(server.data.join("store/public/snapshots")).unwrap().count();
                 assert!(
                     reply["manifests"].as_u64().unwrap()
@@ -127,7 +122,7 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
             }
             _ => json!({}),
         };
-        let reply = server.send(&filled, &[("authorization", "Bearer theirs")], body.to_string());
+        let reply = server.send(&filled, &[("authorization", theirs)], body.to_string());
         let is_empty_list =
             || reply.json().as_object().unwrap().values().all(|field| field.is_null() || *field == json!([]));
         assert!(

@@ -79,7 +79,7 @@ pub async fn locate_upload(call: Call, ConnectInfo(peer): ConnectInfo<Peer>, req
     let has_tls = peer.has_tls || request.headers().get("x-forwarded-proto").is_some_and(|it| it == "https");
     let (scheme, ticket) = (if has_tls { "https" } else { "http" }, call.caller().upload_ticket(&call.part)?);
     let host = authority(&request).ok_or_else(|| check::invalid("the request has no `Host`"))?;
-    let present = call.caller().keyed_blob(&call.part)?.is_some();
+    let present = call.caller().keyed_blob(&call.part).await?.is_some();
     reply(
         StatusCode::CREATED,
         json!({ "present": present, "url": format!("{scheme}://{host}/uploads/{ticket}") }),
@@ -154,8 +154,8 @@ impl Step {
         self.args.get(index).filter(|it| !it.is_empty()).cloned()
     }
 
-    fn copy(&self, call: &Call) -> Result<api::RecipeCopy> {
-        let blob = call.caller().keyed_blob(self.files_hash.as_deref().unwrap_or_default())?;
+    async fn copy(&self, call: &Call) -> Result<api::RecipeCopy> {
+        let blob = call.caller().keyed_blob(self.files_hash.as_deref().unwrap_or_default()).await?;
         let mode = self.argument(3).map(|mode| u32::from_str_radix(&mode, 8)).transpose();
         // The tar holds only what a pattern matched, so the directory before the pattern stands for that.
         let parts = Vec::from_iter(self.args[0].split('/'));
@@ -170,7 +170,7 @@ impl Step {
         })
     }
 
-    fn translate(&self, call: &Call, number: usize) -> Result<api::RecipeStep> {
+    async fn translate(&self, call: &Call, number: usize) -> Result<api::RecipeStep> {
         let title = format!(
             "step {number}: {} {:.120}",
             self.kind,
@@ -187,7 +187,7 @@ impl Step {
             ("RUN", [script, ..]) => {
                 (step.run, step.run_as) = (in_shell(Some(script.clone())), self.argument(1))
             }
-            ("COPY", [_, _, ..]) => step.copy = Some(self.copy(call).map_err(named)?),
+            ("COPY", [_, _, ..]) => step.copy = Some(self.copy(call).await.map_err(named)?),
             ("ENV", pairs) if pairs.len() % 2 == 0 => {
                 step.env = pairs.chunks(2).map(|it| (it[0].clone(), it[1].clone())).collect()
             }
@@ -233,7 +233,7 @@ pub async fn start(call: Call, Json(start): Json<Start>) -> Answer {
         _ => return Err(check::invalid("give one of fromImage and fromTemplate").into()),
     };
     for (number, step) in (1..).zip(start.steps.iter().flatten()) {
-        steps.push(step.translate(&call, number)?);
+        steps.push(step.translate(&call, number).await?);
     }
     let login = match start.from_image_registry {
         None => None,

@@ -105,9 +105,9 @@ fn describe(call: &Call, sandbox: &api::Sandbox) -> Value {
     let (mut body, traffic) = (summarize(sandbox), sandbox.traffic.clone().unwrap_or_default());
     let grant = sandbox.grant.clone().unwrap_or_default();
     body["domain"] = call.service.domain().into();
-    body["envdAccessToken"] = call.service.token(Token::Access, &sandbox.id).into();
+    body["envdAccessToken"] = call.caller().token(Token::Access, sandbox).into();
     body["trafficAccessToken"] =
-        (!traffic.public).then(|| call.service.token(Token::Traffic, &sandbox.id)).into();
+        call.caller().token(Token::Traffic, sandbox).filter(|_| !traffic.public).into();
     body["allowInternetAccess"] = (!grant.allow.is_empty()).into();
     let on_timeout = if sandbox.on_expiry == "delete" { "kill" } else { "pause" };
     body["lifecycle"] = json!({ "autoResume": traffic.resumes, "onTimeout": on_timeout });

@@ -93,7 +93,7 @@ impl FromRequestParts<Arc<Service>> for Call {
         let key = header(API_KEY).map(|key| [b"Bearer ", key].concat());
         let key = key.as_deref().or(header("authorization"));
         let key = key.ok_or_else(|| Code::Unauthenticated.because("send the API key as `X-API-Key: KEY`"))?;
-        let caller = service.authenticate(Some(key), header("idempotency-key")).await?;
+        let caller = service.authenticate(Some(key), &parts.headers).await?;
         let variables = RawPathParams::from_request_parts(parts, service).await.map_err(check::invalid)?;
         let [id, part] =
             ["id", "part"].map(|name| variables.iter().find(|it| it.0 == name).unwrap_or_default().1.into());

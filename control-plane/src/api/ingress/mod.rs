@@ -5,7 +5,7 @@ mod relay;
 
 pub use relay::relay;
 
-use super::{e2b, rest::Failure};
+use super::{e2b, observe::observe, rest::Failure};
 use crate::{Result, Service, service::TOKEN_NAME};
 use axum::{
     Router,
@@ -33,15 +33,20 @@ pub fn before(api: Router, service: Arc<Service>) -> Router {
 async fn dispatch(api: Router, service: Arc<Service>, request: Request) -> Response {
     let named = authority(&request).and_then(|it| service.ingress_at(it.host()));
     if let Some(address) = e2b::Address::of(&request, named.clone()) {
-        return address.answer(service, request).await;
+        return observe("e2b sandbox".into(), request, |request| address.answer(service, request)).await;
     }
     let has_header = [SANDBOX, PORT].iter().any(|name| request.headers().contains_key(*name));
-    let answer = match named {
-        Some((sandbox, port)) => by_name(&service, &sandbox, port, request).await,
-        None if has_header => by_header(&service, request).await,
-        None => return api.oneshot(request).await.into_response(),
+    if named.is_none() && !has_header {
+        return api.oneshot(request).await.into_response();
+    }
+    let answer = |request| async move {
+        let answer = match named {
+            Some((sandbox, port)) => by_name(&service, &sandbox, port, request).await,
+            None => by_header(&service, request).await,
+        };
+        answer.unwrap_or_else(refused)
     };
-    answer.unwrap_or_else(refused)
+    observe("ingress".into(), request, answer).await
 }
 
 pub fn authority(request: &Request) -> Option<Authority> {

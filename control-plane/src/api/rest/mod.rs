@@ -1,5 +1,6 @@
 //! The REST face: one table of routes, from which both the router and its OpenAPI description come.
 
+mod fleet;
 mod routes;
 mod wire;
 
@@ -28,6 +29,8 @@ pub fn router(service: Arc<Service>) -> Router {
     processes(&mut routes);
     files(&mut routes);
     gate(&mut routes);
+    fleet::teams(&mut routes);
+    fleet::nodes(&mut routes);
     let (router, description) = routes.finish();
     router
         .route("/api/v1/openapi.json", get(async move || axum::Json(description)))

@@ -39,10 +39,7 @@ impl FromRequestParts<Arc<Service>> for Call {
         service: &Arc<Service>,
     ) -> std::result::Result<Call, Failure> {
         let header = |name| parts.headers.get(name).map(HeaderValue::as_bytes);
-        let caller = service
-            .authenticate(header("authorization"), header("idempotency-key"))
-            .await
-            .map_err(Failure)?;
+        let caller = service.authenticate(header("authorization"), &parts.headers).await.map_err(Failure)?;
         let variables = RawPathParams::from_request_parts(parts, service)
             .await
             .map_err(|error| Failure(Code::InvalidArgument.because(error)))?;

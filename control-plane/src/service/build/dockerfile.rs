@@ -104,7 +104,7 @@ impl Work<'_> {
     /// The likeliest reason for a command to fail here and not in Docker.
     async fn with_denials(&self, fault: Fault, since: i64) -> Result<Fault> {
         let (service, page) = (&self.caller.service, Page { after: (since, String::new()), limit: 1000 });
-        service.copy_spool().await?;
+        service.copy_spool(&service.any_node(&self.build.id).await?.0).await?;
         let decisions = service.catalog.list_decisions(&self.build.team, Some(&self.build.id), &page).await?;
         let hosts: BTreeSet<_> =
             decisions.into_iter().filter(|it| it.verdict == "deny").map(|it| it.host).collect();
@@ -238,7 +238,7 @@ impl<'a> Walk<'a> {
         described.extend(builder::Step { action: Some(action.clone()), limit_bytes: 0 }.encode_to_vec());
         let digest = sha256(&described);
 
-        let _alone = work.lock(&digest).await;
+        let _alone = work.lock(&digest).await?;
         let disk = match if self.no_cache { None } else { work.cached(&digest).await? } {
             Some(disk) => {
                 work.build.say("cached");

@@ -78,7 +78,7 @@ impl Work<'_> {
         // nobody overtakes the build that has begun to download.
         let mut held = None;
         while let Some(digest) = chain.get(done) {
-            held = Some(self.lock(digest).await);
+            held = Some(self.lock(digest).await?);
             let Some(found) = self.cached(digest).await? else { break };
             (disk, done) = (found, done + 1);
         }
@@ -122,7 +122,7 @@ impl Work<'_> {
                 };
                 disk = self.make(order).await.map_err(about(name))?;
                 if let Some(next) = chain.get(index + 1) {
-                    held = Some(self.lock(next).await);
+                    held = Some(self.lock(next).await?);
                 }
             }
             Ok(disk)

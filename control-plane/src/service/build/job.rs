@@ -40,7 +40,7 @@ pub(super) struct Job {
     /// Whether it ends by booting the template.
     boots: bool,
     /// Earlier builds of the templates that it starts from.
-    after: Vec<Arc<Running>>,
+    after: Vec<String>,
 }
 
 /// A job that is running.
@@ -153,9 +153,9 @@ impl Job {
         let (Caller { service, team, .. }, mut ids) = (&self.caller, Vec::new());
         for name in bases {
             let other = plain_name(&name).filter(|name| own_names.iter().all(|own| own != name));
-            match other.and_then(|name| service.builds.of_name(team, name)) {
+            match self.caller.build_of_name(other.unwrap_or_default()).await? {
                 Some(build) => {
-                    ids.push(build.id.clone());
+                    ids.push(build.clone());
                     self.after.push(build);
                 }
                 None => ids.extend(service.find_template(team, &name).await?.map(|it| it.id().to_owned())),
@@ -172,10 +172,10 @@ impl Job {
         let (service, seconds) =
             (&self.caller.service, self.request.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS));
         let made = async {
-            self.record(&build).await?;
+            service.record_build(&build).await?;
             for earlier in &self.after {
-                build.say(format!("waiting for build {}, which it starts from", earlier.id));
-                earlier.ended().await?;
+                build.say(format!("waiting for build {earlier}, which it starts from"));
+                self.caller.await_build(earlier).await?;
             }
             if build.turns.available_permits() == 0 {
                 build.say("waiting for this team's other builds");
@@ -223,22 +223,11 @@ impl Job {
             .map_err(about(format!("build {}", build.id)));
         build.end_line();
         build.live.send_modify(|live| live.ended = Some((now(), result)));
-        if let Err(fault) = self.record(&build).await {
+        let recorded = service.insist(|| service.record_build(&build)).await;
+        if let Err(fault) = recorded.and(service.catalog.end_errands(&build.id).await) {
             tracing::error!("cannot record build {}: {fault}", build.id);
         }
         service.builds.remove(&build.id);
-    }
-
-    async fn record(&self, build: &Running) -> Result<()> {
-        let (summary, (log, start)) = (to_json(&build.summary()), {
-            let live = build.live.borrow();
-            (live.log.text.clone(), live.log.start)
-        });
-        self.caller
-            .service
-            .catalog
-            .put_build((&build.id, &build.team, build.created_at), &summary, (&log, start))
-            .await
     }
 
     /// Returns the template's id.
@@ -271,7 +260,7 @@ impl Job {
             });
             let shaped =
                 caller.service.shaped(&build.team, &template, template.shape(None, None, None)?).await?;
-            caller.service.node().prepare(shaped).await?;
+            caller.service.prepare(shaped, &build.id).await?;
         }
         Ok(id)
     }

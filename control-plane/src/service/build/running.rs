@@ -1,7 +1,7 @@
 //! The builds that are running, with their logs and the names that wait for them.
 
 use crate::{Result, now, rfc3339};
-use coppice_proto::{Code, Id, Locks, api};
+use coppice_proto::{Code, Id, api};
 use futures_util::{Stream, stream};
 use parking_lot::Mutex;
 use std::sync::Arc;
@@ -59,14 +59,13 @@ pub struct Running {
     /// Its team's.
     pub(super) turns: Arc<Semaphore>,
     pub(super) live: watch::Sender<Live>,
+    shared: Mutex<watch::Receiver<Live>>,
 }
 
 #[derive(Default)]
 pub struct Builds {
     running: Mutex<Vec<Arc<Running>>>,
     pub(super) stopping: CancellationToken,
-    /// By team and digest, so that builds which share a step run it once.
-    pub(super) steps: Locks,
 }
 
 impl Builds {
@@ -95,6 +94,7 @@ impl Builds {
         if own().count() >= MAX_WAITING {
             return Err(Code::Overloaded.because(format!("{MAX_WAITING} of this team's builds are waiting")));
         }
+        let (live, shared) = watch::channel(Live::default());
         let build = Arc::new(Running {
             id: Id::random("bd").to_string(),
             team: team.into(),
@@ -103,7 +103,8 @@ impl Builds {
             cancelled: self.stopping.child_token(),
             digest,
             turns: own().next().map_or_else(|| Semaphore::new(AT_ONCE).into(), |other| other.turns.clone()),
-            live: Default::default(),
+            live,
+            shared: shared.into(),
         });
         build.live.send_if_modified(add_names);
         running.push(build.clone());
@@ -112,6 +113,10 @@ impl Builds {
 
     pub(super) fn remove(&self, id: &str) {
         self.running.lock().retain(|build| build.id != id);
+    }
+
+    pub(super) fn all(&self) -> Vec<Arc<Running>> {
+        self.running.lock().clone()
     }
 
     pub fn find(&self, id: &str) -> Option<Arc<Running>> {
@@ -138,6 +143,11 @@ impl Builds {
 }
 
 impl Running {
+    /// Whether it has changed since this was last called.
+    pub(super) fn has_news(&self) -> bool {
+        self.shared.lock().borrow_and_update().has_changed()
+    }
+
     /// What a step printed.
     pub(super) fn print(&self, text: &str) {
         self.live.send_modify(|Live { log, .. }| {

@@ -4,7 +4,7 @@ use super::job::Work;
 use crate::{
     Result,
     catalog::StepRow,
-    service::{DEFAULT_SHAPE, guest::unexpected},
+    service::{DEFAULT_SHAPE, guest::unexpected, replica::Lock},
 };
 use coppice_images::{MAX_BLOB, Part, stock::SCRATCH};
 use coppice_proto::{
@@ -14,11 +14,11 @@ use coppice_proto::{
 };
 use futures_util::{FutureExt, StreamExt, stream};
 use std::io::Read;
-use tokio::sync::OwnedMutexGuard;
 
 const PIECE: u64 = 256 << 10;
 /// A default disk has at least this much free.
 const HEADROOM: u64 = 4 << 30;
+const LONGEST_BUILD: i64 = 86_400 * crate::SECOND;
 const LEAST_MEMORY: u64 = 2 << 30;
 
 #[derive(Clone)]
@@ -75,9 +75,9 @@ impl Work<'_> {
         }
     }
 
-    /// Whoever holds it may make the step.
-    pub async fn lock(&self, digest: &str) -> OwnedMutexGuard<()> {
-        self.caller.service.builds.steps.lock(format!("{} {digest}", self.build.team)).await
+    /// Whoever holds it may make the step, so that builds which share one run it once.
+    pub async fn lock(&self, digest: &str) -> Result<Lock> {
+        self.caller.service.lock(format!("step {} {digest}", self.build.team)).await
     }
 
     pub async fn cached(&self, digest: &str) -> Result<Option<Disk>> {
@@ -135,7 +135,8 @@ impl Work<'_> {
     }
 
     async fn run(&self, head: StepHead, body: Vec<Part>) -> Result<Outcome> {
-        let (mut node, mut unread) = (self.caller.service.node(), Vec::new());
+        let ((id, mut node), mut unread) = (self.caller.service.any_node(&self.build.id).await?, Vec::new());
+        self.caller.service.lend(&id, &head.spec.clone().unwrap_or_default(), LONGEST_BUILD).await?;
         let mut outputs = node.run_step(input(head, body)).boxed().await?.into_inner();
         loop {
             match outputs.message().await?.and_then(|output| output.kind).ok_or_else(unexpected)? {

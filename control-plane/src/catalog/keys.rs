@@ -1,0 +1,84 @@
+//! Rows of keys.
+
+use super::{Catalog, Page, database};
+use crate::{Result, now};
+use sqlx::{FromRow, query, query_as};
+
+#[derive(Clone, Default, FromRow)]
+pub struct KeyRow {
+    pub id: String,
+    pub team: String,
+    pub name: String,
+    pub claim: Option<String>,
+    pub role: String,
+    pub ceiling: Option<String>,
+    pub created_at: i64,
+    pub expires_at: Option<i64>,
+    pub revoked_at: Option<i64>,
+    /// These two are its team's.
+    pub team_name: String,
+    pub max_rate: Option<i64>,
+}
+
+macro_rules! select {
+    ($rest:literal) => {
+        concat!(
+            "SELECT k.id, team, k.name, claim, role, ceiling, created_at, expires_at, revoked_at, t.name AS team_name, \
+             max_rate FROM api_keys AS k JOIN teams AS t ON t.id = team WHERE ",
+            $rest
+        )
+    };
+}
+
+impl Catalog {
+    /// Does nothing if a key has that hash.
+    pub async fn insert_key(&self, key: &KeyRow, sha256: Option<&str>, made_by: Option<&str>) -> Result<()> {
+        let insert = query(
+            "INSERT INTO api_keys (id, team, name, claim, role, ceiling, created_at, expires_at, sha256, made_by) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT DO NOTHING",
+        );
+        let insert = insert.bind(&key.id).bind(&key.team).bind(&key.name).bind(&key.claim).bind(&key.role);
+        self.run(
+            insert.bind(&key.ceiling).bind(key.created_at).bind(key.expires_at).bind(sha256).bind(made_by),
+        )
+        .await
+        .map(drop)
+    }
+
+    pub async fn key_of_hash(&self, sha256: &str) -> Result<Option<KeyRow>> {
+        query_as(select!("sha256 = $1")).bind(sha256).fetch_optional(&self.pool).await.map_err(database)
+    }
+
+    pub async fn key(&self, id: &str) -> Result<Option<KeyRow>> {
+        query_as(select!("k.id = $1")).bind(id).fetch_optional(&self.pool).await.map_err(database)
+    }
+
+    /// Oldest first.
+    pub async fn keys_of_claims(&self) -> Result<Vec<KeyRow>> {
+        let list = query_as(select!("claim IS NOT NULL AND revoked_at IS NULL ORDER BY created_at"));
+        list.fetch_all(&self.pool).await.map_err(database)
+    }
+
+    pub async fn list_keys(&self, team: &str, page: &Page) -> Result<Vec<KeyRow>> {
+        let list = query_as(select!(
+            "team = $1 AND (created_at, k.id) > ($2, $3) ORDER BY created_at, k.id LIMIT $4"
+        ));
+        list.bind(team)
+            .bind(page.after.0)
+            .bind(&page.after.1)
+            .bind(page.limit)
+            .fetch_all(&self.pool)
+            .await
+            .map_err(database)
+    }
+
+    /// With all that descend from it.
+    pub async fn revoke_key(&self, id: &str) -> Result<()> {
+        let revoke = query(
+            "WITH RECURSIVE line (id) AS (SELECT id FROM api_keys WHERE id = $1 \
+             UNION SELECT k.id FROM api_keys AS k JOIN line ON k.made_by = line.id) \
+             UPDATE api_keys SET revoked_at = $2 WHERE id IN (SELECT id FROM line) AND revoked_at IS NULL",
+        );
+        self.run(revoke.bind(id).bind(now())).await.map(drop)
+    }
+}

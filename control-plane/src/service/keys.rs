@@ -1,0 +1,124 @@
+//! Keys. One that a key makes has no more than that key, and is revoked with it.
+
+use super::{
+    Caller,
+    access::{OPERATORS, Role},
+    check,
+    grants::read_grant,
+    paging,
+    sandboxes::{from_json, to_json},
+    sha256,
+};
+use crate::{
+    Result,
+    catalog::{Catalog, KeyRow},
+    now, rfc3339,
+};
+use coppice_proto::{Code, Id, api};
+
+pub(super) fn random_hex() -> Result<String> {
+    let mut bytes = [0; 20];
+    aws_lc_rs::rand::fill(&mut bytes)
+        .map(|()| hex::encode(bytes))
+        .map_err(|_| Code::Internal.because("no randomness"))
+}
+
+/// Older SDKs of E2B's refuse any other form.
+pub(super) fn new_secret() -> Result<String> {
+    Ok(format!("e2b_{}", random_hex()?))
+}
+
+/// Makes the team and lets `secret` act as its admin, unless that has been done.
+pub(super) async fn ensure(catalog: &Catalog, team: &str, name: &str, secret: &str) -> Result<()> {
+    if catalog.find_team(team).await?.is_none() {
+        catalog.insert_team(team).await?;
+    }
+    let team = catalog.find_team(team).await?.map(|row| row.id).unwrap_or_default();
+    let (id, name, role) = (Id::random("ky").to_string(), name.into(), "admin".into());
+    let key = KeyRow { id, team, name, role, created_at: now(), ..KeyRow::default() };
+    catalog.insert_key(&key, Some(&sha256(secret.as_bytes())), None).await
+}
+
+pub(super) async fn for_operator(catalog: &Catalog) -> Result<String> {
+    let secret = new_secret()?;
+    ensure(catalog, OPERATORS, "bootstrap", &secret).await.map(|()| secret)
+}
+
+impl From<KeyRow> for api::Key {
+    fn from(row: KeyRow) -> Self {
+        api::Key {
+            id: row.id,
+            name: row.name,
+            team: row.team_name,
+            role: row.role,
+            ceiling: row.ceiling.as_deref().map(from_json),
+            claim: row.claim,
+            created_at: rfc3339(row.created_at),
+            expires_at: row.expires_at.map(rfc3339),
+            revoked_at: row.revoked_at.map(rfc3339),
+            secret: None,
+        }
+    }
+}
+
+impl Caller {
+    pub async fn create_key(self, request: api::CreateKeyRequest) -> Result<api::Key> {
+        self.need(Role::Admin)?;
+        let (team, own) = (self.team_named(request.team.as_deref()).await?, &self.access.key);
+        check::name(Some(&request.name))?;
+        let role = request.role.unwrap_or_else(|| "member".into());
+        role.parse::<Role>()?;
+        if let Some(claim) = &request.claim {
+            check::path("the claim", claim)?;
+            if claim.split_once('=').is_none_or(|(name, value)| name.is_empty() || value.is_empty()) {
+                return Err(check::invalid("a claim is NAME=VALUE, such as groups=research"));
+            }
+            self.service.oidc.as_ref().ok_or_else(|| {
+                check::invalid("a key for a claim needs oidc.issuer in the server's configuration")
+            })?;
+        }
+        let ceiling = request.ceiling.map(|grant| self.under_ceiling(read_grant(grant)?)).transpose()?;
+        let asked = request.ttl_seconds.map(check::key_ttl).transpose()?.map(|ttl| now() + ttl);
+        let key = KeyRow {
+            id: Id::random("ky").to_string(),
+            team: team.id,
+            team_name: team.name,
+            name: request.name,
+            claim: request.claim,
+            role,
+            ceiling: ceiling.as_ref().map(to_json).or_else(|| own.ceiling.clone()),
+            created_at: now(),
+            expires_at: asked.into_iter().chain(own.expires_at).min(),
+            ..KeyRow::default()
+        };
+        let secret = key.claim.is_none().then(new_secret).transpose()?;
+        // A team's keys must not end when an operator's is replaced.
+        let made_by = (key.team == self.team).then_some(&*own.id);
+        self.service
+            .catalog
+            .insert_key(&key, secret.as_ref().map(|it| sha256(it.as_bytes())).as_deref(), made_by)
+            .await?;
+        Ok(api::Key { secret, ..key.into() })
+    }
+
+    pub async fn list_keys(self, request: api::ListKeysRequest) -> Result<api::KeyList> {
+        self.need(Role::Admin)?;
+        let (team, page) = (
+            self.team_named(request.team.as_deref()).await?,
+            paging::page(request.page_size, request.page_token.as_deref())?,
+        );
+        let mut rows = self.service.catalog.list_keys(&team.id, &page).await?;
+        let next_page_token = paging::next_token(&mut rows, &page, |row| (row.created_at, &row.id));
+        Ok(api::KeyList { keys: rows.into_iter().map(Into::into).collect(), next_page_token })
+    }
+
+    pub async fn revoke_key(self, request: api::KeyRef) -> Result<api::Empty> {
+        self.need(Role::Admin)?;
+        // Not quoted, since the secret itself is the likely mistake.
+        let missing = || Code::KeyNotFound.because("no key has that id; `coppice key ls` lists them");
+        let found =
+            if check::is_name(&request.key) { self.service.catalog.key(&request.key).await? } else { None };
+        let key = found.filter(|key| key.team == self.team || self.is_operator()).ok_or_else(missing)?;
+        self.service.catalog.revoke_key(&key.id).await.map(|()| api::Empty {})
+    }
+}
