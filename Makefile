@@ -65,13 +65,14 @@ lint: tools
 	shellcheck .ci/run tests/*.sh tests/tests/e2e/*/*.sh deploy/*.sh deploy/debian/p*
 	shellcheck --shell=sh --exclude=SC2016 images/recipes/*.sh control-plane/src/api/e2b/*.sh
 
-bench: seed minio
+bench: seed minio tools
 	tests/packages.sh nginx-light mitmproxy wrk
 	cargo build --locked --workspace $(BENCH)
 	tests/isolate.sh $(call built,figures,$(BENCH)) gate
 	tests/isolate.sh $(call built,figures,$(BENCH)) operations
 	tests/isolate.sh $(call built,figures,$(BENCH)) pools
 	tests/isolate.sh $(call built,figures,$(BENCH)) storage
+	tests/isolate.sh $(call built,figures,$(BENCH)) fleet
 	tests/with-kvm.sh $(RELEASE)/coppice $(call built,figures,$(BENCH)) pools
 	tests/with-kvm.sh $(RELEASE)/coppice $(call built,figures,$(BENCH)) operations
 

@@ -1,7 +1,9 @@
-//! The figures in `docs/performance.md`, which gives the method. Its argument is `gate`, `operations`, `pools` or `storage`.
+//! The figures in `docs/performance.md`, which gives the method.
+//! Its argument is `fleet`, `gate`, `operations`, `pools` or `storage`.
 
 mod bare;
 mod bare_init;
+mod fleet;
 mod gate;
 mod meter;
 mod operations;
@@ -19,6 +21,7 @@ fn main() {
         return bare_init::run();
     }
     match std::env::args().nth(1).as_deref() {
+        Some("fleet") => fleet::measure(),
         Some("gate") => gate::measure(),
         Some("fed-gate") => gate::fed::serve(),
         Some("operations") => operations::measure(),
