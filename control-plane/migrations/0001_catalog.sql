@@ -78,6 +78,9 @@ CREATE TABLE nodes (
     name        TEXT UNIQUE,
     changed_at  BIGINT NOT NULL,
     seen_at     BIGINT NOT NULL,
+    -- By the longest terms that any replica has given it: when it counts as dead, and when all its gates have closed.
+    dead_at     BIGINT NOT NULL DEFAULT 0,
+    mute_at     BIGINT NOT NULL DEFAULT 0,
     removed     BIGINT NOT NULL DEFAULT 0,
     down        BIGINT NOT NULL DEFAULT 1,
     draining    BIGINT NOT NULL DEFAULT 0,
@@ -198,6 +201,8 @@ CREATE TABLE sandboxes (
     -- While its node is taken for dead: from when the VM that may still be there can no longer act.
     fenced_at     BIGINT,
     running_since BIGINT,
+    -- The template's snapshot that it began at, as SCOPE/ID.
+    booted        TEXT,
     -- The rest mirrors the node's latest report.
     revision      BIGINT NOT NULL DEFAULT 0,
     state         TEXT NOT NULL DEFAULT 'starting',

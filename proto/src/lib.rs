@@ -21,6 +21,9 @@ pub use generated::{node::v1 as node, pager::v1 as pager, store::v1 as store, v1
 #[cfg(feature = "host")]
 pub use {id::Id, locks::Locks};
 
+/// A node that is stopping puts this in the metadata of a call that it refuses untouched.
+pub const UNTOUCHED: &str = "coppice-untouched";
+
 /// The scope of what every team may read: stock templates and their booted snapshots.
 pub const PUBLIC_SCOPE: &str = "public";
 

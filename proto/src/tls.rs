@@ -124,11 +124,13 @@ impl Credentials {
     pub fn channel(self: &Arc<Self>, addresses: Vec<String>, name: &str) -> Channel {
         let connector = self.connector.clone();
         let dialer = Arc::new(Dialer { connector, addresses, name: name.into(), failure: Mutex::default() });
+        // A node has other replicas to turn to, and a lease to keep.
+        let haste = if name == CONTROL_NAME { 2 } else { 1 };
         Endpoint::from_static("http://coppice")
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .http2_keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_TIMEOUT)
+            .http2_keep_alive_interval(PING_INTERVAL / haste)
+            .keep_alive_timeout(PING_TIMEOUT / haste)
             .keep_alive_while_idle(true)
             .connect_with_connector_lazy(tower::service_fn(move |_| {
                 let dialer = dialer.clone();

@@ -27,10 +27,16 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     path::PathBuf,
     process::{Command, Stdio},
+    time::Duration,
 };
+use tokio_util::task::TaskTracker;
 use tonic::{Request, Status, service::interceptor::InterceptedService};
+use tower::util::MapFutureLayer;
 
 const DEFAULT_LISTEN: &str = "0.0.0.0:7702";
+/// At a stop: for the calls that have yet to answer, and then for their answers to be sent.
+const CALLS_WAIT: Duration = Duration::from_secs(8);
+const REPLIES_WAIT: Duration = Duration::from_millis(100);
 
 /// What is read before the process may change its mount namespace.
 pub struct Launch {
@@ -95,8 +101,13 @@ impl Launch {
             control: identity.control.clone(),
         };
         let node = agent::start(config.node, &data, wiring).await?;
-        let face = InterceptedService::new(agent::face(&node), only_control);
-        listeners.spawn(agent::server().serve_with_incoming(face, identity.credentials.incoming(listener)));
+        let calls = TaskTracker::new();
+        let (open, tracked) = (calls.clone(), calls.clone());
+        let face = InterceptedService::new(agent::face(&node), move |request| {
+            only_control(request).and_then(|it| unless_stopping(&open, it))
+        });
+        let server = agent::server().layer(MapFutureLayer::new(move |call| tracked.track_future(call)));
+        listeners.spawn(server.serve_with_incoming(face, identity.credentials.incoming(listener)));
 
         let result = tokio::select! {
             result = serve(&node, &data, &address) => result,
@@ -104,8 +115,14 @@ impl Launch {
             _ = signals.next() => Ok(()),
         };
         data.withdraw();
+        calls.close();
+        let stop = async {
+            let _ = tokio::time::timeout(CALLS_WAIT, calls.wait()).await;
+            tokio::time::sleep(REPLIES_WAIT).await;
+            node.stop().await
+        };
         tokio::select! {
-            running = node.stop() => tracing::info!("stopped, with {running} sandboxes left running"),
+            running = stop => tracing::info!("stopped, with {running} sandboxes left running"),
             _ = signals.next() => {}
         }
         result
@@ -211,4 +228,14 @@ fn own_address(listening: SocketAddr, servers: &[SocketAddr]) -> Result<String> 
     sources.sort_by_key(|source| source.ip().is_loopback());
     let source = sources.first().context("cannot tell this node's address; set node.address")?;
     Ok(SocketAddr::new(source.ip(), listening.port()).to_string())
+}
+
+/// The control plane asks the next agent again.
+fn unless_stopping(calls: &TaskTracker, request: Request<()>) -> Result<Request<()>, Status> {
+    if !calls.is_closed() {
+        return Ok(request);
+    }
+    let mut refusal = Status::from(Code::Unavailable.because("the node agent is stopping"));
+    refusal.metadata_mut().insert(coppice_proto::UNTOUCHED, 1.into());
+    Err(refusal)
 }

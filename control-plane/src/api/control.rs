@@ -32,7 +32,7 @@ pub fn serve_node(
 pub async fn serve_fleet(service: Arc<Service>, listener: TcpListener) -> io::Result<()> {
     let (listener, credentials) =
         (listener.into_std()?, service.credentials.get().ok_or(io::ErrorKind::Unsupported)?);
-    while service.check_open().is_ok() {
+    loop {
         let (incoming, watched) =
             (credentials.incoming(TcpListener::from_std(listener.try_clone()?)?), service.clone());
         let unfit = async move {
@@ -44,9 +44,8 @@ pub async fn serve_fleet(service: Arc<Service>, listener: TcpListener) -> io::Re
             service.await_contact(false).await;
             service.await_contact(true).await;
         };
-        tokio::select! { () = fit_again => {}, () = service.clone().closing() => {} }
+        tokio::select! { () = fit_again => {}, () = service.clone().closing() => return Ok(()) }
     }
-    Ok(())
 }
 
 struct Control(Arc<Service>);

@@ -37,7 +37,7 @@ impl Catalog {
                 query("UPDATE idempotent_calls SET response = $1 WHERE team = $2 AND call_key = $3")
                     .bind(response)
             }
-            None => query("DELETE FROM idempotent_calls WHERE team = $1 AND call_key = $2"),
+            None => query("DELETE FROM idempotent_calls WHERE replica = $1 AND team = $2 AND call_key = $3 AND response IS NULL").bind(&self.replica),
         };
         finish.bind(team).bind(key).execute(&self.pool).await.map_err(database).map(drop)
     }

@@ -76,25 +76,23 @@ impl Catalog {
     }
 
     /// A description comes with a report of every sandbox, and only that brings back a node that is down.
+    /// `terms` are the spans to `dead_at` and `mute_at`.
     pub async fn node_reported(
         &self,
         id: &str,
         description: Option<&str>,
         report: &str,
+        terms: [i64; 2],
     ) -> Result<Option<NodeRow>> {
         let update = query_as(
             "UPDATE nodes SET seen_at = (SELECT now FROM clock), changed_at = (SELECT now FROM clock), report = $3, \
+             dead_at = (SELECT CASE WHEN dead_at > now + $4 THEN dead_at ELSE now + $4 END FROM clock), \
+             mute_at = (SELECT CASE WHEN mute_at > now + $5 THEN mute_at ELSE now + $5 END FROM clock), \
              description = COALESCE($2, description), down = CASE WHEN $2 IS NULL THEN down ELSE 0 END, \
              report_all = CASE WHEN $2 IS NULL THEN report_all ELSE 0 END WHERE id = $1 AND removed = 0 RETURNING *",
         );
-        Ok(update
-            .bind(id)
-            .bind(description)
-            .bind(report)
-            .fetch_all(&self.pool)
-            .await
-            .map_err(database)?
-            .pop())
+        let update = update.bind(id).bind(description).bind(report).bind(terms[0]).bind(terms[1]);
+        Ok(update.fetch_all(&self.pool).await.map_err(database)?.pop())
     }
 
     /// For a node that could not be told something.
@@ -116,22 +114,30 @@ impl Catalog {
         self.run(set.bind(id).bind(problem)).await.map(drop)
     }
 
-    /// Takes the nodes that have been silent for `timeout` for dead, and returns how many sandboxes that loses.
-    /// The nodes' rows stay locked meanwhile, so a report sees all of this or none.
-    pub async fn lose_silent_nodes(&self, timeout: i64, offline: i64) -> Result<u64> {
-        let (mut transaction, mut lost) = (self.pool.begin().await.map_err(database)?, 0);
-        let silent = query_as(
-            "UPDATE nodes SET down = 1, report_all = 1, changed_at = (SELECT now FROM clock) \
-             WHERE removed = 0 AND seen_at < (SELECT now FROM clock) - $1 RETURNING id, seen_at",
+    /// Takes the nodes whose time has run out for dead, and returns how many sandboxes that loses. A node's
+    /// row stays locked meanwhile, so its report sees all of this or none.
+    pub async fn lose_silent_nodes(&self) -> Result<u64> {
+        let silent = query_scalar(
+            "SELECT id FROM nodes WHERE dead_at < (SELECT now FROM clock) AND (down = 0 \
+             OR EXISTS (SELECT 1 FROM sandboxes WHERE node = nodes.id AND holds = 1 AND committed = 1))",
         );
-        let silent: Vec<(String, i64)> =
-            silent.bind(timeout).fetch_all(&mut *transaction).await.map_err(database)?;
-        for (id, seen_at) in silent {
-            let fences = [seen_at + timeout, seen_at + offline + timeout / 3, i64::MAX];
-            let lose = placements::lose(&id, fences, "its node stopped answering");
-            lost += lose.execute(&mut *transaction).await.map_err(database)?.rows_affected();
+        let (silent, mut lost): (Vec<String>, _) = (silent.fetch_all(&self.pool).await.map_err(database)?, 0);
+        for id in silent {
+            let mut transaction = self.pool.begin().await.map_err(database)?;
+            let take = query_as(
+                "UPDATE nodes SET down = 1, report_all = 1, changed_at = (SELECT now FROM clock) \
+                 WHERE id = $1 AND dead_at < (SELECT now FROM clock) RETURNING dead_at, mute_at, removed",
+            );
+            let taken: Option<(i64, i64, i64)> =
+                take.bind(&id).fetch_all(&mut *transaction).await.map_err(database)?.pop();
+            if let Some((dead_at, mute_at, removed)) = taken {
+                let fences = if removed == 1 { [dead_at; 3] } else { [dead_at, mute_at, i64::MAX] };
+                let lose = placements::lose(&id, fences, "its node stopped answering");
+                lost += lose.execute(&mut *transaction).await.map_err(database)?.rows_affected();
+            }
+            transaction.commit().await.map_err(database)?;
         }
-        transaction.commit().await.map_err(database).map(|()| lost)
+        Ok(lost)
     }
 
     /// Its sandboxes are lost, and can run elsewhere after `grace`.

@@ -99,10 +99,10 @@ impl Catalog {
     }
 
     /// The booted snapshots that sandboxes would be restored from.
-    pub async fn booted_heads(&self, prefix: &str) -> Result<Vec<String>> {
-        let list = query_scalar(
-            "SELECT DISTINCT head FROM sandboxes WHERE leased = 1 AND head >= $1 AND head < $1 || '~'",
-        );
-        list.bind(prefix).fetch_all(&self.pool).await.map_err(database)
+    pub async fn booted_to_restore(&self) -> Result<Vec<String>> {
+        let list =
+            query_scalar("SELECT DISTINCT booted FROM sandboxes WHERE leased = 1 AND booted IS NOT NULL");
+        let keys: Vec<String> = list.fetch_all(&self.pool).await.map_err(database)?;
+        Ok(keys.iter().filter_map(|key| Some(key.split_once('/')?.1.into())).collect())
     }
 }

@@ -88,6 +88,7 @@ pub struct SandboxRow {
     pub holds: i64,
     pub moving: i64,
     pub fenced_at: Option<i64>,
+    pub booted: Option<String>,
     /// Separated by spaces.
     pub public_ports: Option<String>,
     pub revision: i64,
@@ -126,6 +127,7 @@ macro_rules! mirror {
              expires_at = CASE WHEN $3 IN ('starting', 'paused') THEN NULL \
              WHEN expires_at <= $9 AND state IN ('lost', 'failed') THEN $9 + ttl \
              ELSE COALESCE(expires_at, $9 + ttl_left) END, \
+             booted = CASE WHEN $6 LIKE 'boot%' THEN $5 || '/' || $6 ELSE booted END, \
              running_since = CASE WHEN $3 = 'running' THEN COALESCE(running_since, $9) END, \
              holds = CASE WHEN $3 IN ('starting', 'running') THEN 1 ELSE 0 END, fenced_at = NULL, \
              moving = CASE WHEN $3 = state THEN moving WHEN $3 = 'lost' THEN leased WHEN $3 = 'paused' THEN moving ELSE 0 END",

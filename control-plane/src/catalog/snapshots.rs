@@ -57,6 +57,12 @@ macro_rules! removal {
 
 /// Its children pass to its parent.
 async fn remove(transaction: &mut AnyConnection, statement: &'static str, id: &str) -> Result<bool> {
+    // Snapshots are locked before their team, as everywhere.
+    query("UPDATE snapshots SET parent = $1 WHERE parent = $1")
+        .bind(id)
+        .execute(&mut *transaction)
+        .await
+        .map_err(database)?;
     if query(statement)
         .bind(now())
         .bind(id)
@@ -197,10 +203,11 @@ impl Catalog {
         .await
     }
 
-    /// Those of forks and pauses that no sandbox is at.
+    /// Those of forks and pauses that no sandbox is at, and that no restore may yet fall back on.
     pub async fn remove_unneeded_snapshots(&self) -> Result<()> {
         self.remove_all(removal!(
-            "state = 'durable' AND kept = 0 AND created_at <= $1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id)"
+            "state = 'durable' AND kept = 0 AND created_at <= $1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id) \
+             AND NOT EXISTS (SELECT 1 FROM snapshots AS child WHERE child.parent = snapshots.id AND child.state = 'captured')"
         ))
         .await
     }
@@ -208,7 +215,7 @@ impl Catalog {
     async fn remove_all(&self, [find, statement]: [&'static str; 2]) -> Result<()> {
         let ids: Vec<String> =
             query_scalar(find).bind(now()).fetch_all(&self.pool).await.map_err(database)?;
-        for batch in ids.chunks(super::BATCH) {
+        for batch in ids.chunks(if self.is_postgres { 1 } else { super::BATCH }) {
             let mut transaction = self.pool.begin().await.map_err(database)?;
             for id in batch {
                 remove(&mut transaction, statement, id).await?;

@@ -133,10 +133,14 @@ fn a_lost_sandbox_is_claimed_only_past_its_fence_and_its_old_node_is_then_not_he
         let catalog = &rig.catalog;
         rig.create(NewSandbox { leased: 1, ..rig.sandbox("leased") }).await.unwrap();
         rig.create(rig.sandbox("plain")).await.unwrap();
-        assert_eq!(catalog.lose_silent_nodes(3600 * SECOND, 0).await.unwrap(), 0);
-        assert_eq!(catalog.lose_silent_nodes(-SECOND, 3600 * SECOND).await.unwrap(), 2);
+        for terms in [[3600 * SECOND; 2], [-SECOND; 2]] {
+            catalog.node_reported("a", Some(""), "", terms).await.unwrap();
+            assert_eq!(catalog.lose_silent_nodes().await.unwrap(), 0);
+        }
+        catalog.run(query("UPDATE nodes SET dead_at = 1")).await.unwrap();
+        assert_eq!(catalog.lose_silent_nodes().await.unwrap(), 2);
         assert_eq!(catalog.sandboxes_in_doubt().await.unwrap(), [("leased".into(), 1)]);
-        assert_eq!(catalog.node_reported("a", None, "").await.unwrap().unwrap().report_all, 1);
+        assert_eq!(catalog.node_reported("a", None, "", [0; 2]).await.unwrap().unwrap().report_all, 1);
 
         assert!(!catalog.claim_start(&rig.row("plain").await, "b").await.unwrap());
         let lost = rig.row("leased").await;

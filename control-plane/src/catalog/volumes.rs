@@ -121,6 +121,20 @@ impl Catalog {
         ids.fetch_all(&self.pool).await.map_err(database)
     }
 
+    /// Whether a deleted sandbox there still holds a volume.
+    pub async fn is_saving_on(&self, node: &str) -> Result<bool> {
+        let find = query("SELECT volume FROM mounts WHERE node = $1 LIMIT 1").bind(node);
+        Ok(find.fetch_optional(&self.pool).await.map_err(database)?.is_some())
+    }
+
+    /// The team and id of each.
+    pub async fn volumes_written_by(&self, sandbox: &str) -> Result<Vec<(String, String)>> {
+        let list = query_as(
+            "SELECT team, id FROM mounts JOIN volumes ON id = volume WHERE sandbox = $1 AND writes = 1",
+        );
+        list.bind(sandbox).fetch_all(&self.pool).await.map_err(database)
+    }
+
     /// For a sandbox whose create has ended.
     pub async fn disown_mounts(&self, sandbox: &str) -> Result<()> {
         self.run(query("UPDATE mounts SET replica = NULL WHERE sandbox = $1").bind(sandbox)).await.map(drop)

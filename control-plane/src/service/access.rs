@@ -124,7 +124,9 @@ impl Caller {
     }
 
     pub(super) fn is_operator(&self) -> bool {
-        self.access.role == Role::Admin && self.access.key.team_name == OPERATORS
+        self.access.role == Role::Admin
+            && self.access.key.team_name == OPERATORS
+            && self.access.ceiling.is_none()
     }
 
     pub(super) fn need_operator(&self) -> Result<()> {
@@ -132,7 +134,7 @@ impl Caller {
             return Ok(());
         }
         Err(Code::PermissionDenied
-            .because(format!("that takes an operator: an admin of the team {OPERATORS}")))
+            .because(format!("that takes an operator: an admin of the team {OPERATORS}, with no ceiling")))
     }
 
     /// `grant`, with the denials and limits of the key's ceiling.

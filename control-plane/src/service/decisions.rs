@@ -62,15 +62,21 @@ impl Caller {
 }
 
 impl Service {
-    /// Gets what the nodes that answer have recorded. The others' records come when they are back.
     async fn catch_up(&self, sandbox: Option<&str>, is_first_page: bool) -> Result<()> {
-        self.copy_own_spool().await?;
         if self.fleet().is_ok() && is_first_page {
             let row = self.catalog.sandbox_of_any_team(sandbox.unwrap_or_default()).await?;
-            let nodes = row.map_or_else(|| self.view.up(), |row| vec![row.node]);
-            let copies: Vec<_> = nodes.iter().map(|node| self.copy_spool(node)).collect();
-            let _ = tokio::time::timeout(PATIENCE, join_all(copies)).await;
+            self.copy_spools(row.map_or_else(|| self.view.up(), |row| vec![row.node])).await?;
         }
+        self.copy_own_spool().await
+    }
+
+    /// Gets what those that answer have recorded. The others' records come when they are back.
+    pub(super) async fn copy_spools(&self, nodes: Vec<String>) -> Result<()> {
+        if self.fleet().is_err() {
+            return self.copy_own_spool().await;
+        }
+        let copies: Vec<_> = nodes.iter().map(|node| self.copy_spool(node)).collect();
+        let _ = tokio::time::timeout(PATIENCE, join_all(copies)).await;
         Ok(())
     }
 

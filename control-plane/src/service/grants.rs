@@ -5,7 +5,6 @@ use super::{
     sandboxes::{from_json, to_json},
 };
 use crate::Result;
-use crate::service::access::Role;
 use coppice_policy::Grant;
 use coppice_proto::{Code, api, node};
 use std::time::SystemTime;
@@ -30,8 +29,7 @@ impl Caller {
     }
 
     pub async fn set_grant(self, request: api::SetGrantRequest) -> Result<api::Grant> {
-        self.need(Role::Member)?;
-        let id = self.committed_sandbox(&request.sandbox).await?.spec.id;
+        let id = self.started_sandbox(&request.sandbox).await?.spec.id;
         let grant =
             request.grant.ok_or_else(|| check::invalid("give a `grant`; an empty one allows nothing"))?;
         let (json, service) = (to_json(&self.issue_grant(grant).await?), self.service.clone());
@@ -68,6 +66,7 @@ impl Service {
         revision: i64,
     ) -> Result<()> {
         let grant = node::Grant { sandbox: sandbox.into(), json, revision: revision as u64 };
-        Ok(self.node(node).await?.set_grant(grant).await.map(drop)?)
+        let grant = &grant;
+        self.ask(node, |mut node| async move { node.set_grant(grant.clone()).await }).await.map(drop)
     }
 }

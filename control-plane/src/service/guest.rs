@@ -9,7 +9,7 @@ use coppice_proto::{
     node::{self, CallHead, CallInput, State, call_input::Kind},
 };
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream, stream::BoxStream};
-use std::{future::ready, sync::Arc};
+use std::{future::ready, sync::Arc, time::Instant};
 use tokio::sync::oneshot;
 
 /// An error marks bytes that were cut short.
@@ -124,14 +124,21 @@ impl Service {
     /// The body is taken only once the node has accepted the call, so that another can be tried.
     async fn call_on(&self, node: &str, head: CallHead, body: &mut Option<ByteStream>) -> Result<Replies> {
         let is_visit = matches!(head.request, Some(Request { call: Some(Call::Dial(_)) }));
-        let mut node = if is_visit { self.node_for_visitors(node).await? } else { self.node(node).await? };
-        let (accepted, later) = oneshot::channel::<ByteStream>();
-        let held_back = match body {
-            Some(_) => stream::once(later).map_err(|_| unexpected()).try_flatten().boxed(),
-            None => stream::empty().boxed(),
+        let began = Instant::now();
+        let (replies, accepted) = loop {
+            let mut client =
+                if is_visit { self.node_for_visitors(node).await? } else { self.node(node).await? };
+            let (accepted, later) = oneshot::channel::<ByteStream>();
+            let held_back = match body {
+                Some(_) => stream::once(later).map_err(|_| unexpected()).try_flatten().boxed(),
+                None => stream::empty().boxed(),
+            };
+            // Boxed, because the compiler cannot show that a future generic over a boxed stream is `Send`.
+            match client.call(input(head.clone(), held_back)).boxed().await {
+                Err(status) if self.waits_again(node, &status, began).await => {}
+                replies => break (replies?.into_inner(), accepted),
+            }
         };
-        // Boxed, because the compiler cannot show that a future generic over a boxed stream is `Send`.
-        let replies = node.call(input(head, held_back)).boxed().await?.into_inner();
         let _ = body.take().map(|body| accepted.send(body));
         Ok(replies.map(|reply| reply?.kind.ok_or_else(unexpected)).boxed())
     }

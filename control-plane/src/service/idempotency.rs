@@ -8,7 +8,7 @@ use prost::Message;
 use std::time::Duration;
 use tracing::Instrument;
 
-const POLL: Duration = Duration::from_millis(50);
+const POLL: Duration = Duration::from_millis(100);
 
 impl Caller {
     pub(super) async fn once<Q, A, F>(self, request: Q, call: impl FnOnce(Caller, Q) -> F) -> Result<A>
@@ -33,7 +33,22 @@ impl Caller {
         call: impl Future<Output = Result<A>>,
     ) -> Result<A> {
         let (catalog, team) = (&self.service.catalog, &self.team);
-        while !catalog.claim_call(team, &key, &digest).await? {
+        // So a row of this replica's that has no response is this call's.
+        let _alone = self.service.locks.lock(format!("call {team} {key}")).await;
+        loop {
+            match catalog.claim_call(team, &key, &digest).await {
+                Ok(true) => break,
+                Ok(false) => {}
+                // The claim may have been stored all the same.
+                Err(fault) => {
+                    let service = self.service.clone();
+                    tokio::spawn(async move {
+                        (service.insist(|| service.catalog.finish_call(&self.team, &key, None)).await, _alone)
+                            .0
+                    });
+                    return Err(fault);
+                }
+            }
             match catalog.find_call(team, &key).await? {
                 Some((first, _)) if first != digest => {
                     return Err(Code::IdempotencyMismatch

@@ -69,6 +69,8 @@ impl Caller {
         let role = request.role.unwrap_or_else(|| "member".into());
         role.parse::<Role>()?;
         if let Some(claim) = &request.claim {
+            // A claim that other teams' people have would lock them out, or draw them in.
+            self.need_operator()?;
             check::path("the claim", claim)?;
             if claim.split_once('=').is_none_or(|(name, value)| name.is_empty() || value.is_empty()) {
                 return Err(check::invalid("a claim is NAME=VALUE, such as groups=research"));

@@ -15,7 +15,8 @@ impl Caller {
         let on_expiry = request.on_expiry.as_deref().map(check::on_expiry).transpose()?;
         let paused_ttl =
             request.paused_ttl_seconds.filter(|it| *it > 0).map(check::paused_ttl).transpose()?;
-        let (id, catalog) = (self.sandbox(&request.sandbox).await?.spec.id, &self.service.catalog);
+        let (sandbox, catalog) = (self.sandbox(&request.sandbox).await?.spec, &self.service.catalog);
+        let id = self.need_control(&sandbox.grant_json).map(|()| sandbox.id)?;
         if request.paused_ttl_seconds.is_some() {
             catalog.set_paused_ttl(&id, paused_ttl).await?;
         }
@@ -71,7 +72,8 @@ impl Service {
 
     /// Does nothing if the sandbox has been given more time meanwhile.
     pub(super) async fn end_expired(self: Arc<Self>, id: String) -> Result<()> {
-        let (_alone, id) = (self.lock(id.clone()).await?, &id);
+        let Some(_alone) = self.lock_if_free(id.clone()).await? else { return Ok(()) };
+        let id = &id;
         let Some(row) = self.catalog.sandbox_of_any_team(id).await? else { return Ok(()) };
         match (row.expires_at.or(row.deletes_at), &*row.spec.on_expiry) {
             (end, _) if end.is_none_or(|end| end > now()) => Ok(()),

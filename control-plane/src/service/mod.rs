@@ -113,6 +113,10 @@ pub struct Service {
     in_touch_since: watch::Sender<Option<Instant>>,
     /// Changes in progress. It is closed when the service is stopping.
     changes: TaskTracker,
+    /// Those that have yet to get the head of their reply.
+    pub(crate) requests: TaskTracker,
+    /// In a cluster these three come in this order.
+    closing: CancellationToken,
     stopping: CancellationToken,
     stopped: CancellationToken,
 }
@@ -155,6 +159,8 @@ impl Service {
             chores: Default::default(),
             in_touch_since: Default::default(),
             changes: Default::default(),
+            requests: Default::default(),
+            closing: Default::default(),
             stopping: Default::default(),
             stopped: Default::default(),
         });
@@ -183,7 +189,7 @@ impl Service {
         obstacle.map_or(Ok(()), |why| Err(Code::Unavailable.because(why)))
     }
 
-    pub(crate) fn check_open(&self) -> Result<()> {
+    fn check_open(&self) -> Result<()> {
         if self.changes.is_closed() {
             Err(Code::Unavailable.because("the server is stopping"))
         } else {

@@ -148,7 +148,7 @@ impl Service {
             keys.into_iter().rev().max_by_key(|key| key.role.parse().map_or(0, |role: Role| role as u8));
         key.ok_or_else(|| {
             Code::Unauthenticated.because(
-                "no key names a claim of this token; an admin makes one with `coppice key create --claim`",
+                "no key names a claim of this token; an operator makes one with `coppice key create --claim`",
             )
         })
     }

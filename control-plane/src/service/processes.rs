@@ -9,7 +9,7 @@ use crate::service::access::Role;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use coppice_proto::{
-    Code, Id,
+    Code, Fault, Id,
     api::{self, process_event::Event},
     guest::{self, reply::Kind, request::Call},
 };
@@ -23,7 +23,7 @@ pub(super) const MAX_LISTED: usize = 2048;
 pub(super) const MAX_LISTED_BYTES: usize = 8192;
 /// The guest enforces a timeout, and gets this long to say that it has.
 const TIMEOUT_MARGIN: Duration = Duration::from_secs(30);
-/// How long an exec waits for a node agent that is restarting.
+/// How long a reader waits for a node agent that is restarting.
 const REATTACH: Duration = Duration::from_secs(60);
 const REATTACH_PAUSE: Duration = Duration::from_millis(250);
 const TIMED_OUT: i32 = 124;
@@ -60,6 +60,37 @@ pub(super) fn size(columns: u32, rows: u32) -> Result<guest::Size> {
 
 fn whole(bytes: Bytes) -> Option<super::ByteStream> {
     Some(stream::iter([Ok(bytes)]).boxed())
+}
+
+/// Also returns how many bytes of output it stands for.
+fn event(reply: Kind) -> Result<(u64, Event)> {
+    Ok(match reply {
+        Kind::Output(output) if output.stderr => (output.data.len() as u64, Event::Stderr(output.data)),
+        Kind::Output(output) => (output.data.len() as u64, Event::Stdout(output.data)),
+        Kind::Gap(gap) => (gap.to.saturating_sub(gap.from), Event::Gap(gap.to.saturating_sub(gap.from))),
+        Kind::Exit(ended) => (0, Event::Exit(exit(ended))),
+        _ => return Err(unexpected()),
+    })
+}
+
+/// With a sandbox that is moving, or whose node agent is restarting. It holds the first and the last break of a run.
+#[derive(Default)]
+struct Patience(Option<[Instant; 2]>);
+
+impl Patience {
+    /// Pauses, or gives the fault back if attaching again is of no use.
+    async fn bear(&mut self, caller: &Caller, fault: Fault) -> Result<()> {
+        let first = self
+            .0
+            .filter(|[_, last]| last.elapsed() < REATTACH / 3)
+            .map_or_else(Instant::now, |[first, _]| first);
+        self.0 = Some([first, Instant::now()]);
+        if fault.code != Code::Unavailable || caller.service.fleet().is_err() || first.elapsed() > REATTACH {
+            return Err(fault);
+        }
+        tokio::time::sleep(REATTACH_PAUSE).await;
+        Ok(())
+    }
 }
 
 impl Caller {
@@ -154,20 +185,13 @@ impl Caller {
             ..Default::default()
         };
         let (mut target, start) = self.plan(request).await?;
-        let mut gives_up_at = None;
+        let mut patience = Patience::default();
         // The guest knows the process by its id, so after a break this joins it and reads from the start.
         loop {
-            let began = Instant::now();
             match self.follow(target.clone(), start.clone(), input.clone(), base64).await {
-                Err(fault) if fault.code == Code::Unavailable && self.service.fleet().is_ok() => {
-                    gives_up_at.take_if(|_| began.elapsed() > REATTACH);
-                    if Instant::now() > *gives_up_at.get_or_insert_with(|| Instant::now() + REATTACH) {
-                        return Err(fault);
-                    }
-                }
+                Err(fault) => patience.bear(&self, fault).await?,
                 ended => return ended,
             }
-            tokio::time::sleep(REATTACH_PAUSE).await;
             target = target.wherever();
         }
     }
@@ -225,29 +249,35 @@ impl Caller {
         self,
         request: api::ReadOutputRequest,
     ) -> Result<BoxStream<'static, Result<api::ProcessEvent>>> {
-        let ((target, id), mut next_offset) =
+        let ((target, id), offset) =
             (self.process(&request.sandbox, &request.process).await?, request.offset);
-        let mut replies = self
-            .service
-            .call(target.clone(), Call::Read(guest::Read { id, offset: next_offset, from_end: false }), None)
-            .await?;
-        process(replies.try_next().await?, &target)?;
-        let events = replies.map(move |reply| {
-            let (length, event) = match reply? {
-                Kind::Output(output) if output.stderr => {
-                    (output.data.len() as u64, Event::Stderr(output.data))
-                }
-                Kind::Output(output) => (output.data.len() as u64, Event::Stdout(output.data)),
-                Kind::Gap(gap) => {
-                    (gap.to.saturating_sub(gap.from), Event::Gap(gap.to.saturating_sub(gap.from)))
-                }
-                Kind::Exit(ended) => (0, Event::Exit(exit(ended))),
-                _ => return Err(unexpected()),
-            };
-            next_offset = next_offset.saturating_add(length);
-            Ok(api::ProcessEvent { next_offset, event: Some(event) })
+        let replies = self.attach(&target, &id, offset).await?;
+        let events = stream::try_unfold((replies, offset), move |(mut replies, offset)| {
+            let (caller, target, id) = (self.clone(), target.clone().wherever(), id.clone());
+            async move {
+                let mut patience = Patience::default();
+                let reply = loop {
+                    match replies.try_next().await {
+                        Err(fault) => patience.bear(&caller, fault).await?,
+                        reply => break reply?,
+                    }
+                    replies = caller
+                        .attach(&target, &id, offset)
+                        .await
+                        .unwrap_or_else(|fault| stream::iter([Err(fault)]).boxed());
+                };
+                let Some((length, event)) = reply.map(event).transpose()? else { return Ok(None) };
+                let next_offset = offset.saturating_add(length);
+                Ok(Some((api::ProcessEvent { next_offset, event: Some(event) }, (replies, next_offset))))
+            }
         });
         Ok(events.boxed())
+    }
+
+    async fn attach(&self, target: &Target, id: &str, offset: u64) -> Result<Replies> {
+        let read = Call::Read(guest::Read { id: id.into(), offset, from_end: false });
+        let mut replies = self.service.call(target.clone(), read, None).await?;
+        process(replies.try_next().await?, target).map(|_| replies)
     }
 
     pub async fn write_stdin(self, request: api::WriteStdinRequest) -> Result<api::Empty> {

@@ -37,11 +37,32 @@ impl Service {
     pub(super) async fn lock(self: &Arc<Self>, name: String) -> Result<Lock> {
         let own = Some(self.locks.lock(name.clone()).await);
         let lock = Lock { shared: self.fleet().is_ok().then(|| (self.clone(), name.clone())), own };
+        let mut pause = LOCK_POLL;
         while lock.shared.is_some() && !self.catalog.try_lock(&name).await? {
             self.check_open()?;
-            sleep(LOCK_POLL).await;
+            sleep(pause).await;
+            pause = RETRY.min(pause * 3 / 2);
         }
         Ok(lock)
+    }
+
+    /// `None` if another replica has it.
+    pub(super) async fn lock_if_free(self: &Arc<Self>, name: String) -> Result<Option<Lock>> {
+        let own = Some(self.locks.lock(name.clone()).await);
+        let mut lock = Lock { shared: self.fleet().is_ok().then(|| (self.clone(), name.clone())), own };
+        if lock.shared.is_some() && !self.catalog.try_lock(&name).await? {
+            lock.shared = None;
+            return Ok(None);
+        }
+        Ok(Some(lock))
+    }
+
+    /// A query to a database that has vanished would wait for ever.
+    pub(super) async fn unless_cut_off<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            done = work => done,
+            () = self.await_contact(false) => Err(Code::Unavailable.because("the database stopped answering")),
+        }
     }
 
     /// Waits out an outage. What is left when the replica stops falls to the others.
@@ -122,9 +143,8 @@ impl Service {
         if self.in_touch_since.borrow().is_none_or(|since| since.elapsed() < fleet.node_timeout) {
             return Ok(());
         }
-        let [timeout, offline] = [fleet.node_timeout, fleet.offline_time].map(|span| span.as_micros() as i64);
-        self.catalog.remove_replicas(Some(timeout)).await?;
-        match self.catalog.lose_silent_nodes(timeout, offline).await? {
+        self.catalog.remove_replicas(Some(fleet.node_timeout.as_micros() as i64)).await?;
+        match self.catalog.lose_silent_nodes().await? {
             0 => {}
             lost => tracing::warn!("{lost} sandboxes are lost, since their nodes do not answer"),
         }

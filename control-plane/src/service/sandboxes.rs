@@ -369,6 +369,14 @@ impl Service {
     /// For a sandbox whose row is gone.
     pub(super) async fn free_volumes(&self, id: &str, node: &str) -> Result<()> {
         self.delete_on(id, node).await?;
+        // An agent that has restarted has forgotten the sandbox, while its pager may still be storing them.
+        for (scope, id) in self.catalog.volumes_written_by(id).await? {
+            let key = &SnapshotKey { scope, id };
+            match self.ask(node, |mut node| async move { node.persist(key.clone()).await }).await {
+                Err(fault) if fault.code.retryable() => return Err(fault),
+                _ => {}
+            }
+        }
         self.catalog.unmount_all(id).await
     }
 

@@ -2,7 +2,7 @@
 
 use super::{
     Caller, Service, check,
-    fleet::{Restart, refusal},
+    fleet::{Client, Restart, refusal},
     paging,
     sandboxes::{from_json, to_json},
 };
@@ -14,13 +14,14 @@ use crate::{
 };
 use coppice_policy::Grant;
 use coppice_proto::{
-    Code, Fault, Id, api,
+    Code, Id, api,
     node::{Shape, SnapshotKey, SnapshotRequest, State, create_request::Source},
 };
 use std::{sync::Arc, time::Duration};
 
 const MAX_FORKS: u32 = 64;
 const MAX_EFFECTS: i64 = 1000;
+const NEVER_DURABLE: [Code; 2] = [Code::SnapshotNotFound, Code::SnapshotDamaged];
 const STORE_RETRY: Duration = Duration::from_secs(3);
 
 impl From<SnapshotRow> for api::Snapshot {
@@ -128,8 +129,8 @@ impl Caller {
     }
 
     pub async fn rewind(self, request: api::RewindRequest) -> Result<api::RewindResult> {
-        let (sandbox, snapshot) =
-            (self.started_sandbox(&request.sandbox).await?.spec, self.snapshot(&request.snapshot).await?);
+        let (SandboxRow { spec: sandbox, node: last_node, .. }, snapshot) =
+            (self.started_sandbox(&request.sandbox).await?, self.snapshot(&request.snapshot).await?);
         if snapshot.lineage.family != sandbox.lineage.family {
             return Err(check::invalid(format!(
                 "snapshot {} is not in this sandbox's tree; create a sandbox from it instead",
@@ -146,7 +147,7 @@ impl Caller {
             service.restart(&id, &how).await.and(service.row(&id).await)
         };
         let row = self.service.change(rewind).await?;
-        self.service.copy_spool(&row.node).await?;
+        self.service.copy_spools(vec![last_node, row.node.clone()]).await?;
         let effects =
             self.service.catalog.effects_since(&sandbox.id, snapshot.created_at, MAX_EFFECTS).await?;
         let effects_not_undone = effects.into_iter().rev().map(Into::into).collect();
@@ -269,7 +270,7 @@ impl Service {
         sandbox: &SandboxRow,
         new: NewSnapshot<'_>,
     ) -> Result<(SnapshotKey, bool)> {
-        let (id, mut node) = (Id::random("sn").to_string(), self.node(&sandbox.node).await?);
+        let id = Id::random("sn").to_string();
         let platform = self.view.platform_of(&sandbox.node).unwrap_or_default();
         let request = SnapshotRequest {
             sandbox: sandbox.spec.id.clone(),
@@ -278,12 +279,15 @@ impl Service {
         };
         let captured = async {
             self.catalog.request_snapshot(&id, sandbox, new, &platform).await?;
-            let captured = if new.origin == Origin::Pause {
-                node.pause(request).await
-            } else {
-                node.snapshot(request).await
+            let request = &request;
+            let ask = |mut node: Client| async move {
+                if new.origin == Origin::Pause {
+                    node.pause(request.clone()).await
+                } else {
+                    node.snapshot(request.clone()).await
+                }
             };
-            let captured = captured?.into_inner();
+            let captured = self.ask(&sandbox.node, ask).await?;
             let status = captured.status.unwrap_or_default();
             let head = status.head.clone().unwrap_or_default();
             self.mirror(sandbox, status).await?;
@@ -303,7 +307,10 @@ impl Service {
                 self.catalog.remove_snapshot(&id).await?;
                 Err(Code::Unavailable.because("the sandbox has just moved to another node; try again"))
             }
-            other => self.catalog.remove_snapshot(&id).await.and(other.map(|head| (head, false))),
+            other => {
+                self.catalog.remove_snapshot(&id).await.inspect_err(|_| self.settle_later(id.clone()))?;
+                other.map(|head| (head, false))
+            }
         }
     }
 
@@ -340,10 +347,10 @@ impl Service {
         if row.state == "durable" {
             return Ok(());
         }
-        let mut node = match self.node(&row.node).await {
+        let node = match self.node(&row.node).await {
             // Any node can see whether it reached the store.
-            Err(fault) if fault.code == Code::NodeLost => self.any_node(id).await?.1,
-            node => node?,
+            Err(fault) if fault.code == Code::NodeLost => self.any_node(id).await?.0,
+            _ => row.node.clone(),
         };
         if row.state == "requested" {
             // The request may still be waiting its turn.
@@ -352,9 +359,10 @@ impl Service {
                 self.settle_sandbox(&sandbox).await?;
             }
         }
-        match node.persist(SnapshotKey { scope: row.team, id: row.id }).await.map_err(Fault::from) {
-            Ok(persisted) => self.catalog.snapshot_durable(id, persisted.get_ref().stored_bytes).await,
-            Err(fault) if fault.code == Code::SnapshotNotFound => {
+        let key = &SnapshotKey { scope: row.team, id: row.id };
+        match self.ask(&node, |mut node| async move { node.persist(key.clone()).await }).await {
+            Ok(persisted) => self.catalog.snapshot_durable(id, persisted.stored_bytes).await,
+            Err(fault) if NEVER_DURABLE.contains(&fault.code) => {
                 self.catalog.remove_snapshot(id).await.and(Err(fault))
             }
             Err(fault) => Err(fault),
@@ -365,7 +373,7 @@ impl Service {
         let service = self.clone();
         tokio::spawn(async move {
             while service.check_open().is_ok()
-                && service.settle(&id).await.is_err_and(|fault| fault.code.retryable())
+                && service.settle(&id).await.is_err_and(|fault| !NEVER_DURABLE.contains(&fault.code))
             {
                 tokio::time::sleep(STORE_RETRY).await;
             }

@@ -4,7 +4,7 @@ use super::{Caller, Service, access::Role};
 use crate::{Result, now};
 use bytes::Bytes;
 use coppice_proto::{
-    BOOTED_PREFIX, Code, PUBLIC_SCOPE, api,
+    Code, PUBLIC_SCOPE, api,
     node::{self, CollectRequest, HoldingsRequest, SnapshotKey},
     pager::{Holdings, Layers, Settings},
 };
@@ -74,11 +74,14 @@ struct Pagers<'a> {
 impl Pagers<'_> {
     /// Read anew at each step, since a node that has just joined may be writing too.
     async fn nodes(&self) -> Result<Vec<String>> {
-        self.service.refresh_view().await?;
-        match self.service.view.down().first() {
-            None => Ok(self.service.view.up()),
+        // One that has joined and not yet reported counts as down.
+        let mut nodes = self.service.catalog.nodes_changed_since(0).await?;
+        nodes.retain(|node| node.removed == 0);
+        match nodes.iter().find(|node| node.down == 1) {
+            None => Ok(nodes.into_iter().map(|node| node.id).collect()),
             Some(node) => Err(Code::Unavailable.because(format!(
-                "node {node} is down, and its VMs may still use any layer; bring it back, or remove it with `coppice nodes rm`"
+                "node {} is down, and its VMs may still use any layer; bring it back, or remove it with `coppice nodes rm`",
+                node.name.as_deref().unwrap_or_default()
             ))),
         }
     }
@@ -148,10 +151,7 @@ impl Service {
         let _alone = self.lock(COLLECTION.into()).await?;
         self.check_open()?;
         // Another replica would take the lock from one that is out of touch.
-        tokio::select! {
-            collected = self.collect_alone() => collected,
-            () = self.await_contact(false) => Err(Code::Unavailable.because("the database stopped answering")),
-        }
+        self.unless_cut_off(self.collect_alone()).await
     }
 
     /// The store lets go only what it is told to, so a catalog that is behind can lose nothing.
@@ -166,7 +166,7 @@ impl Service {
         for row in catalog.all_templates().await? {
             templates.push(self.locate(&row.into()).await?);
         }
-        let mut keep = catalog.booted_heads(BOOTED_PREFIX).await?;
+        let mut keep = catalog.booted_to_restore().await?;
         keep.extend(
             templates
                 .iter()

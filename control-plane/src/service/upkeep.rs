@@ -12,6 +12,8 @@ const EXPIRY_TICK: Duration = Duration::from_millis(500);
 const MEND_TICK: Duration = Duration::from_secs(1);
 const TIDY_TICK: Duration = Duration::from_secs(5);
 const SWEEP_TICK: Duration = Duration::from_secs(600);
+const LAST_REQUESTS: Duration = Duration::from_millis(200);
+const REQUESTS_WAIT: Duration = Duration::from_secs(20);
 const DAY: i64 = 86_400 * SECOND;
 const IDEMPOTENCY_WINDOW: i64 = DAY;
 const EVENTS_LAST: i64 = 7 * DAY;
@@ -67,7 +69,7 @@ impl Service {
         tokio::spawn(async move {
             while sleep(tick).map(|()| service.check_open().is_ok()).await {
                 service.await_contact(true).await;
-                if let Err(fault) = work(service.clone()).await {
+                if let Err(fault) = service.unless_cut_off(work(service.clone())).await {
                     tracing::warn!("cannot {what}: {fault}");
                 }
             }
@@ -166,6 +168,13 @@ impl Service {
     /// Refuses new changes, cancels builds and waits for the changes in progress. With one machine, it then
     /// pauses every running sandbox.
     pub async fn stop(self: &Arc<Self>) -> Result<()> {
+        if self.fleet().is_ok() {
+            // Clients turn to other replicas, and the requests that are here are not refused.
+            self.closing.cancel();
+            sleep(LAST_REQUESTS).await;
+            self.requests.close();
+            let _ = tokio::time::timeout(REQUESTS_WAIT, self.requests.wait()).await;
+        }
         self.changes.close();
         self.stopping.cancel();
         self.builds.cancel_all();
@@ -179,12 +188,13 @@ impl Service {
                 .for_each_concurrent(PAUSES_AT_ONCE, pause)
                 .await;
         }
+        self.closing.cancel();
         self.stopped.cancel();
         self.copy_own_spool().await.and(self.catalog.leave().await)
     }
 
     /// Returns when the API is to take no more connections.
     pub(crate) async fn closing(self: Arc<Self>) {
-        if self.fleet().is_ok() { &self.stopping } else { &self.stopped }.cancelled().await
+        self.closing.cancelled().await
     }
 }

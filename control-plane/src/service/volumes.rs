@@ -11,7 +11,6 @@ use coppice_proto::{
     Code, Id, MAX_VOLUMES, api,
     node::{FormatRequest, SnapshotKey},
 };
-use futures_util::TryFutureExt;
 use std::{path::Path, sync::Arc};
 
 const DEFAULT_BYTES: u64 = 8 << 30;
@@ -34,11 +33,14 @@ impl Caller {
         let (id, catalog) = (Id::random("vl").to_string(), &self.service.catalog);
         self.need_storage().await?;
         let (_, mut node) = self.service.any_node(&id).await?;
-        catalog.request_volume(&id, &self.team, &request.name, bytes).await?;
+
         let volume = Some(SnapshotKey { scope: self.team.clone(), id: id.clone() });
-        let made =
-            async { node.format_volume(FormatRequest { volume, bytes }).await.map_err(Into::into).map(drop) };
-        if let Err(fault) = made.and_then(|()| catalog.volume_ready(&id)).await {
+        let made = async {
+            catalog.request_volume(&id, &self.team, &request.name, bytes).await?;
+            node.format_volume(FormatRequest { volume, bytes }).await?;
+            catalog.volume_ready(&id).await
+        };
+        if let Err(fault) = made.await {
             let undo = move |service: Arc<Service>| {
                 let id = id.clone();
                 async move { service.catalog.remove_volume(&id).await.map(drop) }

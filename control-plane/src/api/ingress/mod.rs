@@ -27,7 +27,8 @@ const KEY: &str = "coppice-key";
 
 /// Hands `api` the requests that are for no sandbox.
 pub fn before(api: Router, service: Arc<Service>) -> Router {
-    Router::new().fallback(move |request| dispatch(api, service, request))
+    Router::new()
+        .fallback(move |request| service.requests.clone().track_future(dispatch(api, service, request)))
 }
 
 async fn dispatch(api: Router, service: Arc<Service>, request: Request) -> Response {

@@ -14,7 +14,7 @@ mod view;
 
 pub(super) use schedule::Need;
 pub(super) use starting::{Restart, refusal};
-pub(super) use view::View;
+pub(super) use view::{Client, View};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use prost::Message;

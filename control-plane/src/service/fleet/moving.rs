@@ -4,7 +4,7 @@
 use super::{Need, Restart, starting::need_of};
 use crate::{Result, Service, catalog::SandboxRow};
 use coppice_proto::{
-    BOOTED_PREFIX, Code,
+    Code,
     node::{SnapshotKey, State},
 };
 use futures_util::{StreamExt, stream};
@@ -41,7 +41,7 @@ impl Service {
         if held.is_empty() {
             return Ok(());
         }
-        let _alone = self.lock(format!("drain {node}")).await?;
+        let Some(_alone) = self.lock_if_free(format!("drain {node}")).await? else { return Ok(()) };
         let moves = held.into_iter().map(|id| self.clone().move_off(node.clone(), id)).collect::<Vec<_>>();
         let moved: Vec<_> = stream::iter(moves).buffer_unordered(MOVES_AT_ONCE).collect().await;
         let moved = moved.into_iter().collect::<Result<()>>();
@@ -79,7 +79,7 @@ impl Service {
 
     /// Takes a sandbox that is in doubt to a state that it can stay in.
     pub(in crate::service) async fn pursue(self: Arc<Self>, id: String) -> Result<()> {
-        let _alone = self.lock(id.clone()).await?;
+        let Some(_alone) = self.lock_if_free(id.clone()).await? else { return Ok(()) };
         let Some(mut row) = self.catalog.sandbox_of_any_team(&id).await? else { return Ok(()) };
         if row.holds == 1 && (row.moving == 1 || !row.is(State::Running)) {
             self.settle_sandbox(&row).await?;
@@ -100,22 +100,19 @@ impl Service {
         self.catalog.set_moving(&id, false).await
     }
 
-    /// For one that has never had a snapshot, that is its template's.
+    /// For one that has none, that is its template's.
     async fn last_durable(&self, row: &SandboxRow) -> Result<Option<SnapshotKey>> {
-        let key = |id| SnapshotKey { scope: row.head_scope.clone(), id };
-        if row.head.starts_with(BOOTED_PREFIX) {
-            return Ok(Some(key(row.head.clone())));
-        }
         let mut next = Some(row.head.clone());
         while let Some(id) = next
             && let Some(snapshot) = self.catalog.any_snapshot(&id).await?
         {
             // The manifest of a removed snapshot stays while a sandbox is at it.
             if snapshot.state == "durable" || (id == row.head && snapshot.stored_bytes > 0) {
-                return Ok(Some(key(id)));
+                return Ok(Some(SnapshotKey { scope: snapshot.team, id }));
             }
             next = snapshot.parent;
         }
-        Ok(None)
+        let booted = row.booted.as_deref().and_then(|key| key.split_once('/'));
+        Ok(booted.map(|(scope, id)| SnapshotKey { scope: scope.into(), id: id.into() }))
     }
 }

@@ -26,7 +26,8 @@ impl Service {
 
     async fn is_vacant(&self, node: &str) -> Result<bool> {
         Ok(self.catalog.held_on(node).await?.is_empty()
-            && self.catalog.unsettled_snapshots_on(node).await? == 0)
+            && self.catalog.unsettled_snapshots_on(node).await? == 0
+            && !self.catalog.is_saving_on(node).await?)
     }
 
     async fn describe_node(&self, row: NodeRow) -> Result<api::Node> {

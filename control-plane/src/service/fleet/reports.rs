@@ -57,12 +57,14 @@ impl Service {
             description.as_ref().map(encode),
             encode(&NodeReport { load, recent, warm, store_outage, ..NodeReport::default() }),
         );
+        let terms = self.fleet().map(|it| [it.node_timeout, it.offline_time + it.node_timeout / 3]);
+        let terms = terms.unwrap_or_default().map(|span| span.as_micros() as i64);
         if brief.len() + description.as_ref().map_or(0, String::len) > MAX_REPORT {
             return Err(Code::TooLarge.because("the node's labels and templates take over 256 KiB"));
         }
         let row = self
             .catalog
-            .node_reported(node, description.as_deref(), &brief)
+            .node_reported(node, description.as_deref(), &brief, terms)
             .await?
             .ok_or_else(|| removed(node))?;
         if row.report_all == 1 {
@@ -121,8 +123,8 @@ impl Service {
             };
             if let Some(it) = placed.as_ref().filter(|it| is_current(it) && status.state() != State::Starting)
                 && (status.revision > it.revision as u64 || it.fenced_at.is_some())
+                && check_head(&status, &it.team).is_ok()
             {
-                check_head(&status, &it.team)?;
                 // It may just have been claimed for another node.
                 if !self.catalog.mirror_status(&status).await? {
                     placed = self.catalog.placed(node, &status.id).await?;
@@ -145,7 +147,13 @@ impl Service {
         for placed in Vec::from_iter(unseen.into_values().filter(|it| it.is_expected == 1)) {
             let row = self.catalog.sandbox_of_any_team(&placed.id).await?;
             if let Some(row) = row.filter(|row| row.epoch == placed.epoch) {
-                self.mirror(&row, self.assign(&row, Default::default()).await?.1).await?;
+                let assigned =
+                    async { self.mirror(&row, self.assign(&row, Default::default()).await?.1).await };
+                // The node's other sandboxes still need their orders.
+                if let Err(fault) = assigned.await {
+                    tracing::warn!("cannot tell node {node} of sandbox {}: {fault}", placed.id);
+                    break;
+                }
             }
         }
         Ok(orders)

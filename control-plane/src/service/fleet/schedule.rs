@@ -151,7 +151,7 @@ pub struct Standing {
 }
 
 /// The nodes for each need that gets them now. The team that is running least for its share goes next, and
-/// within a team the highest priority, then the oldest. One that does not fit keeps its best node from those
+/// within a team the highest priority, then the oldest. A team's first that does not fit keeps its best node from those
 /// behind it, or a stream of small ones would starve it.
 pub fn serve(
     needs: &[Need],
@@ -169,7 +169,7 @@ pub fn serve(
     for (_, line) in lines.values_mut() {
         line.sort_by_key(|index| (needs[*index].priority, Reverse(needs[*index].since)));
     }
-    let mut served = Vec::new();
+    let (mut served, mut reserving) = (Vec::new(), HashSet::new());
     while let Some((standing, line)) = lines
         .values_mut()
         .filter(|(_, line)| !line.is_empty())
@@ -180,7 +180,9 @@ pub fn serve(
         if let Some(seats) = need.place(nodes, loads) {
             standing.memory_bytes += need.memory_bytes * need.count as u64;
             served.push((index, seats));
-        } else if let Some(at) = need.best(nodes, loads, |at| loads[at].available_bytes > 0) {
+        } else if reserving.insert(&need.team)
+            && let Some(at) = need.best(nodes, loads, |at| loads[at].available_bytes > 0)
+        {
             loads[at].available_bytes = 0;
         }
     }

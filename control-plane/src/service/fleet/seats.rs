@@ -159,8 +159,9 @@ impl Service {
     pub(in crate::service) async fn watch_nodes(self: Arc<Self>) {
         let queue = &self.view.queue;
         loop {
-            // The heartbeat says when the database is away.
-            let _ = async { self.refresh_view().await.and(self.serve_queue().await) }.await;
+            self.await_contact(true).await;
+            let _ =
+                self.unless_cut_off(async { self.refresh_view().await.and(self.serve_queue().await) }).await;
             let tick = if queue.is_busy.load(Relaxed) { BUSY_TICK } else { QUIET_TICK };
             let _ = tokio::time::timeout(tick, queue.changed.notified()).await;
         }

@@ -1,6 +1,10 @@
 //! Getting a VM for a sandbox on some node: for a new one, or one that is paused or lost.
 
-use super::{Need, seats::Seat, view::Client};
+use super::{
+    Need,
+    seats::Seat,
+    view::{Client, was_untouched},
+};
 use crate::{
     Result, Service,
     catalog::{NewSandbox, SandboxRow, SnapshotRow},
@@ -16,7 +20,6 @@ use coppice_proto::{
 };
 use futures_util::future::{join_all, try_join_all};
 use std::{
-    error::Error,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -61,11 +64,6 @@ pub fn refusal(row: &SandboxRow) -> Fault {
     }
     let code = if row.is(State::Failed) { Code::SandboxFailed } else { Code::SandboxLost };
     code.because(format!("sandbox {id} has stopped ({why}); rewind it to a snapshot, or remove it"))
-}
-
-fn was_never_sent(status: &tonic::Status) -> bool {
-    std::iter::successors(status.source(), |error| (*error).source())
-        .any(|error| error.is::<tonic::ConnectError>())
 }
 
 impl Service {
@@ -146,7 +144,7 @@ impl Service {
                     self.view.note_answer(&seat.node, started.get_ref().load);
                     return Ok(Status { id, epoch, ..started.into_inner().status.unwrap_or_default() });
                 }
-                Err(status) if was_never_sent(&status) => Code::NoRoom.because("no node that fits answers"),
+                Err(status) if was_untouched(&status) => Code::NoRoom.because("no node that fits answers"),
                 Err(status) => status.into(),
             };
             late += u32::from(Instant::now() > deadline);
@@ -211,7 +209,9 @@ impl Service {
             check_fenced(&row)?;
             let (need, deadline) = need_of(&row.spec, snapshot.as_ref(), how.cold_boot);
             let deadline = *waits_until.get_or_insert(deadline);
-            let need = Need { near: Some(row.node.clone()), may_return: row.moving == 1, ..need };
+            // A template's booted snapshot has no row, and was made where the sandbox began.
+            let platform = if snapshot.is_some() { need.platform } else { self.view.platform_of(&row.node) };
+            let need = Need { platform, near: Some(row.node.clone()), may_return: row.moving == 1, ..need };
             let seat = match seat.take() {
                 Some(seat) => seat,
                 None => self.find_seats(need, deadline).await?.remove(0),
@@ -270,13 +270,14 @@ impl Service {
     }
 
     async fn ask_restart(&self, row: &SandboxRow, how: &Restart, revision: u64) -> Result<()> {
-        let (mut node, sandbox, cold_boot) =
-            (self.node(&row.node).await?, row.spec.id.clone(), how.cold_boot);
-        let status = match how.to.clone() {
-            None => node.resume(ResumeRequest { sandbox, cold_boot, revision }).await?,
-            to => node.rewind(RewindRequest { sandbox, to, cold_boot, revision }).await?,
+        let ask = |mut node: Client| async move {
+            let (sandbox, cold_boot) = (row.spec.id.clone(), how.cold_boot);
+            match how.to.clone() {
+                None => node.resume(ResumeRequest { sandbox, cold_boot, revision }).await,
+                to => node.rewind(RewindRequest { sandbox, to, cold_boot, revision }).await,
+            }
         };
-        self.mirror(row, status.into_inner()).await
+        self.mirror(row, self.ask(&row.node, ask).await?).await
     }
 
     /// Sees that the sandbox's node knows of it. If it did not, a sandbox that was running is lost.

@@ -16,8 +16,9 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use std::{
     collections::{BTreeMap, HashMap},
+    error::Error,
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 use tonic::{Response, Status, service::interceptor::InterceptedService, transport::Channel};
 
@@ -25,6 +26,9 @@ pub type Client = NodeClient<InterceptedService<Channel, Propagate>>;
 
 /// A row's time is taken a little before it commits.
 const OVERLAP: i64 = 2 * SECOND;
+/// For a node agent that is restarting.
+const RESTART_WAIT: Duration = Duration::from_secs(10);
+const RESTART_POLL: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(super) struct Member {
@@ -53,6 +57,13 @@ pub struct View {
 
 pub(super) fn describe(platform: &Platform) -> String {
     format!("{} {} on CPU {}", platform.vmm, platform.version, platform.cpu)
+}
+
+/// Whether the node is sure to have done nothing about the call.
+pub(super) fn was_untouched(status: &Status) -> bool {
+    let mut causes = std::iter::successors(status.source(), |error| (*error).source());
+    status.metadata().contains_key(coppice_proto::UNTOUCHED)
+        || causes.any(|error| error.is::<tonic::ConnectError>())
 }
 
 impl View {
@@ -177,6 +188,30 @@ impl Service {
 
     pub(in crate::service) async fn node_for_visitors(&self, id: &str) -> Result<Client> {
         self.client(id, true).await
+    }
+
+    /// For what only this node can do. It waits for an agent that is restarting.
+    pub(in crate::service) async fn ask<T, F>(&self, node: &str, ask: impl Fn(Client) -> F) -> Result<T>
+    where
+        F: Future<Output = std::result::Result<Response<T>, Status>>,
+    {
+        let began = Instant::now();
+        loop {
+            match ask(self.node(node).await?).await {
+                Err(status) if self.waits_again(node, &status, began).await => {}
+                answer => return Ok(answer?.into_inner()),
+            }
+        }
+    }
+
+    /// Pauses, if the call is worth making again.
+    pub(in crate::service) async fn waits_again(&self, node: &str, status: &Status, began: Instant) -> bool {
+        let is_up = || self.view.members.lock().get(node).is_some_and(|it| it.candidate.is_up);
+        let waits = was_untouched(status) && began.elapsed() < RESTART_WAIT && is_up();
+        if waits {
+            tokio::time::sleep(RESTART_POLL).await;
+        }
+        waits
     }
 
     /// For work that any node can do. Equal `work` gets the same one, whose cache is then warm.

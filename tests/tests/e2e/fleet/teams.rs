@@ -66,9 +66,12 @@ fn an_oidc_token_stands_for_the_key_that_names_one_of_its_claims() {
     let cluster = take_turn();
     let (red, blue) = (cluster.team("red"), cluster.team("blue"));
     let rule =
-        red.call("POST /keys", json!({ "name": "staff", "role": "viewer", "claim": "groups=staff" })).ok();
+        cluster.operator.call("POST /keys", json!({ "team": red.get("/team")["name"], "name": "staff", "role": "viewer", "claim": "groups=staff" })).ok();
     assert!(rule["secret"].is_null(), "{rule}");
-    blue.call("POST /keys", json!({ "name": "lead", "role": "admin", "claim": "sub=lead" })).ok();
+    let lead =
+        json!({ "team": blue.get("/team")["name"], "name": "lead", "role": "admin", "claim": "sub=lead" });
+    assert_eq!(blue.call("POST /keys", lead.clone()).code(), "permission_denied");
+    cluster.operator.call("POST /keys", lead).ok();
 
     let staff = red.with_key(&ISSUER.token(json!({ "groups": ["others", "staff"] })));
     staff.via.iter().for_each(|replica| assert_eq!(replica.get("/team")["name"], "red"));
