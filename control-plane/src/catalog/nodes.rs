@@ -20,6 +20,16 @@ pub struct NodeRow {
     pub problem: Option<String>,
 }
 
+/// Replicas take only a later `changed_at` than they have, so it rises even if changes commit out of turn.
+macro_rules! change {
+    ($rest:literal) => {
+        concat!(
+            "UPDATE nodes SET changed_at = (SELECT CASE WHEN now > changed_at THEN now ELSE changed_at + 1 END FROM clock), ",
+            $rest
+        )
+    };
+}
+
 const INSERT: &str = "INSERT INTO nodes (id, name, changed_at, seen_at) \
                       VALUES ($1, $2, (SELECT now FROM clock), (SELECT now FROM clock)) \
                       ON CONFLICT (id) DO UPDATE SET name = $2, removed = 0";
@@ -84,13 +94,13 @@ impl Catalog {
         report: &str,
         terms: [i64; 2],
     ) -> Result<Option<NodeRow>> {
-        let update = query_as(
-            "UPDATE nodes SET seen_at = (SELECT now FROM clock), changed_at = (SELECT now FROM clock), report = $3, \
+        let update = query_as(change!(
+            "seen_at = (SELECT now FROM clock), report = $3, \
              dead_at = (SELECT CASE WHEN dead_at > now + $4 THEN dead_at ELSE now + $4 END FROM clock), \
              mute_at = (SELECT CASE WHEN mute_at > now + $5 THEN mute_at ELSE now + $5 END FROM clock), \
              description = COALESCE($2, description), down = CASE WHEN $2 IS NULL THEN down ELSE 0 END, \
-             report_all = CASE WHEN $2 IS NULL THEN report_all ELSE 0 END WHERE id = $1 AND removed = 0 RETURNING *",
-        );
+             report_all = CASE WHEN $2 IS NULL THEN report_all ELSE 0 END WHERE id = $1 AND removed = 0 RETURNING *"
+        ));
         let update = update.bind(id).bind(description).bind(report).bind(terms[0]).bind(terms[1]);
         Ok(update.fetch_all(&self.pool).await.map_err(database)?.pop())
     }
@@ -101,16 +111,12 @@ impl Catalog {
     }
 
     pub async fn set_draining(&self, id: &str, draining: bool) -> Result<()> {
-        let set = query(
-            "UPDATE nodes SET draining = $2, problem = NULL, changed_at = (SELECT now FROM clock) WHERE id = $1",
-        );
+        let set = query(change!("draining = $2, problem = NULL WHERE id = $1"));
         self.run(set.bind(id).bind(i64::from(draining))).await.map(drop)
     }
 
     pub async fn set_drain_problem(&self, id: &str, problem: Option<&str>) -> Result<()> {
-        let set = query(
-            "UPDATE nodes SET problem = $2, changed_at = (SELECT now FROM clock) WHERE id = $1 AND draining = 1",
-        );
+        let set = query(change!("problem = $2 WHERE id = $1 AND draining = 1"));
         self.run(set.bind(id).bind(problem)).await.map(drop)
     }
 
@@ -124,10 +130,10 @@ impl Catalog {
         let (silent, mut lost): (Vec<String>, _) = (silent.fetch_all(&self.pool).await.map_err(database)?, 0);
         for id in silent {
             let mut transaction = self.pool.begin().await.map_err(database)?;
-            let take = query_as(
-                "UPDATE nodes SET down = 1, report_all = 1, changed_at = (SELECT now FROM clock) \
-                 WHERE id = $1 AND dead_at < (SELECT now FROM clock) RETURNING dead_at, mute_at, removed",
-            );
+            let take = query_as(change!(
+                "down = 1, report_all = 1 \
+                 WHERE id = $1 AND dead_at < (SELECT now FROM clock) RETURNING dead_at, mute_at, removed"
+            ));
             let taken: Option<(i64, i64, i64)> =
                 take.bind(&id).fetch_all(&mut *transaction).await.map_err(database)?.pop();
             if let Some((dead_at, mute_at, removed)) = taken {
@@ -144,8 +150,10 @@ impl Catalog {
     pub async fn remove_node(&self, id: &str, grace: i64) -> Result<()> {
         let (mut transaction, fenced_at) = (self.pool.begin().await.map_err(database)?, now() + grace);
         for statement in [
-            query("UPDATE nodes SET removed = 1, down = 1, name = NULL, changed_at = (SELECT now FROM clock) WHERE id = $1").bind(id),
-            query("UPDATE sandboxes SET fenced_at = $2 WHERE node = $1 AND fenced_at > $2").bind(id).bind(fenced_at),
+            query(change!("removed = 1, down = 1, name = NULL WHERE id = $1")).bind(id),
+            query("UPDATE sandboxes SET fenced_at = $2 WHERE node = $1 AND fenced_at > $2")
+                .bind(id)
+                .bind(fenced_at),
             placements::lose(id, [fenced_at; 3], "its node was removed"),
             query("DELETE FROM stock WHERE node = $1").bind(id),
             query("DELETE FROM errands WHERE node = $1").bind(id),

@@ -147,10 +147,12 @@ impl Cluster {
         self.nodes.iter().find(|node| self.describe(node)["id"] == id).expect("it is on none of the nodes")
     }
 
+    /// Each replica is told, since the others would take a moment to hear of it.
     pub fn set_draining(&self, node: &Daemon, is_draining: bool) {
-        self.operator
-            .insist(&format!("POST /nodes/{}/drain", node.name), json!({ "undo": !is_draining }))
-            .ok();
+        for replica in &self.operator.via {
+            let (route, body) = (format!("POST /nodes/{}/drain", node.name), json!({ "undo": !is_draining }));
+            until("a drain to be set", || replica.call(&route, body.clone()).status == 200);
+        }
     }
 
     /// What `create` makes starts on `node`, and is free to leave. The other nodes must be empty.
