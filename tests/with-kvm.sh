@@ -60,7 +60,6 @@ cp -a "$COPPICE_TEST_STORE/public" "$disk/store"
     # shellcheck disable=SC2016
     echo '2>&1 | cat; echo "${PIPESTATUS[0]}" > /dev/ttyS1'
 } > "$disk/run"
-mke2fs -q -t ext4 -b 4096 -O ^has_journal -d "$disk" "$work/disk.ext4" 16G > /dev/null
 
 initramfs=$work/initramfs
 mkdir -p "$initramfs"/{bin,dev,host,modules}
@@ -89,9 +88,26 @@ chmod +x "$initramfs/init"
 
 # One CPU, because QEMU 7.2's emulation of AMD-V has crashed this kernel with two. Its CMPXCHG16B has too.
 khz=$(awk '/^cpu MHz/ { print int($4 * 1000); exit }' /proc/cpuinfo)
-qemu-system-x86_64 -M q35 -accel tcg -cpu max,-cx16 -smp 1 -m 6144 -nodefaults -no-user-config -display none -no-reboot \
-    -serial stdio -serial "file:$work/status" -kernel "$kernel/vmlinuz" -initrd "$work/cpio" \
-    -append "console=ttyS0 loglevel=2 panic=-1 mitigations=off tsc=reliable tsc_early_khz=$khz" \
-    -drive "file=$base/disk.ext4,format=raw,if=virtio,snapshot=on" \
-    -drive "file=$work/disk.ext4,format=raw,if=virtio,cache=unsafe" < /dev/null | sed -u 's/\r$//'
+
+# Fails if the emulator freezes: its CPU can halt with no timer set, and then takes no time at all.
+boot() {
+    rm -f "$work/disk.ext4"
+    mke2fs -q -t ext4 -b 4096 -O ^has_journal -d "$disk" "$work/disk.ext4" 16G > /dev/null
+    qemu-system-x86_64 -M q35 -accel tcg -cpu max,-cx16 -smp 1 -m 6144 -nodefaults -no-user-config -display none -no-reboot \
+        -serial stdio -serial "file:$work/status" -kernel "$kernel/vmlinuz" -initrd "$work/cpio" \
+        -append "console=ttyS0 loglevel=2 panic=-1 mitigations=off tsc=reliable tsc_early_khz=$khz" \
+        -drive "file=$base/disk.ext4,format=raw,if=virtio,snapshot=on" \
+        -drive "file=$work/disk.ext4,format=raw,if=virtio,cache=unsafe" < /dev/null > >(sed -u 's/\r$//') &
+    local host=$! still=0 last='' used
+    while used=$(cut -d' ' -f14,15 "/proc/$host/stat" 2> /dev/null); do
+        if [ "$used" = "$last" ]; then still=$((still + 1)); else still=0 last=$used; fi
+        if [ $still = 60 ]; then
+            echo "the emulated host has frozen" >&2
+            kill -9 $host
+            return 1
+        fi
+        sleep 1
+    done
+}
+boot || boot
 [ "$(tr -d '\r\n' < "$work/status")" = 0 ]
