@@ -39,8 +39,8 @@ pub fn measure() {
     assert_eq!(cluster.postgres.query("postgres", "SHOW fsync"), "on");
     let accounts = prepare_pgbench(&cluster.postgres);
     let alone = pgbench(&cluster.postgres, &accounts);
-    cluster.bootstrap();
     cluster.add_replica("");
+    cluster.bootstrap();
     let nodes = start_nodes(&cluster);
     let keys: Vec<_> = (0..TEAMS).map(|number| new_team(&cluster, &format!("team-{number}"))).collect();
     let clients = Clients::new(&cluster.operator.address, &keys);
