@@ -21,8 +21,8 @@ use coppice_control_plane::{Fleet, Nodes, Records, Service};
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 const DEFAULT_LISTEN: &str = "0.0.0.0:7701";
-/// For requests in flight at a stop.
-const GRACE: Duration = Duration::from_secs(30);
+/// For replies that are still streaming once the service has stopped, which itself waits 20 seconds for the others.
+const GRACE: Duration = Duration::from_secs(20);
 
 struct Replica {
     service: Arc<Service>,

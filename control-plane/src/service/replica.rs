@@ -34,10 +34,14 @@ impl Drop for Lock {
 }
 
 impl Service {
+    /// The half that keeps this replica's own tasks apart.
+    async fn own_lock(self: &Arc<Self>, name: &str) -> Lock {
+        let own = Some(self.locks.lock(name.to_owned()).await);
+        Lock { shared: self.fleet().is_ok().then(|| (self.clone(), name.into())), own }
+    }
+
     pub(super) async fn lock(self: &Arc<Self>, name: String) -> Result<Lock> {
-        let own = Some(self.locks.lock(name.clone()).await);
-        let lock = Lock { shared: self.fleet().is_ok().then(|| (self.clone(), name.clone())), own };
-        let mut pause = LOCK_POLL;
+        let (lock, mut pause) = (self.own_lock(&name).await, LOCK_POLL);
         while lock.shared.is_some() && !self.catalog.try_lock(&name).await? {
             self.check_open()?;
             sleep(pause).await;
@@ -48,8 +52,7 @@ impl Service {
 
     /// `None` if another replica has it.
     pub(super) async fn lock_if_free(self: &Arc<Self>, name: String) -> Result<Option<Lock>> {
-        let own = Some(self.locks.lock(name.clone()).await);
-        let mut lock = Lock { shared: self.fleet().is_ok().then(|| (self.clone(), name.clone())), own };
+        let mut lock = self.own_lock(&name).await;
         if lock.shared.is_some() && !self.catalog.try_lock(&name).await? {
             lock.shared = None;
             return Ok(None);
