@@ -9,7 +9,13 @@ const API: &str = "coppice/v1/coppice.proto";
 const BINARY: [&str; 6] = ["BlobPiece", "Bytes", "ProcessEvent", "Tunnel", "Upload", "WriteStdinRequest"];
 
 /// Fields that REST takes from the URL.
-const IN_PATH: [&str; 27] = [
+const IN_PATH: &[&str] = &[
+    "CheckGrantRequest.sandbox",
+    "RevokeGrantRequest.sandbox",
+    "ReviewRequest.approval",
+    "SetToolServerRequest.name",
+    "AcceptToolServerRequest.name",
+    "CallToolRequest.tool",
     "SetQuotaRequest.team",
     "DrainNodeRequest.node",
     "RemoveNodeRequest.node",
@@ -40,7 +46,11 @@ const IN_PATH: [&str; 27] = [
 ];
 
 /// Messages that REST takes from the query string.
-const IN_QUERY: [&str; 15] = [
+const IN_QUERY: &[&str] = &[
+    "PolicyRef",
+    "ListApprovalsRequest",
+    "ListToolsRequest",
+    "ExportAuditRequest",
     "ListKeysRequest",
     "UsageRequest",
     "ReadEventsRequest",
@@ -57,6 +67,13 @@ const IN_QUERY: [&str; 15] = [
     "ReadOutputRequest",
     "FileRef",
 ];
+
+/// Fields whose text is JSON, which REST carries as it is.
+const JSON: &str = "CheckGrantRequest.arguments CallToolRequest.arguments Decision.arguments HeldRequest.arguments \
+    Tool.input_schema ToolChange.accepted ToolChange.offered ToolResult.result ToolServerSpec.grant ToolStep.args";
+
+/// The parts of grants and tools' terms, which leave out of their JSON what has not been set.
+const SPARSE: &str = "Bound Budget Condition Grant HistoryRule Limits Price Rule ToolServerSpec ToolStep ToolTerms";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=coppice");
@@ -90,31 +107,20 @@ fn main() -> Result<(), Box<dyn Error>> {
     for field in ["ports", "methods", "paths"] {
         builder = builder.field_attribute(
             format!(".coppice.v1.Rule.{field}"),
-            r#"#[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "crate::not_empty")]"#,
+            r#"#[serde(deserialize_with = "crate::not_empty")]"#,
         );
     }
-    for field in ["Rule.except", "Grant.headers"] {
-        builder = builder.field_attribute(
-            format!(".coppice.v1.{field}"),
-            r#"#[serde(skip_serializing_if = "Vec::is_empty")]"#,
-        );
+    builder = builder.field_attribute(".coppice.v1.Bound.one_of", r#"#[serde(deserialize_with = "crate::not_empty")]"#);
+    for field in JSON.split(' ') {
+        let attribute = r#"#[serde(with = "crate::json_text")] #[schema(value_type = Option<Object>)]"#;
+        builder = builder.field_attribute(format!(".coppice.v1.{field}"), attribute);
     }
-    for field in [
-        "Rule.secret",
-        "Rule.effect",
-        "Rule.public_only",
-        "Rule.all_ports",
-        "Grant.goal",
-        "Grant.expires",
-        "Grant.limits",
-        "Limits.connections",
-        "Limits.requests_per_second",
-        "Limits.bytes_per_second",
-    ] {
-        builder = builder.field_attribute(
-            format!(".coppice.v1.{field}"),
-            r#"#[serde(skip_serializing_if = "Option::is_none")]"#,
-        );
+    let messages = api.file.iter().flat_map(|file| &file.message_type);
+    for message in messages.filter(|it| SPARSE.split(' ').any(|name| name == it.name())) {
+        for field in message.field.iter().filter(|it| !["allow", "deny"].contains(&it.name())) {
+            let path = format!(".coppice.v1.{}.{}", message.name(), field.name());
+            builder = builder.field_attribute(path, r#"#[serde(skip_serializing_if = "crate::is_unset")]"#);
+        }
     }
     let all = protox::compile([API, "coppice/node/v1/node.proto", "coppice/pager/v1/pager.proto"], ["."])?;
     let secret = [
@@ -129,6 +135,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         ".coppice.node.v1.Welcome",
         ".coppice.node.v1.Orders",
         ".coppice.v1.Key",
+        ".coppice.v1.Webhook",
         ".coppice.v1.KeyList",
         ".coppice.v1.JoinToken",
         ".coppice.pager.v1.Settings",

@@ -1,7 +1,7 @@
 //! The decision: from a grant and a request to a permit, or a denial with its reason.
 
 use crate::{
-    Denial, Effect, Grant, HeaderRule, Host, HostPattern, Network, PathPattern, Rule, network::is_public,
+    demands::is_model_host, is_model_call, is_unset, Demands, Denial, Effect, Grant, HeaderRule, Host, HostPattern, Network, PathPattern, Rule, network::is_public,
     path::Readings,
 };
 use std::{
@@ -33,7 +33,7 @@ pub struct Http<'a> {
 }
 
 impl Request<'_> {
-    fn places(&self) -> impl Iterator<Item = Option<IpAddr>> {
+    pub(crate) fn places(&self) -> impl Iterator<Item = Option<IpAddr>> {
         let known = self.addresses.into_iter().flatten().map(|address| Some(address.to_canonical()));
         known.chain(self.addresses.is_none().then_some(None))
     }
@@ -57,9 +57,15 @@ pub struct Permit {
     /// For a request that goes over TLS.
     pub headers: Option<HeaderRule>,
     pub effect: Effect,
+    pub demands: Demands,
+    pub is_public: bool,
 }
 
 impl Permit {
+    fn terms(&self) -> (&Option<String>, Effect, &Demands, bool) {
+        (&self.secret, self.effect, &self.demands, self.is_public)
+    }
+
     /// Empty if a proxy resolves the host.
     pub fn addresses(&self) -> &[SocketAddr] {
         &self.addresses
@@ -75,13 +81,17 @@ impl Rule {
         self.methods.is_empty() || self.methods.iter().any(|own| own.0.eq_ignore_ascii_case(method))
     }
 
-    /// As a deny entry. A range also catches the names that resolve into it.
-    fn denies_at(&self, request: &Request<'_>, address: Option<IpAddr>) -> bool {
+    /// By any of its names. A range also catches the names that resolve into it.
+    fn catches(&self, request: &Request<'_>, address: Option<IpAddr>) -> bool {
         let in_range = address.is_some_and(
             |address| matches!(&self.host, HostPattern::Network(range) if range.contains(&address)),
         );
         (in_range || [request.host].into_iter().chain(request.alias).any(|host| self.host.matches(host)))
             && (!self.needs_public() || address.is_none_or(is_public))
+    }
+
+    fn denies_at(&self, request: &Request<'_>, address: Option<IpAddr>) -> bool {
+        self.catches(request, address)
             && (self.ports.is_empty() || self.ports.iter().any(|port| port.get() == request.port))
     }
 
@@ -115,6 +125,20 @@ impl Grant {
             || self.allow.iter().chain(&self.deny).any(|rule| rule.is_about_http() || rule.secret.is_some())
     }
 
+    /// The entries that have demands there. Like a deny, a demand holds for any reading of a request.
+    fn demanding<'a, 'b>(&'a self, request: &'b Request<'b>, address: Option<IpAddr>) -> impl Iterator<Item = &'a Rule> + use<'a, 'b> {
+        self.allow.iter().chain(&self.require).filter(move |rule| {
+            !is_unset(&rule.demands) && rule.allows_port(request.port) && rule.catches(request, address)
+        })
+    }
+
+    /// Whether a demand there can be met only for single HTTP requests.
+    fn demands_http(&self, request: &Request<'_>, address: Option<IpAddr>) -> bool {
+        let is_metered = |meter: bool| meter && self.budget.counts_models();
+        is_metered([request.host].into_iter().chain(request.alias).any(is_model_host))
+            || self.demanding(request, address).any(|rule| rule.demands.approval || is_metered(rule.demands.meter))
+    }
+
     /// Whether each HTTP request on the connection needs a decision of its own, so that the gate must
     /// open TLS.
     pub fn needs_inspection(&self, request: &Request<'_>) -> bool {
@@ -122,6 +146,7 @@ impl Grant {
         let denies = |rule: &&Rule| request.places().any(|address| rule.denies_at(request, address));
         let mut rules = self.allow.iter().filter(allows).chain(self.deny.iter().filter(denies));
         rules.any(|rule| rule.is_about_http() || rule.secret.is_some())
+            || request.places().any(|address| self.demands_http(request, address))
             || self.headers_for(request.host, request.port).is_some_and(|rule| !rule.set.is_empty())
     }
 
@@ -146,7 +171,7 @@ impl Grant {
         }
         let verdicts = request.places().map(|address| self.decide_at(network, request, address));
         let merged = verdicts.reduce(|first, next| match (first, next) {
-            (Ok(mut first), Ok(next)) if (&first.secret, first.effect) == (&next.secret, next.effect) => {
+            (Ok(mut first), Ok(next)) if first.terms() == next.terms() => {
                 first.addresses.extend(next.addresses);
                 Ok(first)
             }
@@ -186,16 +211,20 @@ impl Grant {
         address: Option<IpAddr>,
     ) -> Result<Permit, Denial> {
         let [mut allows, denies] = self.rules_at(network, request, address)?;
-        let address = address.map(|address| SocketAddr::new(address, request.port));
+        let mut demanding: Vec<_> = self.demanding(request, address).collect();
         let Some(http) = request.http else {
             // Nothing on a bare connection can be checked, so no rule about HTTP may be at stake.
             if !denies.is_empty() {
                 return Err(Denial::DeniedByRule);
             }
             keep(&mut allows, Denial::RequestNotGranted, |rule| !rule.is_about_http())?;
-            return Ok(permit(&allows, address, None, Effect::Irreversible));
+            if self.demands_http(request, address) {
+                let has_approval = demanding.iter().any(|rule| rule.demands.approval);
+                return Err(if has_approval { Denial::CannotDefer } else { Denial::CannotMeter });
+            }
+            return Ok(permit(request, address, &allows, &demanding));
         };
-        let rules = || allows.iter().chain(&denies);
+        let rules = || allows.iter().chain(&denies).chain(&demanding);
         if http.overridden && rules().any(|rule| rule.is_about_http()) {
             return Err(Denial::AmbiguousRequest);
         }
@@ -209,13 +238,8 @@ impl Grant {
             return Err(Denial::DeniedByRule);
         }
         keep(&mut allows, Denial::RequestNotGranted, |rule| matches(rule, PathPattern::matches_every))?;
-        let secret = allows.iter().find_map(|rule| rule.secret.clone());
-        let default = if matches!(http.method, "GET" | "HEAD" | "OPTIONS") && !http.upgrade {
-            Effect::Read
-        } else {
-            Effect::Irreversible
-        };
-        Ok(permit(&allows, address, secret, default))
+        demanding.retain(|rule| matches(rule, PathPattern::matches_any));
+        Ok(permit(request, address, &allows, &demanding))
     }
 }
 
@@ -224,7 +248,22 @@ fn keep(rules: &mut Vec<&Rule>, otherwise: Denial, test: impl Fn(&Rule) -> bool)
     if rules.is_empty() { Err(otherwise) } else { Ok(()) }
 }
 
-fn permit(allows: &[&Rule], address: Option<SocketAddr>, secret: Option<String>, default: Effect) -> Permit {
-    let effect = allows.iter().map(|rule| rule.effect.unwrap_or(default)).max().unwrap_or(default);
-    Permit { addresses: address.into_iter().collect(), secret, headers: None, effect }
+fn permit(request: &Request<'_>, address: Option<IpAddr>, allows: &[&Rule], demanding: &[&Rule]) -> Permit {
+    let meter = [request.host].into_iter().chain(request.alias).any(is_model_host);
+    let mut demands = Demands { meter, ..Demands::default() };
+    demanding.iter().for_each(|rule| demands.add(&rule.demands));
+    let is_read = |rule: &Rule, http: Http<'_>| {
+        (matches!(http.method, "GET" | "HEAD" | "OPTIONS") && !http.upgrade)
+            || ((rule.demands.meter || is_model_host(request.host)) && is_model_call(&http))
+    };
+    let default = |rule| if request.http.is_some_and(|http| is_read(rule, http)) { Effect::Read } else { Effect::Irreversible };
+    let effect = allows.iter().map(|rule| rule.effect.unwrap_or_else(|| default(rule))).max();
+    Permit {
+        addresses: Vec::from_iter(address.map(|address| SocketAddr::new(address, request.port))),
+        secret: request.http.and(allows.iter().find_map(|rule| rule.secret.clone())),
+        headers: None,
+        effect: effect.unwrap_or(Effect::Irreversible),
+        demands,
+        is_public: address.is_none_or(is_public),
+    }
 }

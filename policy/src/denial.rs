@@ -1,19 +1,32 @@
-//! Why the gate says no: each reason's code, and a sentence that an agent can act on.
+//! Why the gate says no, or not yet: each reason's code, and a sentence that an agent can act on.
 
-macro_rules! denials {
-    ($($variant:ident = $code:literal, $message:literal;)*) => {
+macro_rules! reasons {
+    ($name:ident: $($variant:ident = $code:literal, $message:literal;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-        pub enum Denial { $(#[error($message)] $variant),* }
+        pub enum $name { $(#[error($message)] $variant),* }
 
-        impl Denial {
+        impl $name {
             pub fn code(self) -> &'static str {
-                match self { $(Denial::$variant => $code),* }
+                match self { $($name::$variant => $code),* }
+            }
+
+            pub fn named(code: &str) -> Option<$name> {
+                match code { $($code => Some($name::$variant),)* _ => None }
             }
         }
     };
 }
 
-denials! {
+reasons! {
+    Deferral:
+    Grant = "approval_required", "The grant, or the tool's terms, ask for an approval.";
+    History = "history_defers", "The caller has read something after which this needs an approval.";
+    Policy = "policy_defers", "The team's policy asks for an approval.";
+    Speculative = "speculative_branch", "The sandbox is a speculative branch, so this waits until it is committed.";
+}
+
+reasons! {
+    Denial:
     HostNotGranted = "host_not_granted", "This sandbox's grant does not list that host. Ask its owner to add it.";
     PortNotGranted = "port_not_granted", "This sandbox's grant does not list that port for the host. Ask its owner to add it.";
     RequestNotGranted = "request_not_granted", "This sandbox's grant allows the host, but not that method and path.";
@@ -33,4 +46,30 @@ denials! {
     SignatureUnsupported = "signature_unsupported", "The gate cannot sign this request again. Use AWS Signature Version 4 with chunk signing turned off, and a body of at most 32 MiB unless the request gives its hash.";
     SecretCouldMintKeys = "secret_could_mint_keys", "STS and IAM hand out keys, so the gate signs for them only if the secret lists that very host.";
     TooManyConnections = "too_many_connections", "This sandbox has as many connections or requests open as its limit allows. Try again when one ends.";
+    PolicyForbids = "policy_forbids", "The team's policy forbids that.";
+    PolicyNotPermitted = "policy_not_permitted", "No statement of the team's policy permits that.";
+    PolicyError = "policy_error", "The team's policy could not be evaluated, so the answer is no. Ask an admin to look at the decision.";
+    HistoryForbids = "history_forbids", "The caller has read something after which its grant denies that.";
+    BranchAbandoned = "branch_abandoned", "A sibling of this speculative branch was committed, so it may only read.";
+    CannotDefer = "cannot_defer", "That would have to wait for an approval or a commit, and only an HTTP request or tool call of at most 4 MiB can.";
+    ApprovalPending = "approval_pending", "The call is waiting for an approver, and runs once when it is approved. Send the same call again later to get its reply.";
+    EffectHeld = "effect_held", "The call is held until this speculative branch is committed, and then runs once. Send the same call again later to get its reply.";
+    StillRunning = "still_running", "The call has been released and has not ended yet. Send the same call again to get its reply.";
+    ApprovalDenied = "approval_denied", "An approver denied the call.";
+    ApprovalExpired = "approval_expired", "The call was not released before its deadline, or was withdrawn. It has not run.";
+    OutcomeUnknown = "outcome_unknown", "The call was released, and its server stopped before the reply was kept. It may have run, so check before you repeat it.";
+    TooManyDeferred = "too_many_deferred", "The caller has as many deferred calls waiting as it may. Try again when one has been decided.";
+    BudgetExhausted = "budget_exhausted", "The budget cannot bear the call. For a model call, a lower limit on its output reserves less.";
+    ModelNotPriced = "model_not_priced", "The budget limits money, and that model has no price. Ask the operator to add it to the price table.";
+    CannotMeter = "cannot_meter", "The budget limits tokens or money, and the gate cannot tell what that call to a model API would use.";
+    LedgerUnavailable = "ledger_unavailable", "The call needs a budget, an approval or a label, and the control plane does not answer. Try again later.";
+    ToolNotGranted = "tool_not_granted", "The grant does not list that tool. Ask its owner to add it.";
+    ToolNotFound = "tool_not_found", "No tool of that name is registered.";
+    ToolHeld = "tool_held", "The tool's server has changed what it offers, and is held until an admin accepts that.";
+    ToolUnavailable = "tool_unavailable", "The tool's server does not answer, so the call was not sent.";
+    InvalidArguments = "invalid_arguments", "The arguments do not fit the tool's schema.";
+    OutOfScope = "out_of_scope", "An argument names something outside the scope that the tool is granted for.";
+    OutOfBounds = "out_of_bounds", "An argument is outside the bounds that the tool is granted for.";
+    ToolRateLimited = "tool_rate_limited", "The team has called that tool as often as it may for now. Try again later.";
+    PreconditionFailed = "precondition_failed", "A condition that must hold before the call does not, so it was not sent.";
 }

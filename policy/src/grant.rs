@@ -1,7 +1,7 @@
-//! The grant as users write it, and what makes one well formed.
+//! The grant, and what makes one well formed.
 
-use crate::{HeaderRule, HostPattern, Invalid, Limits, PathPattern};
-use serde::{Deserialize, Deserializer, Serialize};
+use crate::{Budget, Demands, HeaderRule, HistoryRule, HostPattern, Invalid, Limits, PathPattern, ToolRule, history::check_label, is_unset};
+use serde::{Deserialize, Serialize};
 use std::{
     fmt,
     num::NonZeroU16,
@@ -10,55 +10,46 @@ use std::{
 };
 
 const MAX_ENTRIES: usize = 1000;
-/// Of ports, methods or paths in one entry.
-const MAX_LIST: usize = 64;
+/// As JSON. The audit log holds each grant whole.
+const MAX_BYTES: usize = 256 << 10;
 const MAX_GOAL: usize = 4096;
 const MAX_LIFETIME: Duration = Duration::from_secs(100 * 365 * 86_400);
 const DEFAULT_PORTS: [NonZeroU16; 2] = [NonZeroU16::new(80).unwrap(), NonZeroU16::new(443).unwrap()];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(from = "crate::entry::Written", into = "crate::entry::Written")]
 pub struct Grant {
     pub goal: Option<String>,
     pub expires: Option<Expiry>,
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    /// These allow nothing, and only their demands count.
+    pub require: Vec<Rule>,
+    pub allow_tools: Vec<ToolRule>,
+    pub deny_tools: Vec<ToolRule>,
+    pub require_tools: Vec<ToolRule>,
+    pub history: Vec<HistoryRule>,
     pub headers: Vec<HeaderRule>,
-    #[serde(skip_serializing_if = "Limits::is_unset")]
     pub limits: Limits,
+    pub budget: Budget,
+    pub approval_timeout: Option<Span>,
 }
 
 /// An empty list stands for one that was left out.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(into = "crate::entry::Fields")]
 pub struct Rule {
     pub host: HostPattern,
-    #[serde(default, deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<NonZeroU16>,
-    #[serde(default, deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub methods: Vec<Method>,
-    #[serde(default, deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<PathPattern>,
     pub secret: Option<String>,
     pub effect: Option<Effect>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub public_only: bool,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub all_ports: bool,
     /// Ranges that an allow entry does not reach. Unlike a deny, they leave other entries alone.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub except: Vec<HostPattern>,
-}
-
-fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
-    let list = Vec::deserialize(deserializer)?;
-    if (1..=MAX_LIST).contains(&list.len()) {
-        return Ok(list);
-    }
-    Err(serde::de::Error::custom(format!(
-        "list 1 to {MAX_LIST} values, or leave the key out for the default"
-    )))
+    pub demands: Demands,
 }
 
 /// From weakest to strongest.
@@ -71,11 +62,37 @@ pub enum Effect {
     Irreversible,
 }
 
+impl Effect {
+    pub fn name(self) -> &'static str {
+        ["read", "idempotent", "compensatable", "irreversible"][self as usize]
+    }
+}
+
 impl Grant {
+    /// For when it has been put together from others.
+    pub fn check_size(&self) -> Result<(), Invalid> {
+        match serde_json::to_vec(self).is_ok_and(|json| json.len() <= MAX_BYTES) {
+            true => Ok(()),
+            false => Err(Invalid(format!("a grant is at most {} KiB as JSON", MAX_BYTES >> 10))),
+        }
+    }
+
+    pub fn allows_nothing(&self) -> bool {
+        self.allow.is_empty() && self.allow_tools.is_empty()
+    }
+
+    /// Whether its gate may have to ask the control plane before a request.
+    pub fn needs_ledger(&self) -> bool {
+        let has_demands = |rule: &Rule| rule.demands.approval || !rule.demands.marks.is_empty();
+        !self.allow.is_empty() && (self.budget.is_set() || self.allow.iter().chain(&self.require).any(has_demands))
+    }
+
     /// Checks what no single field shows, and fixes a relative expiry as an instant.
     pub fn issue(mut self, now: SystemTime) -> Result<Grant, Invalid> {
         let invalid = |why: String| Err(Invalid(why));
-        if self.allow.len() + self.deny.len() + self.headers.len() > MAX_ENTRIES {
+        let hosts = self.allow.len() + self.deny.len() + self.require.len() + self.headers.len();
+        let tools = self.allow_tools.len() + self.deny_tools.len() + self.require_tools.len();
+        if hosts + tools + self.history.len() > MAX_ENTRIES {
             return invalid(format!("a grant has at most {MAX_ENTRIES} entries"));
         }
         if self.goal.as_ref().is_some_and(|goal| goal.len() > MAX_GOAL) {
@@ -87,7 +104,18 @@ impl Grant {
         if let Some(rule) = self.deny.iter().find(|rule| !rule.except.is_empty()) {
             return invalid(format!("the deny entry for {} cannot have `except`", rule.host));
         }
-        for rule in self.allow.iter().chain(&self.deny) {
+        if self.deny.iter().any(|rule| !is_unset(&rule.demands)) || self.deny_tools.iter().any(ToolRule::has_demands) {
+            return invalid("a deny entry cannot have an effect, an approval, marks or a meter".into());
+        }
+        if let Some(rule) = self.require.iter().find(|rule| **rule != rule.as_requirement()) {
+            return invalid(format!("the require entry for {} cannot have a secret, an effect or `except`", rule.host));
+        }
+        if self.budget.amounts().iter().flatten().any(|it| *it > Budget::MOST) {
+            return invalid(format!("a budget is at most {}", Budget::MOST));
+        }
+        self.history.iter().try_for_each(|rule| check_label(&rule.after))?;
+        self.check_size()?;
+        for rule in self.allow.iter().chain(&self.deny).chain(&self.require) {
             if rule.all_ports && !rule.ports.is_empty() {
                 return invalid(format!("the entry for {} has both `ports` and `all_ports`", rule.host));
             }
@@ -144,6 +172,10 @@ impl Rule {
         self.public_only || self.host == HostPattern::Public
     }
 
+    pub(crate) fn as_requirement(&self) -> Rule {
+        Rule { secret: None, effect: None, except: Vec::new(), ..self.clone() }
+    }
+
     /// Whether one request could match both allow entries.
     pub(crate) fn overlaps(&self, other: &Rule) -> bool {
         fn meet<T>(a: &[T], b: &[T], overlap: impl Fn(&T, &T) -> bool) -> bool {
@@ -177,6 +209,7 @@ impl FromStr for Rule {
             public_only: false,
             all_ports: false,
             except: Vec::new(),
+            demands: Demands::default(),
         })
     }
 }
@@ -240,5 +273,24 @@ impl fmt::Display for Expiry {
             Expiry::After(lifetime) => humantime::format_duration(*lifetime).fmt(f),
             Expiry::At(instant) => humantime::format_rfc3339_millis(*instant).fmt(f),
         }
+    }
+}
+
+/// From a second to 30 days.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span(pub Duration);
+
+impl FromStr for Span {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Span, Invalid> {
+        let span = humantime::parse_duration(text).ok().filter(|it| (1..=30 * 86_400).contains(&it.as_secs()));
+        span.map(Span).ok_or_else(|| Invalid(format!("{text:?} is not a duration from \"1s\" to \"30d\"")))
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
     }
 }

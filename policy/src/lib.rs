@@ -1,26 +1,43 @@
 //! Grants, canonical requests and decisions. There is no I/O and no clock here, so the same inputs
 //! always give the same decision.
 
+mod bound;
+mod budget;
+mod cedar;
 mod decide;
+mod demands;
 mod denial;
+mod entry;
 mod grant;
 mod headers;
+mod history;
 mod host;
 mod limits;
+mod mandate;
 mod narrow;
 mod network;
 mod path;
 mod scheme;
+mod terms;
+mod tool;
 
+pub use bound::{Bound, is_like};
+pub use budget::{Budget, Usd};
+pub use cedar::{Facts, Policy, Say};
 pub use decide::{Http, Lookup, Permit, Request};
-pub use denial::Denial;
-pub use grant::{Effect, Expiry, Grant, Method, Rule};
+pub use demands::{Demands, is_model_call};
+pub use denial::{Deferral, Denial};
+pub use grant::{Effect, Expiry, Grant, Method, Rule, Span};
 pub use headers::HeaderRule;
+pub use history::{HistoryRule, Labels, Then};
 pub use host::{Host, HostPattern};
 pub use limits::Limits;
+pub use mandate::{Branch, Grounds, Mandate, Ruling, Verdict};
 pub use network::{Network, Opening};
 pub use path::PathPattern;
 pub use scheme::{AwsKey, Scheme, Terms};
+pub use terms::{Arguments, Condition, Objection, Rate, Schema, Step, ToolCall, ToolTerms};
+pub use tool::{ToolPattern, ToolPermit, ToolRule};
 
 /// Why some text is not a grant or a part of one.
 #[derive(Debug, thiserror::Error)]
@@ -45,4 +62,17 @@ macro_rules! serde_as_text {
     )*};
 }
 
-serde_as_text!(Expiry, Host, HostPattern, Method, Opening, PathPattern);
+serde_as_text!(Expiry, Host, HostPattern, Method, Opening, PathPattern, Rate, Span, ToolPattern);
+
+fn is_unset<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Adds those of `more` that `list` lacks.
+fn unite<'a, T: Clone + PartialEq + 'a>(list: &mut Vec<T>, more: impl IntoIterator<Item = &'a T>) {
+    for item in more {
+        if !list.contains(item) {
+            list.push(item.clone());
+        }
+    }
+}

@@ -16,10 +16,6 @@ pub struct Limits {
 type Limit = Option<NonZeroU64>;
 
 impl Limits {
-    pub(crate) fn is_unset(&self) -> bool {
-        *self == Limits::default()
-    }
-
     /// These, and `other`'s where these have none.
     pub fn or(self, other: Limits) -> Limits {
         self.merge(other, Option::or)

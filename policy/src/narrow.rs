@@ -1,35 +1,76 @@
 //! Authority only narrows: a fork's grant allows no more than its parent's, nor a cut one than its bound.
 
-use crate::{Effect, Grant, HostPattern, Invalid, PathPattern, Rule};
+use crate::{Effect, Expiry, Grant, HostPattern, Invalid, PathPattern, Rule, ToolRule, unite};
 
 impl Grant {
-    /// `child`, bound by this grant's denials, limits and expiry. Each of its entries must fit inside one of
-    /// this grant's. Both must have been issued.
+    /// `child`, bound by this grant's denials, demands, limits, budget and expiry. Each of its entries must fit
+    /// inside one of this grant's. Both must have been issued.
     pub fn narrow_to(&self, mut child: Grant) -> Result<Grant, Invalid> {
         if child.expires_at().zip(self.expires_at()).is_some_and(|(child, parent)| child > parent) {
             return Err(Invalid("it expires after the parent's grant".into()));
         }
-        child.expires = child.expires.or(self.expires);
-        for rule in &mut child.allow {
-            let covering = self
-                .allow
-                .iter()
-                .filter(|parent| parent.covers(rule))
-                .min_by_key(|parent| (parent.except.len(), parent.needs_public()));
-            let parent = covering.ok_or_else(|| {
-                Invalid(format!("no entry of the parent's grant covers the one for {}", rule.host))
-            })?;
-            rule.public_only |= parent.needs_public() && rule.host != HostPattern::Public;
-            rule.effect = rule.effect.or(parent.effect);
-            rule.add_exceptions(parent);
-            let weakens = |parent: &Rule| parent.overlaps(rule) && parent.effect != rule.effect;
-            if rule.effect != Some(Effect::Irreversible) && self.allow.iter().any(weakens) {
-                return Err(Invalid(format!(
-                    "the entry for {} must have the parent's effect, or irreversible",
-                    rule.host
-                )));
-            }
+        if child.limits.within(self.limits) != child.limits.or(self.limits) {
+            return Err(Invalid("it has a higher limit than the parent's grant".into()));
         }
+        if child.budget.within(self.budget) != child.budget.or(self.budget) {
+            return Err(Invalid("it has a larger budget than the parent's grant".into()));
+        }
+        self.check_headers_of(&child)?;
+        child.allow = child.allow.iter().map(|rule| self.fit(rule, &child.allow)).collect::<Result<_, _>>()?;
+        child.allow_tools = child.allow_tools.iter().map(|rule| self.fit_tool(rule)).collect::<Result<_, _>>()?;
+        Ok(self.bind(child))
+    }
+
+    /// What both this grant and `bound` allow, or less where their entries only partly overlap.
+    pub fn within(&self, bound: &Grant) -> Grant {
+        let mut cut = bound.bind(self.clone());
+        if let Some(whole) = bound.narrow_to(cut.clone()).ok().filter(|it| !self.is_widened_by(it)) {
+            return whole;
+        }
+        // The second fit can add what the first must see.
+        let fit = |rule: &Rule| self.fit(&bound.fit(&self.fit(rule, &[]).ok()?, &[]).ok()?, &[]).ok();
+        let fit = |rule: &Rule| fit(rule).or_else(|| fit(&Rule { effect: Some(Effect::Irreversible), ..rule.clone() }));
+        let fit_tool = |rule: &ToolRule| bound.fit_tool(&self.fit_tool(rule).ok()?).ok();
+        (cut.allow, cut.allow_tools) = Default::default();
+        unite(&mut cut.allow, &Vec::from_iter(self.allow.iter().chain(&bound.allow).filter_map(fit)));
+        unite(&mut cut.allow_tools, &Vec::from_iter(self.allow_tools.iter().chain(&bound.allow_tools).filter_map(fit_tool)));
+        if bound.check_headers_of(&cut).is_err() {
+            cut.headers.clear();
+        }
+        self.bind(bound.bind(cut))
+    }
+
+    /// It ends by then.
+    pub fn ending_by(mut self, end: Option<std::time::SystemTime>) -> Grant {
+        self.expires = self.expires_at().into_iter().chain(end).min().map(Expiry::At);
+        self
+    }
+
+    /// `rule`, held to the entry that covers it. Those of this grant's entries that are among `siblings` act for themselves.
+    fn fit(&self, rule: &Rule, siblings: &[Rule]) -> Result<Rule, Invalid> {
+        let covering = self.allow.iter().filter(|parent| parent.covers(rule));
+        let covering = covering.min_by_key(|parent| (*parent != rule, parent.except.len(), parent.needs_public()));
+        let parent = covering
+            .ok_or_else(|| Invalid(format!("no entry of the parent's grant covers the one for {}", rule.host)))?;
+        let mut rule = rule.clone();
+        rule.public_only |= parent.needs_public() && rule.host != HostPattern::Public;
+        rule.effect = rule.effect.or(parent.effect);
+        rule.demands.meter |= parent.demands.meter;
+        unite(&mut rule.except, &parent.except);
+        let class = |it: &Rule| (it.effect, it.effect.is_none() && it.demands.meter);
+        let weakens = |other: &Rule| other.overlaps(&rule) && class(other) != class(&rule) && !siblings.contains(other);
+        if rule.effect != Some(Effect::Irreversible) && self.allow.iter().any(weakens) {
+            return Err(Invalid(format!("the entry for {} must have the parent's effect, or irreversible", rule.host)));
+        }
+        Ok(rule)
+    }
+
+    fn fit_tool(&self, rule: &ToolRule) -> Result<ToolRule, Invalid> {
+        let fitted = self.allow_tools.iter().filter_map(|parent| parent.fit(rule)).min_by_key(|it| it != rule);
+        fitted.ok_or_else(|| Invalid(format!("no entry of the parent's grant covers the one for the tool {}", rule.tool)))
+    }
+
+    fn check_headers_of(&self, child: &Grant) -> Result<(), Invalid> {
         for rule in &child.headers {
             // Without a narrower rule of the parent's, this one would reach that one's hosts.
             let mut narrower = self.headers.iter().filter(|other| rule.host.covers(&other.host));
@@ -37,13 +78,29 @@ impl Grant {
                 return Err(Invalid(format!("its header rules for {} are not the parent's", rule.host)));
             }
         }
-        if child.limits.within(self.limits) != child.limits.or(self.limits) {
-            return Err(Invalid("it has a higher limit than the parent's grant".into()));
+        Ok(())
+    }
+
+    /// `child`, with all that restrains this grant.
+    fn bind(&self, mut child: Grant) -> Grant {
+        (child.limits, child.budget) = (child.limits.within(self.limits), child.budget.within(self.budget));
+        child.approval_timeout = child.approval_timeout.or(self.approval_timeout);
+        child.goal = child.goal.or_else(|| self.goal.clone());
+        unite(&mut child.deny, &self.deny);
+        unite(&mut child.deny_tools, &self.deny_tools);
+        unite(&mut child.history, &self.history);
+        for rule in self.allow.iter().chain(&self.require).filter(|rule| !child.allow.contains(rule)) {
+            let escapes = |own: &Rule| !own.demands.includes(&rule.demands) && own.may_meet(rule);
+            if child.allow.iter().any(escapes) {
+                unite(&mut child.require, [&rule.as_requirement()]);
+            }
         }
-        child.limits = child.limits.or(self.limits);
-        child.deny.retain(|rule| !self.deny.contains(rule));
-        child.deny.extend(self.deny.iter().cloned());
-        Ok(child)
+        for rule in self.allow_tools.iter().chain(&self.require_tools).filter(|rule| !child.allow_tools.contains(rule)) {
+            if child.allow_tools.iter().any(|own| own.could_escape(rule)) {
+                unite(&mut child.require_tools, [rule]);
+            }
+        }
+        child.ending_by(self.expires_at())
     }
 
     /// This grant, cut down to the hosts and ports of `asked`, and with the header rules of both. It fails if
@@ -68,19 +125,18 @@ impl Grant {
         Ok(cut)
     }
 
-    /// Whether `next` could allow something that this grant does not.
+    /// Whether `next` could allow something that this grant does not, or on easier terms.
     pub fn is_widened_by(&self, next: &Grant) -> bool {
-        !self.narrow_to(next.clone()).is_ok_and(|bound| {
-            (bound.expires, bound.limits, &bound.allow) == (next.expires, next.limits, &next.allow)
-                && self.deny.iter().all(|rule| next.deny.contains(rule))
-        }) && !next.allow.is_empty()
+        let (goal, approval_timeout) = (next.goal.clone(), next.approval_timeout);
+        !next.allows_nothing()
+            && !self.narrow_to(next.clone()).is_ok_and(|bound| Grant { goal, approval_timeout, ..bound } == *next)
     }
 }
 
 impl Rule {
-    fn add_exceptions(&mut self, other: &Rule) {
-        let missing: Vec<_> = other.except.iter().filter(|it| !self.except.contains(it)).cloned().collect();
-        self.except.extend(missing);
+    /// Whether one request could concern both. An address can go by any name, and a name can be at any address.
+    fn may_meet(&self, other: &Rule) -> bool {
+        self.host.overlaps(&other.host) || [self, other].iter().any(|it| matches!(it.host, HostPattern::Network(_)))
     }
 
     fn cut_to(&self, wanted: &Rule) -> Option<Rule> {
@@ -98,7 +154,7 @@ impl Rule {
             public_only: self.needs_public() && *host != HostPattern::Public,
             ..self.clone()
         };
-        rule.add_exceptions(wanted);
+        unite(&mut rule.except, &wanted.except);
         Some(rule)
             .filter(|rule| self.host.overlaps(&wanted.host) && (rule.all_ports || !rule.ports.is_empty()))
     }

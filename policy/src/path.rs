@@ -39,6 +39,11 @@ impl Readings {
         });
         (!climbs && !odd).then_some(Readings { literal, loose })
     }
+
+    /// The loose reading, as text.
+    pub(crate) fn plain(&self) -> String {
+        format!("/{}", String::from_utf8_lossy(&self.loose.join(&b'/')))
+    }
 }
 
 /// `*` is one whole segment, and a final `**` is any number of them.

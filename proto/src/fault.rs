@@ -32,6 +32,7 @@ codes! {
     InvalidArgument = "invalid_argument", 400, false;
     Unsupported = "unsupported", 400, false;
     InvalidGrant = "invalid_grant", 400, false;
+    InvalidPolicy = "invalid_policy", 400, false;
     InvalidImage = "invalid_image", 400, false;
     InvalidDockerfile = "invalid_dockerfile", 400, false;
     UnknownUser = "unknown_user", 400, false;
@@ -45,6 +46,10 @@ codes! {
     TeamNotFound = "team_not_found", 404, false;
     KeyNotFound = "key_not_found", 404, false;
     NodeNotFound = "node_not_found", 404, false;
+    PolicyNotFound = "policy_not_found", 404, false;
+    ApprovalNotFound = "approval_not_found", 404, false;
+    DecisionNotFound = "decision_not_found", 404, false;
+    ToolServerNotFound = "tool_server_not_found", 404, false;
     RouteNotFound = "route_not_found", 404, false;
     SandboxNotFound = "sandbox_not_found", 404, false;
     SnapshotNotFound = "snapshot_not_found", 404, false;
@@ -72,6 +77,12 @@ codes! {
     Unschedulable = "unschedulable", 409, false;
     EventsExpired = "events_expired", 409, false;
     SnapshotIncompatible = "snapshot_incompatible", 409, false;
+    AlreadyDecided = "already_decided", 409, false;
+    DigestMismatch = "digest_mismatch", 409, false;
+    NotSpeculative = "not_speculative", 409, false;
+    BranchAbandoned = "branch_abandoned", 409, false;
+    NotCompensatable = "not_compensatable", 409, false;
+    ToolServerFailed = "tool_server_failed", 409, true;
     StdinClosed = "stdin_closed", 409, false;
     PortClosed = "port_closed", 409, true;
     LoginPending = "login_pending", 409, true;

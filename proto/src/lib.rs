@@ -7,6 +7,8 @@ pub mod framing;
 #[cfg(feature = "host")]
 mod id;
 #[cfg(feature = "host")]
+mod json_text;
+#[cfg(feature = "host")]
 mod locks;
 #[cfg(feature = "host")]
 pub mod socket;
@@ -32,6 +34,9 @@ pub const BOOTED_PREFIX: &str = "boot";
 
 /// Where a step's VM has the builder.
 pub const BUILDER_PATH: &str = "/run/coppice-builder";
+
+/// The name at which a guest finds its gate's MCP endpoint.
+pub const TOOLS_HOST: &str = "coppice.internal";
 
 /// How many volumes a sandbox can have.
 pub const MAX_VOLUMES: usize = 4;
@@ -107,4 +112,9 @@ where
         return Err(serde::de::Error::custom("an empty list matches nothing; leave it out for the default"));
     }
     Ok(list)
+}
+
+#[cfg(feature = "host")]
+fn is_unset<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
