@@ -11,28 +11,30 @@ mod self_test;
 mod server;
 mod units;
 
-use args::{Arguments, Command};
+use args::{Arguments, Command, GrantCommand};
 use clap::Parser;
 use data_dir::DataDir;
 use server::config::{Config, Telemetry};
 use std::process::exit;
 
-/// `exec` and `run` use this when Coppice itself fails, to tell that from the command's own failure.
+/// `exec`, `run` and `grant check` use this when Coppice itself fails, as their other codes are answers.
 const OWN_FAILURE: i32 = 125;
 
 fn main() {
-    let runs_a_command =
-        std::env::args_os().skip(1).take(3).any(|word| word == "exec" || word == "run" || word == "shell");
+    let words: Vec<_> = std::env::args_os().skip(1).take(4).collect();
+    let answers_by_code = words.iter().take(3).any(|word| word == "exec" || word == "run" || word == "shell")
+        || words.windows(2).any(|pair| pair[0] == "grant" && pair[1] == "check");
     let arguments = Arguments::try_parse().unwrap_or_else(|error| {
         let _ = error.print();
-        exit(if error.use_stderr() && runs_a_command { OWN_FAILURE } else { error.exit_code() })
+        exit(if error.use_stderr() && answers_by_code { OWN_FAILURE } else { error.exit_code() })
     });
-    let failure =
-        if matches!(arguments.command, Command::Exec { .. } | Command::Run { .. } | Command::Shell { .. }) {
-            OWN_FAILURE
-        } else {
-            1
-        };
+    let failure = match arguments.command {
+        Command::Exec { .. }
+        | Command::Run { .. }
+        | Command::Shell { .. }
+        | Command::Grant(GrantCommand::Check(_)) => OWN_FAILURE,
+        _ => 1,
+    };
     exit(run(arguments).unwrap_or_else(|error| {
         output::complain(&error);
         match error.downcast_ref::<coppice_proto::Fault>().map(|fault| fault.code) {

@@ -1,36 +1,7 @@
-//! The commands for grants, secrets, the authority and the audit log.
+//! The commands for secrets and the authority.
 
 use super::Format;
 use clap::{Args, Subcommand};
-use coppice_policy::Rule;
-use std::path::PathBuf;
-
-#[derive(Subcommand)]
-pub enum GrantCommand {
-    /// Print a sandbox's grant, as a file that `grant set` takes
-    Show {
-        sandbox: String,
-        #[command(flatten)]
-        format: Format,
-    },
-    /// Replace a sandbox's grant, and close the connections that the new one does not allow
-    #[command(override_usage = "coppice grant set <SANDBOX> [FILE] [--allow <HOST[:PORT]>]...")]
-    #[command(group(clap::ArgGroup::new("new").required(true).multiple(true)))]
-    Set {
-        sandbox: String,
-        /// A TOML file of what it may reach
-        #[arg(group = "new", conflicts_with = "grant")]
-        file: Option<PathBuf>,
-        /// The same as FILE
-        #[arg(long, group = "new", value_name = "FILE")]
-        grant: Option<PathBuf>,
-        /// Let it reach this host, by default on ports 80 and 443
-        #[arg(long, group = "new", value_name = "HOST[:PORT]")]
-        allow: Vec<Rule>,
-    },
-    /// Take a sandbox's whole grant away, and close its connections
-    Revoke { sandbox: String },
-}
 
 #[derive(Subcommand)]
 pub enum SecretCommand {
@@ -103,16 +74,5 @@ pub enum CaCommand {
         /// Do not have the old authority vouch for the new one. Running programs then fail until restarted
         #[arg(long)]
         no_bridge: bool,
-    },
-}
-
-#[derive(Subcommand)]
-pub enum AuditCommand {
-    /// List decisions, oldest first
-    Ls {
-        #[arg(long)]
-        sandbox: Option<String>,
-        #[command(flatten)]
-        format: Format,
     },
 }

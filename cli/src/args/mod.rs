@@ -1,14 +1,24 @@
 //! The command line.
 
+mod approvals;
+mod audit;
 mod fleet;
 mod gate;
+mod grants;
+mod policy;
 mod teams;
 mod templates;
+mod tools;
 
+pub use approvals::{ApprovalsCommand, ReviewOptions};
+pub use audit::AuditCommand;
 pub use fleet::{ConfigFile, NodesCommand, PlacementOptions};
-pub use gate::{AuditCommand, CaCommand, GrantCommand, LoginOptions, SecretCommand};
+pub use gate::{CaCommand, LoginOptions, SecretCommand};
+pub use grants::{CheckOptions, GrantCommand, HistoryCommand};
+pub use policy::{PolicyCommand, PricesCommand};
 pub use teams::{KeyCommand, KeyOptions, Limit, QuotaOptions, TeamCommand, UsageOptions};
 pub use templates::{BuildOptions, HintOptions, PoolCommand, TemplateCommand};
+pub use tools::{CallOptions, ToolCommand, ToolServerOptions};
 
 use crate::units;
 use clap::{Args, Parser, Subcommand};
@@ -179,6 +189,16 @@ pub enum Command {
         /// A grant that allows no more than the parent's [default: the parent's]
         #[arg(long, value_name = "FILE")]
         grant: Option<PathBuf>,
+        /// Let the forks read, and hold their other calls until one of them is committed
+        #[arg(long)]
+        speculative: bool,
+    },
+    /// Run a speculative fork's held calls and list them, and abandon its siblings
+    Commit {
+        #[arg(value_name = "FORK")]
+        sandbox: String,
+        #[command(flatten)]
+        format: Format,
     },
     /// Put a sandbox back at a snapshot. What it did to the world stays done
     Rewind {
@@ -232,9 +252,30 @@ pub enum Command {
     /// Measure, collect or verify the stored data
     #[command(subcommand)]
     Store(StoreCommand),
-    /// Show or change what a sandbox may reach
+    /// Show, check or change what a sandbox may reach
     #[command(subcommand)]
     Grant(GrantCommand),
+    /// Set, test or roll back the team's policy, which bounds every grant
+    #[command(subcommand)]
+    Policy(PolicyCommand),
+    /// Clear the labels of what a sandbox or key has read
+    #[command(subcommand)]
+    History(HistoryCommand),
+    /// Show what is spent of each budget that a sandbox spends from
+    Budget {
+        sandbox: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show or set what models cost
+    #[command(subcommand)]
+    Prices(PricesCommand),
+    /// List, approve or deny the calls that wait
+    #[command(subcommand)]
+    Approvals(ApprovalsCommand),
+    /// Register MCP servers, and list or call their tools
+    #[command(subcommand)]
+    Tool(ToolCommand),
     /// Manage teams and their quotas, and what the sandboxes of E2B's clients may reach
     #[command(subcommand)]
     Team(TeamCommand),
@@ -263,7 +304,7 @@ pub enum Command {
     /// Keep credentials for the gate to add to requests
     #[command(subcommand)]
     Secret(SecretCommand),
-    /// Read what the gate decided
+    /// Read, explain, export or verify what was decided
     #[command(subcommand)]
     Audit(AuditCommand),
     /// The test that a node passes before it joins. The node agent starts it
@@ -394,6 +435,9 @@ pub struct CreateOptions {
     pub env: Vec<(String, String)>,
     #[arg(long, value_name = "K=V", value_parser = units::pair)]
     pub label: Vec<(String, String)>,
+    /// Delegate from this sandbox. The grant must allow no more than that one's, which is the default
+    #[arg(long, value_name = "SANDBOX")]
+    pub parent: Option<String>,
     #[command(flatten)]
     pub reach: Reach,
     #[command(flatten)]

@@ -103,16 +103,19 @@ pub enum KeyCommand {
 #[derive(Args)]
 pub struct KeyOptions {
     pub name: String,
-    /// [default: member]
-    #[arg(long, value_parser = ["admin", "member", "approver", "viewer"])]
+    /// [default: member, or with --from agent]
+    #[arg(long, value_parser = ["admin", "member", "approver", "viewer", "agent"])]
     pub role: Option<String>,
-    /// A TOML file of the most that its sandboxes and builds may be granted
+    /// Delegate from this sandbox: the key can only call tools, within that one's grant and budget
+    #[arg(long, value_name = "SANDBOX")]
+    pub from: Option<String>,
+    /// A TOML file of the most that it may call, and that its sandboxes and builds may be granted
     #[arg(long, value_name = "FILE")]
     pub ceiling: Option<PathBuf>,
     /// Put this host in its ceiling, by default on ports 80 and 443
     #[arg(long, value_name = "HOST[:PORT]")]
     pub allow: Vec<Rule>,
-    /// [default: never]
+    /// [default: never, or with --from 1h]
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     pub ttl: Option<Duration>,
     /// Give it no secret, and print its id. Any OIDC token with this claim stands for it

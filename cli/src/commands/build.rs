@@ -1,6 +1,6 @@
 //! `template build`: uploading what the server lacks, and following the build.
 
-use super::sandboxes;
+use super::grants;
 use crate::{
     args::BuildOptions,
     client::{Answer, Client},
@@ -45,7 +45,7 @@ pub async fn run(mut client: Client, mut options: BuildOptions) -> Result<()> {
         args: options.build_arg.iter().filter_map(argument).collect(),
         target: options.target,
         no_cache: options.no_cache,
-        grant: Some(sandboxes::grant(options.reach)?),
+        grant: Some(grants::of(options.reach)?),
         cpus: options.shape.cpus,
         memory_bytes: options.shape.memory,
         disk_bytes: options.shape.disk,

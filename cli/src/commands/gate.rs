@@ -1,8 +1,8 @@
-//! The gate's grants, secrets, authority and decisions.
+//! The gate's secrets and authority.
 
-use super::{PAGE_SIZE, all_pages, login, remove_each, sandboxes, terminal::Mode};
+use super::{PAGE_SIZE, all_pages, files, login, remove_each, terminal::Mode};
 use crate::{
-    args::{CaCommand, Format, GrantCommand, Reach, SecretCommand},
+    args::{CaCommand, SecretCommand},
     client::{Answer, Client},
     output::{self, or_dash},
 };
@@ -12,29 +12,6 @@ use std::io::{self, IsTerminal, Read};
 
 /// Past the server's limit, which is the one to say so.
 const MAX_INPUT: u64 = 1 << 20;
-
-pub fn as_file(grant: &Grant) -> Result<String> {
-    let text = output::printable(&toml::to_string(grant)?);
-    // TOML could not add an `[[allow]]` after an `allow = []`.
-    let lines = text.split_inclusive('\n').filter(|line| !["allow = []\n", "deny = []\n"].contains(line));
-    let text = Some(lines.collect::<String>().trim_start().to_owned()).filter(|text| !text.is_empty());
-    Ok(text.unwrap_or_else(|| "# Nothing is allowed.\n".into()))
-}
-
-pub async fn grant(mut client: Client, command: GrantCommand) -> Result<()> {
-    let (sandbox, grant) = match command {
-        GrantCommand::Show { sandbox, format } => {
-            let grant = client.get_grant(SandboxRef { sandbox }).await.answer()?;
-            let text = as_file(&grant)?;
-            return output::show(format, &grant, |_| text);
-        }
-        GrantCommand::Set { sandbox, file, grant, allow } => {
-            (sandbox, sandboxes::grant(Reach { grant: file.or(grant), allow })?)
-        }
-        GrantCommand::Revoke { sandbox } => (sandbox, Grant::default()),
-    };
-    Ok(client.set_grant(SetGrantRequest { sandbox, grant: Some(grant) }).await.answer().map(drop)?)
-}
 
 pub async fn authority(mut client: Client, command: CaCommand) -> Result<()> {
     match command {
@@ -110,47 +87,5 @@ fn read_value() -> Result<String> {
             .read_to_string(&mut value)
             .context("cannot read the secret from stdin")?;
     }
-    Ok(value.trim_start_matches('\u{feff}').trim().into())
-}
-
-pub async fn audit(mut client: Client, sandbox: Option<String>, format: Format) -> Result<()> {
-    let decisions = all_pages(async |page_token| {
-        let page = client
-            .list_decisions(ListDecisionsRequest {
-                sandbox: sandbox.clone(),
-                page_size: PAGE_SIZE,
-                page_token,
-            })
-            .await
-            .answer()?;
-        Ok((page.decisions, page.next_page_token))
-    });
-    output::show(format, &DecisionList { decisions: decisions.await?, next_page_token: None }, |list| {
-        table(&list.decisions)
-    })
-}
-
-pub fn table(decisions: &[Decision]) -> String {
-    let row = |it: &Decision| {
-        let (verb, port) = (
-            it.method.as_ref().unwrap_or(&it.kind),
-            it.port.map(|port| format!(":{port}")).unwrap_or_default(),
-        );
-        let outcome = or_dash(&it.outcome);
-        let request = format!("{verb} {}{port}{}", it.host, it.path.as_deref().unwrap_or_default());
-        [
-            output::time(&it.time),
-            it.id.clone(),
-            or_dash(&Some(it.sandbox.clone()).filter(|id| !id.is_empty())),
-            it.verdict.clone(),
-            it.reason.clone(),
-            or_dash(&it.secret) + &it.secret_version.map(|version| format!("@{version}")).unwrap_or_default(),
-            if outcome.chars().count() > 40 { format!("{outcome:.39}…") } else { outcome },
-            request,
-        ]
-    };
-    output::table(
-        ["TIME", "DECISION", "SANDBOX", "VERDICT", "REASON", "SECRET", "OUTCOME", "REQUEST"],
-        decisions.iter().map(row),
-    )
+    Ok(files::trimmed(&value).into())
 }

@@ -42,7 +42,7 @@ pub async fn events(mut client: Client, after: Option<u64>, follow: bool, format
                 Err(fault) => Err(fault.clone()),
             };
             let Ok(Some(event)) = next else { break next.err() };
-            if !output::is_read(&line(&event, format)?)? {
+            if !output::is_read(line(&event, format)?)? {
                 return Ok(());
             }
             after = Some(event.position);
@@ -61,7 +61,7 @@ pub async fn events(mut client: Client, after: Option<u64>, follow: bool, format
 
 fn line(event: &Event, format: Format) -> Result<String> {
     if format.json {
-        return Ok(serde_json::to_string(event)? + "\n");
+        return Ok(output::visible_json(&serde_json::to_string(event)?) + "\n");
     }
     Ok(output::columns([[
         event.position.to_string(),

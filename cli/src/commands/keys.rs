@@ -1,6 +1,6 @@
 //! Making and listing API keys.
 
-use super::{PAGE_SIZE, all_pages, sandboxes};
+use super::{PAGE_SIZE, all_pages, grants};
 use crate::{
     args::{Format, KeyOptions, Reach},
     client::{Answer, Client},
@@ -10,12 +10,10 @@ use anyhow::Result;
 use coppice_proto::api::{CreateKeyRequest, Key, KeyList, ListKeysRequest};
 
 pub async fn create(mut client: Client, options: KeyOptions) -> Result<()> {
-    let KeyOptions { name, role, ceiling, allow, ttl, claim, team } = options;
-    // An empty ceiling would allow nothing.
-    let has_ceiling = ceiling.is_some() || !allow.is_empty();
-    let ceiling = has_ceiling.then(|| sandboxes::grant(Reach { grant: ceiling, allow })).transpose()?;
+    let KeyOptions { name, role, from, ceiling, allow, ttl, claim, team } = options;
+    let ceiling = grants::given(Reach { grant: ceiling, allow })?;
     let ttl_seconds = ttl.map(|ttl| ttl.as_secs());
-    let request = CreateKeyRequest { name, role, ceiling, ttl_seconds, claim, team };
+    let request = CreateKeyRequest { name, role, ceiling, ttl_seconds, claim, team, sandbox: from };
     let key = client.create_key(request).await.answer()?;
     output::line(&key.secret.unwrap_or(key.id))
 }
@@ -33,13 +31,14 @@ pub async fn list(mut client: Client, team: Option<String>, format: Format) -> R
                 it.name.clone(),
                 it.team.clone(),
                 it.role.clone(),
-                if it.ceiling.is_some() { "yes" } else { "-" }.into(),
+                output::yes(it.ceiling.is_some()),
                 output::time(&or_dash(&it.expires_at)),
                 output::time(&or_dash(&it.revoked_at)),
                 or_dash(&it.claim),
+                output::filled(&it.history.join(",")),
             ]
         };
-        let header = ["ID", "NAME", "TEAM", "ROLE", "CEILING", "EXPIRES", "REVOKED", "CLAIM"];
+        let header = ["ID", "NAME", "TEAM", "ROLE", "CEILING", "EXPIRES", "REVOKED", "CLAIM", "HISTORY"];
         output::table(header, list.keys.iter().map(row))
     })
 }

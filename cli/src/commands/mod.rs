@@ -1,21 +1,28 @@
 //! Carries out each command.
 
+mod approvals;
+mod audit;
+mod budgets;
 mod build;
 mod copy;
 pub mod exec;
+mod files;
 mod forward;
 mod gate;
+mod grants;
 mod history;
 mod keys;
 pub mod local;
 mod login;
 mod nodes;
+mod policy;
 pub mod sandboxes;
 mod snapshots;
 mod store;
 mod teams;
 mod templates;
 mod terminal;
+mod tools;
 
 use crate::{
     args::{AuditCommand, Command, ExecOptions, KeyCommand},
@@ -104,9 +111,10 @@ pub async fn run(data: DataDir, command: Command) -> Result<i32> {
             output::line(&client().await?.create_snapshot(request).await.answer()?.id)?
         }
         Command::Snapshots(command) => return snapshots::manage(client().await?, command).await,
-        Command::Fork { sandbox, count, grant } => {
-            snapshots::fork(client().await?, sandbox, count, grant.as_deref()).await?
+        Command::Fork { sandbox, count, grant, speculative } => {
+            snapshots::fork(client().await?, sandbox, count, grant, speculative).await?
         }
+        Command::Commit { sandbox, format } => approvals::commit(client().await?, sandbox, format).await?,
         Command::Rewind { sandbox, snapshot, boot } => {
             snapshots::rewind(client().await?, RewindRequest { sandbox, snapshot, cold_boot: boot.cold_boot })
                 .await?
@@ -132,7 +140,13 @@ pub async fn run(data: DataDir, command: Command) -> Result<i32> {
                 format!("{}\n", it.url)
             })?
         }
-        Command::Grant(command) => gate::grant(client().await?, command).await?,
+        Command::Grant(command) => return grants::manage(client().await?, command).await,
+        Command::Policy(command) => policy::manage(client().await?, command).await?,
+        Command::History(command) => grants::history(client().await?, command).await?,
+        Command::Budget { sandbox, format } => budgets::show(client().await?, sandbox, format).await?,
+        Command::Prices(command) => budgets::prices(client().await?, command).await?,
+        Command::Approvals(command) => approvals::manage(client().await?, command).await?,
+        Command::Tool(command) => return tools::manage(client().await?, command).await,
         Command::Team(command) => return teams::manage(client().await?, command).await,
         Command::Key(KeyCommand::Create(options)) => keys::create(client().await?, options).await?,
         Command::Key(KeyCommand::Ls { team, format }) => keys::list(client().await?, team, format).await?,
@@ -152,9 +166,10 @@ pub async fn run(data: DataDir, command: Command) -> Result<i32> {
         }
         Command::Ca(command) => gate::authority(client().await?, command).await?,
         Command::Secret(command) => return gate::secret(client().await?, command).await,
-        Command::Audit(AuditCommand::Ls { sandbox, format }) => {
-            gate::audit(client().await?, sandbox, format).await?
+        Command::Audit(AuditCommand::Verify { file: Some(file), public_key, format, .. }) => {
+            return audit::verify_file(&file, public_key.as_deref(), format);
         }
+        Command::Audit(command) => return audit::manage(client().await?, command).await,
         Command::Up { .. }
         | Command::Server(_)
         | Command::Node(_)

@@ -1,45 +1,18 @@
-//! Creating and listing sandboxes, and reading the grant files that go with that.
+//! Creating and listing sandboxes.
 
-use super::{PAGE_SIZE, all_pages};
+use super::{PAGE_SIZE, all_pages, grants};
 use crate::{
-    args::{CreateOptions, Format, PlacementOptions, Reach},
+    args::{CreateOptions, Format, PlacementOptions},
     client::{Answer, Client},
     output::{self, or_dash},
     units::show_size,
 };
-use anyhow::{Context, Result, ensure};
-use coppice_policy::Grant;
+use anyhow::Result;
 use coppice_proto::api::{self, CreateSandboxRequest, ListSandboxesRequest, SandboxList};
-use std::{fs::File, io::Read, path::Path};
-
-const MAX_GRANT_FILE: u64 = 1 << 20;
-
-pub fn read_grant(path: &Path) -> Result<Grant> {
-    let read = || {
-        let text = std::io::read_to_string(File::open(path)?.take(MAX_GRANT_FILE + 1))?;
-        ensure!(text.len() as u64 <= MAX_GRANT_FILE, "it is over the limit of 1 MiB");
-        ensure!(
-            !text.trim_start_matches('\u{feff}').trim().is_empty(),
-            "it is empty; to allow nothing, write `allow = []`"
-        );
-        let is_single = text.lines().any(|line| ["[allow]", "[deny]"].contains(&line.trim()));
-        ensure!(!is_single, "write `[[allow]]` and `[[deny]]`, with two brackets");
-        Ok(toml::from_str(&text)?)
-    };
-    read().with_context(|| format!("the grant in {}", path.display()))
-}
-
-pub fn wire_grant(grant: &Grant) -> Result<api::Grant> {
-    Ok(serde_json::from_value(serde_json::to_value(grant)?)?)
-}
-
-pub fn grant(reach: Reach) -> Result<api::Grant> {
-    let mut grant = reach.grant.as_deref().map(read_grant).transpose()?.unwrap_or_default();
-    grant.allow.extend(reach.allow);
-    wire_grant(&grant)
-}
 
 pub fn request(options: CreateOptions) -> Result<CreateSandboxRequest> {
+    // A child with no grant of its own takes its parent's.
+    let grant = grants::given(options.reach)?.or_else(|| options.parent.is_none().then(api::Grant::default));
     Ok(CreateSandboxRequest {
         template: options.template,
         image: options.image,
@@ -52,7 +25,8 @@ pub fn request(options: CreateOptions) -> Result<CreateSandboxRequest> {
         on_expiry: options.on_expiry,
         env: options.env.into_iter().collect(),
         labels: options.label.into_iter().collect(),
-        grant: Some(grant(options.reach)?),
+        grant,
+        parent: options.parent,
         volumes: options.volume,
         cold_boot: options.boot.cold_boot,
         placement: placement(options.placement),
@@ -91,10 +65,12 @@ pub async fn list(mut client: Client, format: Format) -> Result<()> {
                 memory,
                 output::filled(&it.node),
                 expires,
+                or_dash(&it.branch),
+                output::filled(&it.history.join(",")),
             ]
         };
         output::table(
-            ["ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "NODE", "EXPIRES"],
+            ["ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "NODE", "EXPIRES", "BRANCH", "HISTORY"],
             list.sandboxes.iter().map(row),
         )
     })

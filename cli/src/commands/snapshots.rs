@@ -1,11 +1,8 @@
 //! Snapshots, forks, rewinds, and the tree that they make.
 
-use super::{
-    PAGE_SIZE, all_pages, remove_each,
-    sandboxes::{read_grant, wire_grant},
-};
+use super::{PAGE_SIZE, all_pages, audit, grants, remove_each};
 use crate::{
-    args::{Format, SnapshotsCommand},
+    args::{Format, Reach, SnapshotsCommand},
     client::{Answer, Client},
     output::{self, or_dash},
     units::show_size,
@@ -14,13 +11,19 @@ use anyhow::Result;
 use coppice_proto::api::*;
 use std::{
     collections::{HashMap, HashSet},
-    path::Path,
+    path::PathBuf,
 };
 
-pub async fn fork(mut client: Client, sandbox: String, count: u32, grant: Option<&Path>) -> Result<()> {
-    let grant = grant.map(|path| wire_grant(&read_grant(path)?)).transpose()?;
-    let forked =
-        client.fork(ForkRequest { sandbox, count: Some(count), grant, ttl_seconds: None }).await.answer()?;
+pub async fn fork(
+    mut client: Client,
+    sandbox: String,
+    count: u32,
+    grant: Option<PathBuf>,
+    speculative: bool,
+) -> Result<()> {
+    let grant = grants::given(Reach { grant, allow: Vec::new() })?;
+    let request = ForkRequest { sandbox, count: Some(count), grant, ttl_seconds: None, speculative };
+    let forked = client.fork(request).await.answer()?;
     forked.sandboxes.iter().try_for_each(|sandbox| output::line(&sandbox.id))
 }
 
@@ -29,9 +32,11 @@ pub async fn rewind(mut client: Client, request: RewindRequest) -> Result<()> {
     if !effects.is_empty() {
         output::hint(&format!(
             "rewound, but these effects on the world are not undone:\n{}",
-            super::gate::table(&effects).trim_end()
+            audit::table(&effects).trim_end()
         ));
     }
+    // The latest effect is the first to undo.
+    effects.iter().rev().filter_map(audit::undoing).for_each(|advice| output::hint(&advice));
     Ok(())
 }
 
@@ -136,10 +141,11 @@ pub fn draw_tree(tree: &Tree) -> String {
         children.entry(inside(&it.parent)).or_default().push((label, Some(&it.id)));
     }
     for it in &tree.sandboxes {
+        let branch = it.branch.as_ref().map(|branch| format!(", {branch}")).unwrap_or_default();
         children
             .entry(inside(&it.snapshot))
             .or_default()
-            .push((format!("{}  {}", named(&it.id, &it.name), it.state), None));
+            .push((format!("{}  {}{branch}", named(&it.id, &it.name), it.state), None));
     }
 
     let mut drawing = String::new();

@@ -1,6 +1,6 @@
 //! Teams, their quotas, and the grant that bounds their E2B clients.
 
-use super::{gate::as_file, remove_each, sandboxes};
+use super::{grants, remove_each};
 use crate::{
     args::{Limit, QuotaOptions, Reach, TeamCommand},
     client::{Answer, Client},
@@ -42,13 +42,13 @@ pub async fn manage(mut client: Client, command: TeamCommand) -> Result<i32> {
         }
         TeamCommand::Show(format) => {
             let team = client.get_team(Empty {}).await.answer()?;
-            let grant = team.e2b_grant.as_ref().map_or_else(|| Ok(OPEN.into()), as_file)?;
+            let grant = team.e2b_grant.as_ref().map_or_else(|| Ok(OPEN.into()), grants::as_file)?;
             let facts = HEADER.into_iter().zip(row(&team));
             let facts = facts.map(|(name, value)| [format!("# {}", name.to_lowercase()), value]);
             output::show(format, &team, |_| format!("{}\n{grant}", output::columns(facts)))?
         }
         TeamCommand::Set { e2b_grant, e2b_allow } => {
-            let e2b_grant = Some(sandboxes::grant(Reach { grant: e2b_grant, allow: e2b_allow })?);
+            let e2b_grant = Some(grants::of(Reach { grant: e2b_grant, allow: e2b_allow })?);
             client.update_team(TeamSettings { e2b_grant }).await.answer()?;
         }
         TeamCommand::Reset => drop(client.update_team(TeamSettings { e2b_grant: None }).await.answer()?),
