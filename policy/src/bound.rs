@@ -43,7 +43,8 @@ fn is_under(path: &str, folder: &str) -> Option<bool> {
     let is_inside = path.starts_with(&folder);
     let could_be = |(own, wanted): (&&str, &&str)| is_glob(own) || own.eq_ignore_ascii_case(wanted);
     // What is done to a folder above it is done to it too.
-    (is_inside || !path.iter().zip(&folder).all(could_be)).then_some(is_inside)
+    let mut pairs = path.iter().zip(&folder).take_while(|(own, _)| !own.contains("**"));
+    (is_inside || !pairs.all(could_be)).then_some(is_inside)
 }
 
 /// `*` stands for any run of characters.
@@ -51,7 +52,18 @@ pub fn is_like(text: &str, pattern: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('*') else { return text == pattern };
     let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
     let inner = text.strip_prefix(start).and_then(|text| text.strip_suffix(end));
-    inner.and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))).is_some()
+    inner
+        .and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1)))
+        .is_some()
+}
+
+/// `None` if that depends on whether the server minds case.
+fn is_among(text: &str, patterns: &[String], test: fn(&str, &str) -> bool) -> Option<bool> {
+    if patterns.iter().any(|pattern| test(text, pattern)) {
+        return Some(true);
+    }
+    let text = text.to_lowercase();
+    (!patterns.iter().any(|pattern| test(&text, &pattern.to_lowercase()))).then_some(false)
 }
 
 fn items(value: &Value) -> &[Value] {
@@ -69,7 +81,9 @@ impl Bound {
             format!("takes 1 to {MAX_CHOICES} values for `one_of`")
         } else if texts.any(|it| it.len() > MAX_TEXT) {
             format!("takes texts of at most {MAX_TEXT} bytes")
-        } else if self.min.iter().chain(&self.max).any(|it| !it.is_finite()) || self.min.zip(self.max).is_some_and(|(a, b)| a > b) {
+        } else if self.min.iter().chain(&self.max).any(|it| !it.is_finite())
+            || self.min.zip(self.max).is_some_and(|(a, b)| a > b)
+        {
             "takes a `min` that is at most its `max`".into()
         } else {
             return Ok(());
@@ -80,11 +94,12 @@ impl Bound {
     /// For each part: whether it holds, or `None` if the value is of another kind, and the denial if it does not.
     fn tests(&self, value: &Value) -> impl Iterator<Item = (Option<bool>, Denial)> {
         let (text, number) = (value.as_str(), value.as_f64());
-        let scalar = text.map(String::from).or((value.is_boolean() || value.is_i64()).then(|| value.to_string()));
+        let scalar =
+            text.map(String::from).or((value.is_boolean() || value.is_i64()).then(|| value.to_string()));
         let scope = [
             self.under.as_ref().map(|folder| is_under(text?, folder)),
-            self.like.as_ref().map(|pattern| Some(is_like(text?, pattern))),
-            self.one_of.as_ref().map(|choices| Some(choices.contains(&scalar?))),
+            self.like.as_ref().map(|pattern| is_among(text?, std::slice::from_ref(pattern), is_like)),
+            self.one_of.as_ref().map(|choices| is_among(scalar.as_deref()?, choices, |a, b| a == b)),
         ];
         let bounds = [
             self.min.map(|min| Some(number? >= min)),
@@ -108,20 +123,29 @@ impl Bound {
         value.map(items).unwrap_or_default().iter().any(|item| self.tests(item).all(|it| it.0 != Some(false)))
     }
 
-    /// `inner`, with the parts that it lacks, unless one of its own is looser.
+    /// `inner`, with the parts that it lacks, unless one of its own is looser or the two exclude each other.
     pub(crate) fn fit(&self, inner: &Bound) -> Option<Bound> {
-        fn part<T: Clone>(outer: &Option<T>, inner: &Option<T>, covers: fn(&T, &T) -> bool) -> Option<Option<T>> {
-            let is_looser = outer.as_ref().zip(inner.as_ref()).is_some_and(|(outer, inner)| !covers(outer, inner));
+        fn part<T: Clone>(
+            outer: &Option<T>,
+            inner: &Option<T>,
+            covers: fn(&T, &T) -> bool,
+        ) -> Option<Option<T>> {
+            let is_looser =
+                outer.as_ref().zip(inner.as_ref()).is_some_and(|(outer, inner)| !covers(outer, inner));
             (!is_looser).then(|| inner.clone().or_else(|| outer.clone()))
         }
-        Some(Bound {
+        let fitted = Bound {
             under: part(&self.under, &inner.under, |outer, inner| is_under(inner, outer) == Some(true))?,
             // The inner one's stars can only fall where the outer one's do.
             like: part(&self.like, &inner.like, |outer, inner| is_like(inner, outer))?,
-            one_of: part(&self.one_of, &inner.one_of, |outer, inner| inner.iter().all(|it| outer.contains(it)))?,
+            one_of: part(&self.one_of, &inner.one_of, |outer, inner| {
+                inner.iter().all(|it| outer.contains(it))
+            })?,
             min: part(&self.min, &inner.min, f64::le)?,
             max: part(&self.max, &inner.max, f64::ge)?,
             max_length: part(&self.max_length, &inner.max_length, u64::ge)?,
-        })
+        };
+        // Or the grant could be stored, and not read again.
+        fitted.check().is_ok().then_some(fitted)
     }
 }

@@ -75,10 +75,12 @@ impl FromStr for Usd {
 
     fn from_str(text: &str) -> Result<Usd, Invalid> {
         let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-        let is_plain = !whole.is_empty() && whole.bytes().chain(fraction.bytes()).all(|it| it.is_ascii_digit());
+        let is_plain =
+            !whole.is_empty() && whole.bytes().chain(fraction.bytes()).all(|it| it.is_ascii_digit());
         let has_rest = fraction.bytes().skip(6).any(|digit| digit != b'0');
-        let micros = format!("{whole}{fraction:0<6.6}").parse::<u64>().ok().filter(|it| is_plain && *it <= MOST);
-        micros.map(|it| Usd(it + u64::from(has_rest))).ok_or_else(|| {
+        let micros = format!("{whole}{fraction:0<6.6}").parse::<u64>().ok();
+        let micros = micros.map(|it| it.saturating_add(u64::from(has_rest)));
+        micros.filter(|it| is_plain && *it <= MOST).map(Usd).ok_or_else(|| {
             Invalid(format!("\"{text:.40}\" is not dollars from 0 to a billion, such as \"5.00\""))
         })
     }

@@ -5,8 +5,9 @@
 
 use crate::{Arguments, Denial, Effect, Invalid, Labels, Usd, path::Readings};
 use cedar_policy::{
-    self as cedar, ActionConstraint, Authorizer, Context, Entities, Entity, EntityId, EntityUid, PolicyId, PolicySet,
-    PrincipalConstraint, ResourceConstraint, RestrictedExpression as Literal, ValidationMode, Validator,
+    self as cedar, ActionConstraint, Authorizer, Context, Entities, Entity, EntityId, EntityUid, PolicyId,
+    PolicySet, PrincipalConstraint, ResourceConstraint, RestrictedExpression as Literal, ValidationMode,
+    Validator,
 };
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -40,8 +41,9 @@ const SCHEMA: &str = r#"
         },
     };"#;
 
-static VALIDATOR: LazyLock<Validator> =
-    LazyLock::new(|| Validator::new(cedar::Schema::from_cedarschema_str(SCHEMA).expect("the schema above").0));
+static VALIDATOR: LazyLock<Validator> = LazyLock::new(|| {
+    Validator::new(cedar::Schema::from_cedarschema_str(SCHEMA).expect("the schema above").0)
+});
 
 /// All that a policy can see of a call. What does not apply is empty.
 #[derive(Clone, Copy, Default)]
@@ -65,8 +67,21 @@ pub struct Facts<'a> {
 
 /// The parts of [`Facts`], by their names in Cedar.
 const PARTS: [&str; 15] = [
-    "principal", "action", "host", "port", "public", "method", "path", "secret", "tool", "args", "numbers", "cents", "effect",
-    "history", "speculative",
+    "principal",
+    "action",
+    "host",
+    "port",
+    "public",
+    "method",
+    "path",
+    "secret",
+    "tool",
+    "args",
+    "numbers",
+    "cents",
+    "effect",
+    "history",
+    "speculative",
 ];
 /// Those that are known when a name is looked up.
 const OF_LOOKUPS: [&str; 4] = ["principal", "host", "history", "speculative"];
@@ -119,12 +134,20 @@ impl Facts<'_> {
                         Value::String(text) if name == "args" => Some((key, Literal::new_string(text))),
                         // So that a list cannot slip past a statement about a text.
                         value if name == "args" => Some((key, Literal::new_string(value.to_string()))),
-                        value => Some((key, Literal::new_long(value.as_i64().or(value.as_f64().map(|it| it.ceil() as i64))?))),
+                        value => Some((
+                            key,
+                            Literal::new_long(value.as_i64().or(value.as_f64().map(|it| it.ceil() as i64))?),
+                        )),
                     };
-                    entities.push(Entity::new_with_tags(id.clone(), [], [], arguments.into_iter().filter_map(tag)).ok()?);
+                    entities.push(
+                        Entity::new_with_tags(id.clone(), [], [], arguments.into_iter().filter_map(tag))
+                            .ok()?,
+                    );
                     Literal::new_entity_uid(id)
                 }
-                Value::Array(labels) => Literal::new_set(labels.iter().flat_map(Value::as_str).map(|it| Literal::new_string(it.into()))),
+                Value::Array(labels) => Literal::new_set(
+                    labels.iter().flat_map(Value::as_str).map(|it| Literal::new_string(it.into())),
+                ),
                 Value::String(text) => Literal::new_string(text),
                 Value::Bool(flag) => Literal::new_bool(flag),
                 number => Literal::new_long(number.as_i64()?),
@@ -133,7 +156,8 @@ impl Facts<'_> {
         }
         let principal = uid(if self.holder.starts_with("ky") { "Key" } else { "Sandbox" }, self.holder);
         let (action, (kind, id)) = (uid("Action", self.action()), self.resource());
-        let request = cedar::Request::new(principal, action, uid(kind, id), Context::from_pairs(context).ok()?, None);
+        let request =
+            cedar::Request::new(principal, action, uid(kind, id), Context::from_pairs(context).ok()?, None);
         Some((request.ok()?, Entities::from_entities(entities, None).ok()?))
     }
 }
@@ -184,9 +208,13 @@ impl Group {
         let ((request, entities), mut matches) = (facts.request()?, Matches::default());
         for (at, set) in self.sets.iter().enumerate().filter(|(_, set)| !set.is_empty()) {
             let response = Authorizer::new().is_authorized(&request, set, &entities);
-            let failed = response.diagnostics().errors().map(|cedar::AuthorizationError::PolicyEvaluationError(it)| it.policy_id());
+            let failed = response
+                .diagnostics()
+                .errors()
+                .map(|cedar::AuthorizationError::PolicyEvaluationError(it)| it.policy_id());
             matches[0].extend(failed.map(|id| AsRef::<str>::as_ref(id).to_owned()));
-            matches[at + 1].extend(response.diagnostics().reason().map(|id| AsRef::<str>::as_ref(id).to_owned()));
+            matches[at + 1]
+                .extend(response.diagnostics().reason().map(|id| AsRef::<str>::as_ref(id).to_owned()));
         }
         Some(matches)
     }
@@ -208,6 +236,8 @@ pub struct Policy {
 
 /// The parts of the facts that a statement's conditions read, given its JSON form.
 fn note_reads(json: &Value, reads: &mut BTreeSet<&'static str>) {
+    // A statement can name the entities that hold the arguments, and so read them without the context.
+    reads.extend(json.get("hasTag").or(json.get("getTag")).map(|_| "args"));
     let attribute = json.get(".").filter(|it| it["left"]["Var"] == "context").map(|it| &it["attr"]);
     match (attribute, json.get("Var").and_then(Value::as_str), json) {
         (Some(name), ..) => reads.extend(PARTS.iter().filter(|part| name == **part)),
@@ -222,15 +252,31 @@ fn note_reads(json: &Value, reads: &mut BTreeSet<&'static str>) {
 
 /// The most operators that any statement has, leaving out strings and comments.
 fn most_operators(text: &str) -> usize {
-    let (mut characters, mut count, mut most, mut last) = (text.chars(), 0, 0, ' ');
+    let (mut characters, mut closers, mut last) = (text.chars(), Vec::<char>::new(), ' ');
+    let (mut count, mut most) = (0_usize, 0_usize);
     while let Some(character) = characters.next() {
         match character {
-            '"' => while characters.next().is_some_and(|it| it != '"' && (it != '\\' || characters.next().is_some())) {},
-            '/' => drop(characters.find(|it| matches!(it, '\n' | '\r'))),
-            ';' => count = 0,
+            '"' => {
+                while let Some(inner) = characters.next().filter(|it| *it != '"') {
+                    if inner == '\\' {
+                        characters.next();
+                    }
+                }
+            }
+            '/' if characters.as_str().starts_with('/') => {
+                _ = characters.find(|it| matches!(it, '\n' | '\r'))
+            }
+            // Cedar's parser goes on after an error, so inside brackets this ends nothing.
+            ';' if closers.is_empty() => count = 0,
             '&' | '|' if last == character => {}
             'f' if last == 'i' => count += 1,
-            _ => count += usize::from("([{&|+-*.!".contains(character)),
+            _ => count += usize::from("([{&|+-*/%.!".contains(character)),
+        }
+        match character {
+            '(' => closers.push(')'),
+            '[' => closers.push(']'),
+            '{' => closers.push('}'),
+            _ => _ = closers.pop_if(|closer| *closer == character),
         }
         (most, last) = (most.max(count), character);
     }
@@ -241,7 +287,10 @@ impl Policy {
     /// It is checked against the schema.
     pub fn parse(text: &str, version: u64) -> Result<Policy, Invalid> {
         if text.len() > MAX_TEXT || most_operators(text) > MAX_OPERATORS {
-            return Err(Invalid(format!("a policy has at most {} KiB, and {MAX_OPERATORS} operators in a statement", MAX_TEXT >> 10)));
+            return Err(Invalid(format!(
+                "a policy has at most {} KiB, and {MAX_OPERATORS} operators in a statement",
+                MAX_TEXT >> 10
+            )));
         }
         stacker::grow(STACK, || Policy::read(text, version))
     }
@@ -254,11 +303,13 @@ impl Policy {
     fn read(text: &str, version: u64) -> Result<Policy, Invalid> {
         let describe = |error: &dyn miette::Diagnostic| {
             let offset = error.labels().and_then(|mut labels| labels.next()).map(|it| it.offset());
-            let line = offset.map(|offset| format!("line {}: ", text.bytes().take(offset).filter(|it| *it == b'\n').count() + 1));
+            let line = offset.map(|offset| {
+                format!("line {}: ", text.bytes().take(offset).filter(|it| *it == b'\n').count() + 1)
+            });
             let help = error.help().map(|help| format!("; {help}"));
             Invalid(format!("{}{error}{}", line.unwrap_or_default(), help.unwrap_or_default()))
         };
-        let set: PolicySet = text.parse().map_err(|error| describe(&error))?;
+        let set = text.parse::<PolicySet>().map_err(|error| describe(&error))?;
         if set.templates().next().is_some() {
             return Err(Invalid("a policy cannot have templates".into()));
         }
@@ -271,11 +322,14 @@ impl Policy {
 
     fn add(&mut self, statement: &cedar::Policy) -> Result<(), String> {
         let name = statement.annotation("id").unwrap_or(statement.id().as_ref());
-        let (permits, defers) = (statement.effect() == cedar::Effect::Permit, statement.annotation("defer").is_some());
+        let (permits, defers) =
+            (statement.effect() == cedar::Effect::Permit, statement.annotation("defer").is_some());
         if permits && defers {
             return Err(format!("{name}: @defer goes on a forbid"));
         }
-        if !(1..=MAX_NAME).contains(&name.len()) || self.statements.insert(name.into(), (permits, statement.to_string())).is_some() {
+        if !(1..=MAX_NAME).contains(&name.len())
+            || self.statements.insert(name.into(), (permits, statement.to_string())).is_some()
+        {
             return Err(format!("@id(\"{name:.70}\") must be unique, and 1 to {MAX_NAME} bytes"));
         }
         let mut reads = BTreeSet::new();
@@ -314,7 +368,7 @@ impl Policy {
     /// Also returns the names of the statements that decided it.
     pub fn judge(&self, facts: &Facts<'_>) -> (Say, Vec<String>) {
         let (kind, id) = facts.resource();
-        let own = self.specific.get(&(kind, id.into()));
+        let own = self.specific.get(&(kind, id.to_owned()));
         self.judge_by([&self.general].into_iter().chain(own), facts, Say::Deny(Denial::PolicyNotPermitted))
     }
 
@@ -323,12 +377,21 @@ impl Policy {
         self.judge_by([&self.lookups].into_iter(), facts, Say::Allow)
     }
 
-    fn judge_by<'a>(&self, mut groups: impl Iterator<Item = &'a Group>, facts: &Facts<'_>, unpermitted: Say) -> (Say, Vec<String>) {
+    fn judge_by<'a>(
+        &self,
+        mut groups: impl Iterator<Item = &'a Group>,
+        facts: &Facts<'_>,
+        unpermitted: Say,
+    ) -> (Say, Vec<String>) {
         let mut matches = Matches::default();
         if self.is_empty() {
             return (Say::Allow, Vec::new());
         }
-        let asked = if self.is_broken { Err(Denial::PolicyError) } else { groups.try_for_each(|it| it.ask(facts, &mut matches)) };
+        let asked = if self.is_broken {
+            Err(Denial::PolicyError)
+        } else {
+            groups.try_for_each(|it| it.ask(facts, &mut matches))
+        };
         let (say, mut names) = match (asked, matches) {
             (Err(denial), _) => (Say::Deny(denial), Vec::new()),
             (_, [failed, ..]) if !failed.is_empty() => (Say::Deny(Denial::PolicyError), failed),
@@ -350,23 +413,34 @@ impl Policy {
 
     /// Whether `next` has a new permit or lacks a forbid. What the statements mean is not compared.
     pub fn is_widened_by(&self, next: &Policy) -> bool {
-        !self.is_empty() && !(next.texts(true).is_subset(&self.texts(true)) && self.texts(false).is_subset(&next.texts(false)))
+        !self.is_empty()
+            && !(next.texts(true).is_subset(&self.texts(true))
+                && self.texts(false).is_subset(&next.texts(false)))
     }
 
     /// This policy's text, with the widening from `before` to `after` taken back.
     pub fn without(&self, before: &Policy, after: &Policy) -> String {
-        let [added, removed] = [(after, before, true), (before, after, false)].map(|(a, b, permits)| &a.texts(permits) - &b.texts(permits));
+        let [added, removed] = [(after, before, true), (before, after, false)]
+            .map(|(a, b, permits)| &a.texts(permits) - &b.texts(permits));
         let mut texts = &(&self.texts(true) - &added) | &(&self.texts(false) | &removed);
         // A permit that was edited goes back to its old form.
         if !added.is_disjoint(&self.texts(true)) {
             texts.extend(&before.texts(true) - &after.texts(true));
         }
-        let name = |text: &str| [self, before].into_iter().flat_map(|it| &it.statements).find(|it| it.1.1 == text).map(|it| it.0.clone());
+        let name = |text: &str| {
+            [self, before]
+                .into_iter()
+                .flat_map(|it| &it.statements)
+                .find(|it| it.1.1 == text)
+                .map(|it| it.0.clone())
+        };
         let mut seen = BTreeSet::new();
-        let distinct = |text: &str| match name(text).filter(|name| text.contains("@id") && !seen.insert(name.clone())) {
+        let distinct = |text: &str| {
+            let name = name(text).unwrap_or_default();
+            let [id, was] = ["id", "was"].map(|key| format!("@{key}(\"{name}\")"));
             // Both forms of an edited forbid stay, and cannot share a name.
-            Some(_) => text.replacen("@id", "@was", 1),
-            None => text.into(),
+            let is_taken = text.contains(&id) && !seen.insert(name);
+            if is_taken { text.replacen(&id, &was, 1) } else { text.to_owned() }
         };
         let text = Vec::from_iter(texts.into_iter().map(distinct)).join("\n\n");
         if text.is_empty() { FORBID_ALL.into() } else { text + "\n" }

@@ -1,8 +1,8 @@
 //! The decision: from a grant and a request to a permit, or a denial with its reason.
 
 use crate::{
-    demands::is_model_host, is_model_call, is_unset, Demands, Denial, Effect, Grant, HeaderRule, Host, HostPattern, Network, PathPattern, Rule, network::is_public,
-    path::Readings,
+    Demands, Denial, Effect, Grant, HeaderRule, Host, HostPattern, Network, PathPattern, Rule,
+    demands::is_model_host, is_model_call, is_unset, network::is_public, path::Readings,
 };
 use std::{
     net::{IpAddr, SocketAddr},
@@ -73,8 +73,12 @@ impl Permit {
 }
 
 impl Rule {
-    fn is_about_http(&self) -> bool {
+    pub(crate) fn is_about_http(&self) -> bool {
         !self.methods.is_empty() || !self.paths.is_empty()
+    }
+
+    fn is_for(&self, request: &Request<'_>) -> bool {
+        self.host.matches(request.host) && self.allows_port(request.port)
     }
 
     fn takes_method(&self, method: &str) -> bool {
@@ -119,14 +123,21 @@ impl Grant {
         }
     }
 
-    /// Whether any connection could need inspection.
+    /// Whether this grant could have any connection inspected. A team's policy or a branch can too.
     pub fn may_inspect(&self) -> bool {
+        let mut rules = self.allow.iter().chain(&self.deny).chain(&self.require);
         !self.headers.is_empty()
-            || self.allow.iter().chain(&self.deny).any(|rule| rule.is_about_http() || rule.secret.is_some())
+            || !self.history.is_empty()
+            || self.budget.is_set()
+            || rules.any(|rule| rule.is_about_http() || rule.secret.is_some() || !is_unset(&rule.demands))
     }
 
     /// The entries that have demands there. Like a deny, a demand holds for any reading of a request.
-    fn demanding<'a, 'b>(&'a self, request: &'b Request<'b>, address: Option<IpAddr>) -> impl Iterator<Item = &'a Rule> + use<'a, 'b> {
+    fn demanding<'a, 'b>(
+        &'a self,
+        request: &'b Request<'b>,
+        address: Option<IpAddr>,
+    ) -> impl Iterator<Item = &'a Rule> + use<'a, 'b> {
         self.allow.iter().chain(&self.require).filter(move |rule| {
             !is_unset(&rule.demands) && rule.allows_port(request.port) && rule.catches(request, address)
         })
@@ -136,15 +147,17 @@ impl Grant {
     fn demands_http(&self, request: &Request<'_>, address: Option<IpAddr>) -> bool {
         let is_metered = |meter: bool| meter && self.budget.counts_models();
         is_metered([request.host].into_iter().chain(request.alias).any(is_model_host))
-            || self.demanding(request, address).any(|rule| rule.demands.approval || is_metered(rule.demands.meter))
+            || self
+                .demanding(request, address)
+                .any(|rule| rule.demands.approval || is_metered(rule.demands.meter))
     }
 
     /// Whether each HTTP request on the connection needs a decision of its own, so that the gate must
     /// open TLS.
     pub fn needs_inspection(&self, request: &Request<'_>) -> bool {
-        let allows = |rule: &&Rule| rule.host.matches(request.host) && rule.allows_port(request.port);
+        let allows = self.allow.iter().chain(&self.require).filter(|rule| rule.is_for(request));
         let denies = |rule: &&Rule| request.places().any(|address| rule.denies_at(request, address));
-        let mut rules = self.allow.iter().filter(allows).chain(self.deny.iter().filter(denies));
+        let mut rules = allows.chain(self.deny.iter().filter(denies));
         rules.any(|rule| rule.is_about_http() || rule.secret.is_some())
             || request.places().any(|address| self.demands_http(request, address))
             || self.headers_for(request.host, request.port).is_some_and(|rule| !rule.set.is_empty())
@@ -224,7 +237,8 @@ impl Grant {
             }
             return Ok(permit(request, address, &allows, &demanding));
         };
-        let rules = || allows.iter().chain(&denies).chain(&demanding);
+        let required: Vec<_> = self.require.iter().filter(|rule| rule.is_for(request)).collect();
+        let rules = || allows.iter().chain(&denies).chain(&demanding).chain(&required);
         if http.overridden && rules().any(|rule| rule.is_about_http()) {
             return Err(Denial::AmbiguousRequest);
         }
@@ -253,10 +267,12 @@ fn permit(request: &Request<'_>, address: Option<IpAddr>, allows: &[&Rule], dema
     let mut demands = Demands { meter, ..Demands::default() };
     demanding.iter().for_each(|rule| demands.add(&rule.demands));
     let is_read = |rule: &Rule, http: Http<'_>| {
-        (matches!(http.method, "GET" | "HEAD" | "OPTIONS") && !http.upgrade)
+        (matches!(http.method, "GET" | "HEAD" | "OPTIONS") && !http.upgrade && !http.overridden)
             || ((rule.demands.meter || is_model_host(request.host)) && is_model_call(&http))
     };
-    let default = |rule| if request.http.is_some_and(|http| is_read(rule, http)) { Effect::Read } else { Effect::Irreversible };
+    let default = |rule: &Rule| {
+        if request.http.is_some_and(|http| is_read(rule, http)) { Effect::Read } else { Effect::Irreversible }
+    };
     let effect = allows.iter().map(|rule| rule.effect.unwrap_or_else(|| default(rule))).max();
     Permit {
         addresses: Vec::from_iter(address.map(|address| SocketAddr::new(address, request.port))),

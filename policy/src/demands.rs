@@ -21,7 +21,9 @@ pub struct Demands {
 impl Demands {
     pub(crate) fn check(&self) -> Result<(), Invalid> {
         if self.marks.len() > MAX_MARKS || self.declared_headers.len() > MAX_HEADERS {
-            return Err(Invalid(format!("an entry has at most {MAX_MARKS} marks and {MAX_HEADERS} declared headers")));
+            return Err(Invalid(format!(
+                "an entry has at most {MAX_MARKS} marks and {MAX_HEADERS} declared headers"
+            )));
         }
         self.marks.iter().try_for_each(|label| check_label(label))
     }

@@ -1,8 +1,8 @@
 //! The grant as it is written, where entries for hosts and for tools share their lists.
 
 use crate::{
-    Bound, Budget, Demands, Effect, Expiry, Grant, HeaderRule, HistoryRule, HostPattern, Invalid, Labels, Limits, Method,
-    PathPattern, Rule, Span, ToolPattern, ToolRule, is_unset,
+    Bound, Budget, Demands, Effect, Expiry, Grant, HeaderRule, HistoryRule, HostPattern, Invalid, Labels,
+    Limits, Method, PathPattern, Rule, Span, ToolPattern, ToolRule, is_unset,
 };
 use serde::{Deserialize, Deserializer, Serialize};
 use std::{collections::BTreeMap, num::NonZeroU16};
@@ -78,7 +78,9 @@ fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Resu
     if (1..=MAX_LIST).contains(&list.len()) {
         return Ok(list);
     }
-    Err(serde::de::Error::custom(format!("list 1 to {MAX_LIST} values, or leave the key out for the default")))
+    Err(serde::de::Error::custom(format!(
+        "list 1 to {MAX_LIST} values, or leave the key out for the default"
+    )))
 }
 
 impl TryFrom<Fields> for Entry {
@@ -87,17 +89,31 @@ impl TryFrom<Fields> for Entry {
     fn try_from(mut it: Fields) -> Result<Entry, Invalid> {
         use std::mem::take;
         let (effect, args) = (it.effect.take(), take(&mut it.args));
-        let demands = Demands { approval: take(&mut it.approval), marks: take(&mut it.marks), ..Demands::default() };
+        let demands =
+            Demands { approval: take(&mut it.approval), marks: take(&mut it.marks), ..Demands::default() };
         demands.check()?;
         args.values().try_for_each(Bound::check)?;
         let why = match (it.tool.take(), it.host.take()) {
-            (Some(tool), None) if is_unset(&it) => return Ok(Entry::Tool(ToolRule { tool, args, effect, demands })),
+            (Some(tool), None) if is_unset(&it) => {
+                return Ok(Entry::Tool(ToolRule { tool, args, effect, demands }));
+            }
             (None, Some(host)) if args.is_empty() => {
                 let Fields { ports, methods, paths, secret, public_only, all_ports, except, meter, .. } = it;
                 let declared_headers = it.declared_headers.iter().map(|it| it.to_ascii_lowercase()).collect();
                 let demands = Demands { meter, declared_headers, ..demands };
                 demands.check()?;
-                let rule = Rule { host, ports, methods, paths, secret, effect, public_only, all_ports, except, demands };
+                let rule = Rule {
+                    host,
+                    ports,
+                    methods,
+                    paths,
+                    secret,
+                    effect,
+                    public_only,
+                    all_ports,
+                    except,
+                    demands,
+                };
                 return Ok(Entry::Host(rule));
             }
             (Some(_), None) => "an entry for a tool takes only args, effect, approval and marks",
@@ -110,15 +126,33 @@ impl TryFrom<Fields> for Entry {
 
 impl From<Rule> for Fields {
     fn from(rule: Rule) -> Fields {
-        let Rule { host, ports, methods, paths, secret, effect, public_only, all_ports, except, demands } = rule;
+        let Rule { host, ports, methods, paths, secret, effect, public_only, all_ports, except, demands } =
+            rule;
         let host = Some(host);
-        Fields { host, ports, methods, paths, secret, effect, public_only, all_ports, except, ..demands.into() }
+        Fields {
+            host,
+            ports,
+            methods,
+            paths,
+            secret,
+            effect,
+            public_only,
+            all_ports,
+            except,
+            ..demands.into()
+        }
     }
 }
 
 impl From<Demands> for Fields {
     fn from(Demands { approval, marks, meter, declared_headers }: Demands) -> Fields {
-        Fields { approval, marks, meter, declared_headers: Vec::from_iter(declared_headers), ..Fields::default() }
+        Fields {
+            approval,
+            marks,
+            meter,
+            declared_headers: Vec::from_iter(declared_headers),
+            ..Fields::default()
+        }
     }
 }
 
@@ -126,7 +160,9 @@ impl From<Entry> for Fields {
     fn from(entry: Entry) -> Fields {
         match entry {
             Entry::Host(rule) => rule.into(),
-            Entry::Tool(ToolRule { tool, args, effect, demands }) => Fields { tool: Some(tool), args, effect, ..demands.into() },
+            Entry::Tool(ToolRule { tool, args, effect, demands }) => {
+                Fields { tool: Some(tool), args, effect, ..demands.into() }
+            }
         }
     }
 }
@@ -148,17 +184,46 @@ fn join(hosts: Vec<Rule>, tools: Vec<ToolRule>) -> Vec<Entry> {
 
 impl From<Written> for Grant {
     fn from(written: Written) -> Grant {
-        let Written { goal, expires, allow, deny, require, history, headers, limits, budget, approval_timeout } = written;
-        let [(allow, allow_tools), (deny, deny_tools), (require, require_tools)] = [allow, deny, require].map(part);
-        Grant { goal, expires, allow, deny, require, allow_tools, deny_tools, require_tools, history, headers, limits, budget, approval_timeout }
+        let Written {
+            goal,
+            expires,
+            allow,
+            deny,
+            require,
+            history,
+            headers,
+            limits,
+            budget,
+            approval_timeout,
+        } = written;
+        let [(allow, allow_tools), (deny, deny_tools), (require, require_tools)] =
+            [allow, deny, require].map(part);
+        Grant {
+            goal,
+            expires,
+            allow,
+            deny,
+            require,
+            allow_tools,
+            deny_tools,
+            require_tools,
+            history,
+            headers,
+            limits,
+            budget,
+            approval_timeout,
+        }
     }
 }
 
 impl From<Grant> for Written {
     fn from(it: Grant) -> Written {
         let Grant { goal, expires, history, headers, limits, budget, approval_timeout, .. } = it;
-        let (allow, deny, require) =
-            (join(it.allow, it.allow_tools), join(it.deny, it.deny_tools), join(it.require, it.require_tools));
+        let (allow, deny, require) = (
+            join(it.allow, it.allow_tools),
+            join(it.deny, it.deny_tools),
+            join(it.require, it.require_tools),
+        );
         Written { goal, expires, allow, deny, require, history, headers, limits, budget, approval_timeout }
     }
 }

@@ -1,6 +1,9 @@
 //! The grant, and what makes one well formed.
 
-use crate::{Budget, Demands, HeaderRule, HistoryRule, HostPattern, Invalid, Limits, PathPattern, ToolRule, history::check_label, is_unset};
+use crate::{
+    Budget, Demands, HeaderRule, HistoryRule, HostPattern, Invalid, Limits, PathPattern, ToolRule,
+    history::check_label, is_unset,
+};
 use serde::{Deserialize, Serialize};
 use std::{
     fmt,
@@ -23,7 +26,8 @@ pub struct Grant {
     pub expires: Option<Expiry>,
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
-    /// These allow nothing, and only their demands count.
+    /// These allow nothing, and add their demands. One with none keeps the caution of a parent's grant: with
+    /// methods or paths it has ambiguous requests refused, and a bare name is looked up as if under a wildcard.
     pub require: Vec<Rule>,
     pub allow_tools: Vec<ToolRule>,
     pub deny_tools: Vec<ToolRule>,
@@ -84,7 +88,8 @@ impl Grant {
     /// Whether its gate may have to ask the control plane before a request.
     pub fn needs_ledger(&self) -> bool {
         let has_demands = |rule: &Rule| rule.demands.approval || !rule.demands.marks.is_empty();
-        !self.allow.is_empty() && (self.budget.is_set() || self.allow.iter().chain(&self.require).any(has_demands))
+        !self.allow.is_empty()
+            && (self.budget.is_set() || self.allow.iter().chain(&self.require).any(has_demands))
     }
 
     /// Checks what no single field shows, and fixes a relative expiry as an instant.
@@ -104,11 +109,16 @@ impl Grant {
         if let Some(rule) = self.deny.iter().find(|rule| !rule.except.is_empty()) {
             return invalid(format!("the deny entry for {} cannot have `except`", rule.host));
         }
-        if self.deny.iter().any(|rule| !is_unset(&rule.demands)) || self.deny_tools.iter().any(ToolRule::has_demands) {
+        if self.deny.iter().any(|rule| !is_unset(&rule.demands))
+            || self.deny_tools.iter().any(ToolRule::has_demands)
+        {
             return invalid("a deny entry cannot have an effect, an approval, marks or a meter".into());
         }
         if let Some(rule) = self.require.iter().find(|rule| **rule != rule.as_requirement()) {
-            return invalid(format!("the require entry for {} cannot have a secret, an effect or `except`", rule.host));
+            return invalid(format!(
+                "the require entry for {} cannot have a secret, an effect or `except`",
+                rule.host
+            ));
         }
         if self.budget.amounts().iter().flatten().any(|it| *it > Budget::MOST) {
             return invalid(format!("a budget is at most {}", Budget::MOST));
@@ -138,10 +148,10 @@ impl Grant {
                 ));
             }
         }
-        self.expires = match self.expires {
-            Some(Expiry::After(lifetime)) => Some(Expiry::At(now + lifetime.min(MAX_LIFETIME))),
-            fixed => fixed,
-        };
+        self.expires = self.expires.map(|expiry| match expiry {
+            Expiry::After(lifetime) => Expiry::at(now + lifetime.min(MAX_LIFETIME)),
+            Expiry::At(instant) => Expiry::at(instant),
+        });
         if self.has_expired(now) { invalid("the grant has already expired".into()) } else { Ok(self) }
     }
 
@@ -153,12 +163,33 @@ impl Grant {
         })
     }
 
+    /// Whether the grant's first author wrote this very name, so that looking it up carries no data out.
+    pub(crate) fn fixes(&self, name: &str) -> bool {
+        let bare = Rule::bare(HostPattern::Name(name.into()));
+        self.allow.iter().any(|rule| rule.host == bare.host) && !self.require.contains(&bare)
+    }
+
     pub(crate) fn has_expired(&self, now: SystemTime) -> bool {
         self.expires_at().is_some_and(|instant| instant <= now)
     }
 }
 
 impl Rule {
+    pub(crate) fn bare(host: HostPattern) -> Rule {
+        Rule {
+            host,
+            ports: Vec::new(),
+            methods: Vec::new(),
+            paths: Vec::new(),
+            secret: None,
+            effect: None,
+            public_only: false,
+            all_ports: false,
+            except: Vec::new(),
+            demands: Demands::default(),
+        }
+    }
+
     /// Empty for all of them.
     pub(crate) fn allowed_ports(&self) -> &[NonZeroU16] {
         if self.ports.is_empty() && !self.all_ports { &DEFAULT_PORTS } else { &self.ports }
@@ -199,18 +230,7 @@ impl FromStr for Rule {
             }
             (host, _) => (host?, Vec::new()),
         };
-        Ok(Rule {
-            host,
-            ports,
-            methods: Vec::new(),
-            paths: Vec::new(),
-            secret: None,
-            effect: None,
-            public_only: false,
-            all_ports: false,
-            except: Vec::new(),
-            demands: Demands::default(),
-        })
+        Ok(Rule { ports, ..Rule::bare(host) })
     }
 }
 
@@ -252,6 +272,14 @@ pub enum Expiry {
     At(SystemTime),
 }
 
+impl Expiry {
+    /// In whole milliseconds, as it is stored.
+    pub(crate) fn at(instant: SystemTime) -> Expiry {
+        let since = instant.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        Expiry::At(instant - Duration::from_nanos(u64::from(since.subsec_nanos() % 1_000_000)))
+    }
+}
+
 impl FromStr for Expiry {
     type Err = Invalid;
 
@@ -284,7 +312,8 @@ impl FromStr for Span {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Span, Invalid> {
-        let span = humantime::parse_duration(text).ok().filter(|it| (1..=30 * 86_400).contains(&it.as_secs()));
+        let span =
+            humantime::parse_duration(text).ok().filter(|it| (1..=30 * 86_400).contains(&it.as_secs()));
         span.map(Span).ok_or_else(|| Invalid(format!("{text:?} is not a duration from \"1s\" to \"30d\"")))
     }
 }

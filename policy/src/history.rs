@@ -1,6 +1,6 @@
 //! History labels, which say what a caller has read, and the rules that act on them.
 
-use crate::{Effect, Host, HostPattern, Invalid, Request, ToolPattern, is_unset};
+use crate::{Effect, Host, HostPattern, Invalid, Request, ToolPattern, is_unset, network};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
@@ -13,7 +13,9 @@ pub(crate) fn check_label(label: &str) -> Result<(), Invalid> {
     if is_plain && (1..=MAX_LABEL).contains(&label.len()) {
         return Ok(());
     }
-    Err(Invalid(format!("the label \"{label:.70}\" is not 1 to {MAX_LABEL} lower-case letters, digits, - and _")))
+    Err(Invalid(format!(
+        "the label \"{label:.70}\" is not 1 to {MAX_LABEL} lower-case letters, digits, - and _"
+    )))
 }
 
 /// From weaker to stronger.
@@ -56,7 +58,10 @@ impl HistoryRule {
             HostPattern::Public => is_public,
             _ => names().any(|host| pattern.matches(host)) || addresses().any(|host| pattern.matches(&host)),
         };
-        self.host.as_ref().map_or(self.tool.is_none(), is_about)
-            && !self.except.iter().any(|pattern| names().all(|host| pattern.matches(host)))
+        let spares = |pattern: &HostPattern| match pattern {
+            HostPattern::Public => request.places().all(|place| place.is_none_or(network::is_public)),
+            _ => names().all(|host| pattern.matches(host)),
+        };
+        self.host.as_ref().map_or(self.tool.is_none(), is_about) && !self.except.iter().any(spares)
     }
 }

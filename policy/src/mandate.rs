@@ -1,8 +1,8 @@
 //! The whole decision: the grant, then the history, the team's policy and the branch.
 
 use crate::{
-    Deferral, Denial, Effect, Facts, Grant, HistoryRule, Host, Labels, Lookup, Network, Objection, Permit, Policy, Request, Say,
-    Then, ToolCall, ToolPermit, network::is_public,
+    Deferral, Denial, Effect, Facts, Grant, HistoryRule, Host, Labels, Lookup, Network, Objection, Permit,
+    Policy, Request, Say, Then, ToolCall, ToolPermit, network::is_public,
 };
 use std::time::SystemTime;
 
@@ -70,11 +70,17 @@ impl<P, T: Into<Objection>> From<T> for Ruling<P> {
 
 impl Mandate {
     fn facts(&self) -> Facts<'_> {
-        Facts { holder: &self.holder, history: Some(&self.history), is_speculative: self.branch != Branch::Real, ..Facts::default() }
+        Facts {
+            holder: &self.holder,
+            history: Some(&self.history),
+            is_speculative: self.branch != Branch::Real,
+            ..Facts::default()
+        }
     }
 
     fn history_says(&self, effect: Effect, is_about: impl Fn(&HistoryRule) -> bool) -> Option<Then> {
-        let awake = self.grant.history.iter().filter(|rule| rule.is_awake(&self.history, effect) && is_about(rule));
+        let awake =
+            self.grant.history.iter().filter(|rule| rule.is_awake(&self.history, effect) && is_about(rule));
         awake.map(|rule| rule.then).max()
     }
 
@@ -90,7 +96,8 @@ impl Mandate {
 
     /// Whether the gate must open a connection, or refuse it.
     pub fn needs_inspection(&self, policy: &Policy, request: &Request<'_>) -> bool {
-        (WEB_PORTS.contains(&request.port) && self.prefers_inspection(policy)) || self.grant.needs_inspection(request)
+        (WEB_PORTS.contains(&request.port) && self.prefers_inspection(policy))
+            || self.grant.needs_inspection(request)
     }
 
     /// A name is looked up unless no call to it could be allowed.
@@ -99,29 +106,40 @@ impl Mandate {
             Ok(lookup) => lookup,
             Err(denial) => return denial.into(),
         };
-        let request = Request { host: &Host::Name(name.into()), alias: None, port: 0, addresses: None, http: None };
+        let request =
+            Request { host: &Host::Name(name.into()), alias: None, port: 0, addresses: None, http: None };
         // Under a wildcard, the name itself can carry data out.
-        let is_fixed = self.grant.allow.iter().any(|rule| rule.host.to_string() == name);
-        if !is_fixed && self.history_says(Effect::Read, |rule| rule.is_about_host(&request, true)).is_some() {
+        let history = self.history_says(Effect::Read, |rule| rule.is_about_host(&request, true));
+        if history.is_some() && !self.grant.fixes(name) {
             return Denial::HistoryForbids.into();
         }
         let (say, rules) = policy.judge_lookup(&Facts { host: name, ..self.facts() });
-        let verdict = if let Say::Deny(denial) = say { Verdict::Deny(denial.into()) } else { Verdict::Allow(lookup) };
+        let verdict =
+            if let Say::Deny(denial) = say { Verdict::Deny(denial.into()) } else { Verdict::Allow(lookup) };
         Ruling { verdict, grounds: Grounds { effect: Some(Effect::Read), is_public: false, rules } }
     }
 
-    pub fn decide(&self, policy: &Policy, network: &Network, request: &Request<'_>, now: SystemTime) -> Ruling<Permit> {
+    pub fn decide(
+        &self,
+        policy: &Policy,
+        network: &Network,
+        request: &Request<'_>,
+        now: SystemTime,
+    ) -> Ruling<Permit> {
         let permit = match self.grant.decide(network, request, now) {
             Ok(permit) => permit,
             Err(denial) => return denial.into(),
         };
         match request.http {
-            None if WEB_PORTS.contains(&request.port) && self.prefers_inspection(policy) => return Denial::RequestNotGranted.into(),
+            None if WEB_PORTS.contains(&request.port) && self.prefers_inspection(policy) => {
+                return Denial::RequestNotGranted.into();
+            }
             Some(http) if http.overridden && !policy.is_empty() => return Denial::AmbiguousRequest.into(),
             _ => {}
         }
         let (method, path) = request.http.map_or(("", ""), |http| (http.method, http.path));
-        let (secret, effect, port) = (permit.secret.as_deref().unwrap_or_default(), permit.effect, request.port);
+        let (secret, effect, port) =
+            (permit.secret.as_deref().unwrap_or_default(), permit.effect, request.port);
         let is_public = permit.is_public;
         let facts = Facts { port, is_public, method, path, secret, effect: Some(effect), ..self.facts() };
         let ask = |host: &Host| policy.judge(&Facts { host: &host.to_string(), ..facts });
@@ -150,14 +168,31 @@ impl Mandate {
             Err(objection) => return objection.into(),
         };
         let (effect, approval) = (permit.effect, permit.demands.approval);
-        let facts = Facts { tool: &call.name, arguments: Some(&call.arguments), amount: call.amount, effect: Some(effect), ..self.facts() };
+        let facts = Facts {
+            tool: &call.name,
+            arguments: Some(&call.arguments),
+            amount: call.amount,
+            effect: Some(effect),
+            ..self.facts()
+        };
         let history = self.history_says(effect, |rule| rule.is_about_tool(&call.name));
         self.weigh(permit, effect, approval, history, policy.judge(&facts))
     }
 
-    fn weigh<P>(&self, permit: P, effect: Effect, approval: bool, history: Option<Then>, (say, rules): (Say, Vec<String>)) -> Ruling<P> {
+    fn weigh<P>(
+        &self,
+        permit: P,
+        effect: Effect,
+        approval: bool,
+        history: Option<Then>,
+        (say, rules): (Say, Vec<String>),
+    ) -> Ruling<P> {
         let branch = if effect == Effect::Read { Branch::Real } else { self.branch };
-        let asks = [(approval, Deferral::Grant), (history.is_some(), Deferral::History), (say == Say::Defer, Deferral::Policy)];
+        let asks = [
+            (approval, Deferral::Grant),
+            (history.is_some(), Deferral::History),
+            (say == Say::Defer, Deferral::Policy),
+        ];
         let asks = asks.into_iter().find(|it| it.0 && !self.is_approved).map(|it| it.1);
         let verdict = match (say, history, branch) {
             (Say::Deny(denial), ..) => Verdict::Deny(denial.into()),

@@ -1,6 +1,6 @@
 //! Authority only narrows: a fork's grant allows no more than its parent's, nor a cut one than its bound.
 
-use crate::{Effect, Expiry, Grant, HostPattern, Invalid, PathPattern, Rule, ToolRule, unite};
+use crate::{Effect, Expiry, Grant, HostPattern, Invalid, PathPattern, Rule, ToolRule, is_unset, unite};
 
 impl Grant {
     /// `child`, bound by this grant's denials, demands, limits, budget and expiry. Each of its entries must fit
@@ -16,8 +16,10 @@ impl Grant {
             return Err(Invalid("it has a larger budget than the parent's grant".into()));
         }
         self.check_headers_of(&child)?;
-        child.allow = child.allow.iter().map(|rule| self.fit(rule, &child.allow)).collect::<Result<_, _>>()?;
-        child.allow_tools = child.allow_tools.iter().map(|rule| self.fit_tool(rule)).collect::<Result<_, _>>()?;
+        child.allow =
+            child.allow.iter().map(|rule| self.fit(rule, &child.allow)).collect::<Result<_, _>>()?;
+        child.allow_tools =
+            child.allow_tools.iter().map(|rule| self.fit_tool(rule)).collect::<Result<_, _>>()?;
         Ok(self.bind(child))
     }
 
@@ -25,15 +27,20 @@ impl Grant {
     pub fn within(&self, bound: &Grant) -> Grant {
         let mut cut = bound.bind(self.clone());
         if let Some(whole) = bound.narrow_to(cut.clone()).ok().filter(|it| !self.is_widened_by(it)) {
-            return whole;
+            return self.bind(whole);
         }
         // The second fit can add what the first must see.
         let fit = |rule: &Rule| self.fit(&bound.fit(&self.fit(rule, &[]).ok()?, &[]).ok()?, &[]).ok();
-        let fit = |rule: &Rule| fit(rule).or_else(|| fit(&Rule { effect: Some(Effect::Irreversible), ..rule.clone() }));
+        let fit = |rule: &Rule| {
+            fit(rule).or_else(|| fit(&Rule { effect: Some(Effect::Irreversible), ..rule.clone() }))
+        };
         let fit_tool = |rule: &ToolRule| bound.fit_tool(&self.fit_tool(rule).ok()?).ok();
         (cut.allow, cut.allow_tools) = Default::default();
         unite(&mut cut.allow, &Vec::from_iter(self.allow.iter().chain(&bound.allow).filter_map(fit)));
-        unite(&mut cut.allow_tools, &Vec::from_iter(self.allow_tools.iter().chain(&bound.allow_tools).filter_map(fit_tool)));
+        unite(
+            &mut cut.allow_tools,
+            &Vec::from_iter(self.allow_tools.iter().chain(&bound.allow_tools).filter_map(fit_tool)),
+        );
         if bound.check_headers_of(&cut).is_err() {
             cut.headers.clear();
         }
@@ -42,32 +49,41 @@ impl Grant {
 
     /// It ends by then.
     pub fn ending_by(mut self, end: Option<std::time::SystemTime>) -> Grant {
-        self.expires = self.expires_at().into_iter().chain(end).min().map(Expiry::At);
+        self.expires = self.expires_at().into_iter().chain(end).min().map(Expiry::at);
         self
     }
 
     /// `rule`, held to the entry that covers it. Those of this grant's entries that are among `siblings` act for themselves.
     fn fit(&self, rule: &Rule, siblings: &[Rule]) -> Result<Rule, Invalid> {
         let covering = self.allow.iter().filter(|parent| parent.covers(rule));
-        let covering = covering.min_by_key(|parent| (*parent != rule, parent.except.len(), parent.needs_public()));
-        let parent = covering
-            .ok_or_else(|| Invalid(format!("no entry of the parent's grant covers the one for {}", rule.host)))?;
+        let covering =
+            covering.min_by_key(|parent| (*parent != rule, parent.except.len(), parent.needs_public()));
+        let parent = covering.ok_or_else(|| {
+            Invalid(format!("no entry of the parent's grant covers the one for {}", rule.host))
+        })?;
         let mut rule = rule.clone();
         rule.public_only |= parent.needs_public() && rule.host != HostPattern::Public;
         rule.effect = rule.effect.or(parent.effect);
         rule.demands.meter |= parent.demands.meter;
         unite(&mut rule.except, &parent.except);
         let class = |it: &Rule| (it.effect, it.effect.is_none() && it.demands.meter);
-        let weakens = |other: &Rule| other.overlaps(&rule) && class(other) != class(&rule) && !siblings.contains(other);
+        let weakens =
+            |other: &Rule| other.overlaps(&rule) && class(other) != class(&rule) && !siblings.contains(other);
         if rule.effect != Some(Effect::Irreversible) && self.allow.iter().any(weakens) {
-            return Err(Invalid(format!("the entry for {} must have the parent's effect, or irreversible", rule.host)));
+            return Err(Invalid(format!(
+                "the entry for {} must have the parent's effect, or irreversible",
+                rule.host
+            )));
         }
         Ok(rule)
     }
 
     fn fit_tool(&self, rule: &ToolRule) -> Result<ToolRule, Invalid> {
-        let fitted = self.allow_tools.iter().filter_map(|parent| parent.fit(rule)).min_by_key(|it| it != rule);
-        fitted.ok_or_else(|| Invalid(format!("no entry of the parent's grant covers the one for the tool {}", rule.tool)))
+        let fitted =
+            self.allow_tools.iter().filter_map(|parent| parent.fit(rule)).min_by_key(|it| it != rule);
+        fitted.ok_or_else(|| {
+            Invalid(format!("no entry of the parent's grant covers the one for the tool {}", rule.tool))
+        })
     }
 
     fn check_headers_of(&self, child: &Grant) -> Result<(), Invalid> {
@@ -89,13 +105,24 @@ impl Grant {
         unite(&mut child.deny, &self.deny);
         unite(&mut child.deny_tools, &self.deny_tools);
         unite(&mut child.history, &self.history);
-        for rule in self.allow.iter().chain(&self.require).filter(|rule| !child.allow.contains(rule)) {
-            let escapes = |own: &Rule| !own.demands.includes(&rule.demands) && own.may_meet(rule);
-            if child.allow.iter().any(escapes) {
+        for rule in self.allow.iter().filter(|rule| !child.allow.contains(rule)).chain(&self.require) {
+            if child.allow.iter().any(|own| own.could_escape(rule)) {
                 unite(&mut child.require, [&rule.as_requirement()]);
             }
         }
-        for rule in self.allow_tools.iter().chain(&self.require_tools).filter(|rule| !child.allow_tools.contains(rule)) {
+        // Whoever delegates could spell out a secret in a name that this grant would not look up.
+        if self.history.iter().any(|rule| rule.reads) {
+            let is_new = |rule: &&Rule| matches!(&rule.host, HostPattern::Name(name) if !self.fixes(name));
+            for rule in child.allow.iter().filter(is_new) {
+                unite(&mut child.require, [&Rule::bare(rule.host.clone())]);
+            }
+        }
+        for rule in self
+            .allow_tools
+            .iter()
+            .chain(&self.require_tools)
+            .filter(|rule| !child.allow_tools.contains(rule))
+        {
             if child.allow_tools.iter().any(|own| own.could_escape(rule)) {
                 unite(&mut child.require_tools, [rule]);
             }
@@ -122,21 +149,32 @@ impl Grant {
         }
         cut.deny.extend(asked.deny);
         cut.headers.extend(asked.headers);
-        Ok(cut)
+        Ok(self.bind(cut))
     }
 
     /// Whether `next` could allow something that this grant does not, or on easier terms.
     pub fn is_widened_by(&self, next: &Grant) -> bool {
-        let (goal, approval_timeout) = (next.goal.clone(), next.approval_timeout);
+        let substance = |mut grant: Grant| {
+            // Or to drop an entry, or to put a name in place of a wildcard, could count as widening.
+            grant.require.retain(|rule| !is_unset(&rule.demands));
+            Grant { goal: None, approval_timeout: None, ..grant }
+        };
         !next.allows_nothing()
-            && !self.narrow_to(next.clone()).is_ok_and(|bound| Grant { goal, approval_timeout, ..bound } == *next)
+            && !self.narrow_to(next.clone()).is_ok_and(|bound| substance(bound) == substance(next.clone()))
     }
 }
 
 impl Rule {
-    /// Whether one request could concern both. An address can go by any name, and a name can be at any address.
-    fn may_meet(&self, other: &Rule) -> bool {
-        self.host.overlaps(&other.host) || [self, other].iter().any(|it| matches!(it.host, HostPattern::Network(_)))
+    /// Whether it could allow a request that `other` has demands on, or would have refused as ambiguous.
+    fn could_escape(&self, other: &Rule) -> bool {
+        // To a demand, an address can go by any name, and a name can be at any address.
+        let has_range = [self, other].iter().any(|it| matches!(it.host, HostPattern::Network(_)));
+        let shares_host = self.host.overlaps(&other.host) || (has_range && !is_unset(&other.demands));
+        let shares_port =
+            self.all_ports || self.allowed_ports().iter().any(|port| other.allows_port(port.get()));
+        let reads_less = (self.paths.is_empty() && !other.paths.is_empty())
+            || (!self.is_about_http() && other.is_about_http());
+        shares_host && shares_port && (reads_less || !self.demands.includes(&other.demands))
     }
 
     fn cut_to(&self, wanted: &Rule) -> Option<Rule> {

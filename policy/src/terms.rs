@@ -35,10 +35,15 @@ impl Objection {
         Objection { denial, detail: Some(detail.to_string().chars().take(MAX_DETAIL).collect()) }
     }
 
-    pub(crate) fn check<'a>(bounds: &BTreeMap<String, Bound>, find: impl Fn(&str) -> Option<&'a Value>) -> Result<(), Objection> {
+    pub(crate) fn check<'a>(
+        bounds: &BTreeMap<String, Bound>,
+        find: impl Fn(&str) -> Option<&'a Value>,
+    ) -> Result<(), Objection> {
         bounds.iter().try_for_each(|(name, bound)| {
             let wanted = || serde_json::to_string(bound).unwrap_or_default();
-            bound.admits(find(name)).map_err(|denial| Objection::new(denial, format!("{name} must be {}", wanted())))
+            bound
+                .admits(find(name))
+                .map_err(|denial| Objection::new(denial, format!("{name} must be {}", wanted())))
         })
     }
 }
@@ -85,7 +90,9 @@ impl FromStr for Rate {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Rate, Invalid> {
-        let rate = text.split_once('/').and_then(|(calls, per)| Some(Rate { calls: calls.trim().parse().ok()?, per: per.trim().parse().ok()? }));
+        let rate = text.split_once('/').and_then(|(calls, per)| {
+            Some(Rate { calls: calls.trim().parse().ok()?, per: per.trim().parse().ok()? })
+        });
         rate.ok_or_else(|| Invalid(format!("{text:?} is not a rate such as \"10/1m\"")))
     }
 }
@@ -137,7 +144,8 @@ pub struct Condition {
 impl Condition {
     /// Says what does not hold.
     pub fn judge(&self, result: &Value) -> Result<(), String> {
-        Objection::check(&self.expect, |pointer| result.pointer(pointer)).map_err(|it| it.detail.unwrap_or_default())
+        Objection::check(&self.expect, |pointer| result.pointer(pointer))
+            .map_err(|it| it.detail.unwrap_or_default())
     }
 }
 
@@ -170,7 +178,11 @@ pub struct ToolCall {
 
 impl ToolTerms {
     pub fn effect(&self) -> Effect {
-        self.effect.unwrap_or(if self.compensation.is_some() { Effect::Compensatable } else { Effect::Irreversible })
+        self.effect.unwrap_or(if self.compensation.is_some() {
+            Effect::Compensatable
+        } else {
+            Effect::Irreversible
+        })
     }
 
     fn demands(&self) -> Demands {
@@ -208,9 +220,14 @@ impl ToolTerms {
         }
         value.sort_all_objects();
         let invalid = |why: &dyn fmt::Display| Objection::new(Denial::InvalidArguments, why);
-        schema.schemas.validate(&value, schema.root).map_err(|error| invalid(&Vec::from_iter(error.causes.iter().map(ToString::to_string)).join("; ")))?;
+        schema.schemas.validate(&value, schema.root).map_err(|error| {
+            invalid(&Vec::from_iter(error.causes.iter().map(ToString::to_string)).join("; "))
+        })?;
         Objection::check(&self.args, |name| value.get(name))?;
-        let amount = self.amount.as_ref().map(|name| Usd::of(&value[name]).map_err(|why| invalid(&format!("{name}: {why}"))));
+        let amount = self
+            .amount
+            .as_ref()
+            .map(|name| Usd::of(&value[name]).map_err(|why| invalid(&format!("{name}: {why}"))));
         let amount = amount.transpose()?;
         let arguments = value.as_object_mut().map(std::mem::take).unwrap_or_default();
         Ok(ToolCall { name: name.into(), arguments, amount, effect: self.effect(), demands: self.demands() })

@@ -20,7 +20,8 @@ impl ToolPattern {
 
     /// Whether a tool could be called this.
     pub fn is_name(text: &str) -> bool {
-        (1..=MAX_NAME).contains(&text.len()) && text.bytes().all(|it| it.is_ascii_alphanumeric() || b"_-./".contains(&it))
+        (1..=MAX_NAME).contains(&text.len())
+            && text.bytes().all(|it| it.is_ascii_alphanumeric() || b"_-./".contains(&it))
     }
 }
 
@@ -28,7 +29,8 @@ impl FromStr for ToolPattern {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<ToolPattern, Invalid> {
-        if text == "*" || (text.contains('.') && ToolPattern::is_name(text.strip_suffix('*').unwrap_or(text))) {
+        if text == "*" || (text.contains('.') && ToolPattern::is_name(text.strip_suffix('*').unwrap_or(text)))
+        {
             return Ok(ToolPattern(text.into()));
         }
         Err(Invalid(format!("\"{text:.210}\" is not SERVER.TOOL, SERVER.* or *")))
@@ -64,7 +66,8 @@ impl ToolRule {
     }
 
     fn touches(&self, call: &ToolCall) -> bool {
-        self.tool.matches(&call.name) && self.args.iter().all(|(name, bound)| bound.touches(call.arguments.get(name)))
+        self.tool.matches(&call.name)
+            && self.args.iter().all(|(name, bound)| bound.touches(call.arguments.get(name)))
     }
 
     /// `inner`, with the bounds that it lacks, unless it reaches beyond this entry.
@@ -87,7 +90,12 @@ impl ToolRule {
 impl Grant {
     /// That of a key which has no ceiling.
     pub fn of_all_tools() -> Grant {
-        let rule = ToolRule { tool: ToolPattern("*".into()), args: BTreeMap::new(), effect: None, demands: Demands::default() };
+        let rule = ToolRule {
+            tool: ToolPattern("*".into()),
+            args: BTreeMap::new(),
+            effect: None,
+            demands: Demands::default(),
+        };
         Grant { allow_tools: vec![rule], ..Grant::default() }
     }
 

@@ -1,59 +1,11 @@
-//! Decisions as data. Nothing here dials anything.
+//! What a grant alone decides about hosts, and what makes one well formed.
 
-use coppice_policy::{AwsKey, Denial, Grant, Host, Http, Network, Permit, Request, Terms};
-use proptest::{
-    collection::vec,
-    prelude::*,
-    sample::select,
-    test_runner::{Config, RngSeed},
-};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use crate::{check, grant, network, now, try_grant, with_request};
+use coppice_policy::{AwsKey, Denial, Grant, Host, Permit, Terms};
+use std::time::Duration;
 
-fn now() -> SystemTime {
-    UNIX_EPOCH + Duration::from_secs(1_800_000_000)
-}
-
-fn try_grant(text: &str) -> Result<Grant, String> {
-    toml::from_str::<Grant>(text)
-        .map_err(|error| error.to_string())?
-        .issue(now())
-        .map_err(|error| error.to_string())
-}
-
-fn grant(text: &str) -> Grant {
-    try_grant(text).unwrap()
-}
-
-/// `request` is `HOST[=ALIAS] PORT ADDRESS`, then `METHOD PATH [upgrade|overridden]` for HTTP. The address `proxy` is unknown.
 fn decide(grant: &Grant, request: &str) -> Result<Permit, &'static str> {
-    let words: Vec<_> = request.split(' ').collect();
-    let hosts: Vec<Host> = words[0].split('=').map(|host| host.parse().unwrap()).collect();
-    let port = words[1].parse().unwrap();
-    let addresses: Option<Vec<_>> =
-        (words[2] != "proxy").then(|| words[2].split(',').map(|address| address.parse().unwrap()).collect());
-    let [upgrade, overridden] = ["upgrade", "overridden"].map(|word| words.contains(&word));
-    let http = words.get(3).map(|method| Http { method, path: words[4], upgrade, overridden });
-    let reachable_private = vec!["10.1.0.0/16".parse().unwrap(), "127.0.0.0/8:443".parse().unwrap()];
-    let network =
-        Network { reachable_private, own: vec!["10.1.0.1:443".parse().unwrap()], ..Network::default() };
-    grant
-        .decide(
-            &network,
-            &Request { host: &hosts[0], alias: hosts.get(1), port, addresses: addresses.as_deref(), http },
-            now(),
-        )
-        .map_err(|denial| denial.code())
-}
-
-fn check(text: &str, cases: &[(&str, &str)]) {
-    let grant = grant(text);
-    for (request, expected) in cases {
-        let verdict = match decide(&grant, request) {
-            Ok(permit) => format!("{:?} {}", permit.effect, permit.secret.unwrap_or_default()),
-            Err(code) => code.into(),
-        };
-        assert_eq!(verdict.trim(), *expected, "{request}");
-    }
+    with_request(request, |request| grant.decide(&network(), request, now())).map_err(Denial::code)
 }
 
 #[test]
@@ -255,7 +207,18 @@ fn malformed_grants_name_their_fault() {
         ("allow = [{ host = 'a.org', paths = ['/a*'] }]", "whole segment"),
         ("deny = [{ host = 'a.org', methods = ['DELTE'] }]", "not an HTTP method"),
         ("limits.connections = 0", "nonzero"),
-        ("allow = [{ host = 'a.org', approval = true }]", "unknown field `approval`"),
+        ("allow = [{ host = 'a.org', aproval = true }]", "unknown field `aproval`"),
+        ("allow = [{ host = 'a.org', tool = 'fs.*' }]", "and not both"),
+        ("allow = [{ host = 'a.org', marks = ['Private'] }]", "lower-case letters"),
+        ("allow = [{ host = 'a.org', args.n.min = 1 }]", "only an entry for a tool"),
+        ("allow = [{ tool = 'fs.*', ports = [22] }]", "takes only args"),
+        ("allow = [{ tool = 'fs' }]", "SERVER.TOOL"),
+        ("allow = [{ tool = 'fs.*', args.path = {} }]", "needs one of"),
+        ("allow = [{ tool = 'fs.*', args.path.under = '/var/*' }]", "no wildcard"),
+        ("allow = [{ tool = 'fs.*', args.n = { min = 2, max = 1 } }]", "at most its `max`"),
+        ("deny = [{ tool = 'fs.*', approval = true }]", "a deny entry cannot"),
+        ("require = [{ host = 'a.org', secret = 't' }]", "cannot have a secret"),
+        ("approval_timeout = '31d'", "is not a duration"),
         ("deny = [{ host = 'a.org', secret = 't' }]", "cannot have a secret"),
         (
             "allow = [{ host = '*.org', secret = 'a' }, { host = 'a.org', paths = ['/x'], secret = 'b' }]",
@@ -265,51 +228,6 @@ fn malformed_grants_name_their_fault() {
     ] {
         let error = try_grant(text).unwrap_err();
         assert!(error.contains(expected), "{text}: {error}");
-    }
-}
-
-fn any_grant() -> impl Strategy<Value = Grant> {
-    let place = || {
-        let host = select(&["a.org", "x.a.org", "*.a.org", "*.org", "public", "8.8.0.0/16", "8.8.8.8"]);
-        let port = select(&["", "", ",ports=[443]", ",ports=[22,443]"]);
-        let method = select(&["", "", ",methods=['GET']", ",methods=['GET','POST']"]);
-        let path = select(&[
-            "",
-            "",
-            ",paths=['/a/**']",
-            ",paths=['/a/*']",
-            ",paths=['/a/b','/a/']",
-            ",paths=['/**']",
-        ]);
-        (host, port, method, path)
-            .prop_map(|(host, port, method, path)| format!("host='{host}'{port}{method}{path}"))
-    };
-    let terms = select(&["", "", "", ",secret='t'", ",effect='read'", ",effect='irreversible'"]);
-    let allow = (place(), terms).prop_map(|(place, terms)| format!("{{{place}{terms}}}"));
-    (vec(allow, 1..3), vec(place().prop_map(|place| format!("{{{place}}}")), 0..2))
-        .prop_map(|(allow, deny)| grant(&format!("allow=[{}]\ndeny=[{}]", allow.join(","), deny.join(","))))
-}
-
-proptest! {
-    #![proptest_config(Config {
-        cases: Config::default().cases * 8,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::default()
-    })]
-
-    #[test]
-    fn a_narrowed_grant_allows_nothing_that_its_parent_does_not(parent in any_grant(), child in any_grant()) {
-        let Ok(child) = parent.narrow_to(child) else { return Ok(()) };
-        for place in ["a.org 443 8.8.8.8", "x.a.org 443 10.1.0.2", "x.a.org 22 8.8.8.8", "8.8.8.8 443 8.8.8.8"] {
-            for http in ["", " GET /a", " GET /a/", " POST /a/b", " GET /a/b%2fc", " PUT /c"] {
-                let request = format!("{place}{http}");
-                let Ok(narrow) = decide(&child, &request) else { continue };
-                let wide = decide(&parent, &request).expect(&request);
-                prop_assert!(narrow.secret.is_none() || narrow.secret == wide.secret);
-                prop_assert!(narrow.effect >= wide.effect);
-            }
-        }
     }
 }
 
@@ -375,4 +293,49 @@ fn a_cut_grant_allows_only_what_both_do() {
     assert!(cut(r#"{ host = "b.org" }"#).is_err());
     let rule = |host| grant(&format!("headers = [{{ host = '{host}' }}]"));
     assert_eq!(["x.a.org", "*.org"].map(|host| rule("*.a.org").cut_to(rule(host)).is_ok()), [false, true]);
+}
+
+#[test]
+fn demands_hold_for_any_reading_of_a_request() {
+    let text = r#"
+        allow = [{ host = "*.org", ports = [443, 22] }, { host = "8.8.0.0/16" }, { host = "m.org", meter = true }]
+        require = [
+            { host = "a.org", paths = ["/book"], approval = true },
+            { host = "crm.org", marks = ["private"] },
+            { host = "9.9.9.0/24", all_ports = true, approval = true },
+            { host = "a.com", approval = true },
+        ]"#;
+    check(
+        text,
+        &[
+            ("a.org 443 8.8.8.8 GET /search", "Read"),
+            ("a.org 443 8.8.8.8 POST /book", "defer approval_required"),
+            ("a.org 443 8.8.8.8 POST //BOOK;x", "defer approval_required"),
+            ("a.org 443 8.8.8.8 POST /x/../book", "ambiguous_path"),
+            ("a.org 443 8.8.8.8 GET /book upgrade", "cannot_defer"),
+            ("a.org 443 8.8.8.8", "cannot_defer"),
+            ("b.org 443 9.9.9.9 GET /", "defer approval_required"),
+            ("b.org 22 9.9.9.9", "cannot_defer"),
+            ("crm.org 443 8.8.8.8 GET /", "Read +private"),
+            ("8.8.8.8=crm.org 443 8.8.8.8 GET /", "Read +private"),
+            ("m.org 443 8.8.8.8 GET /", "Read metered"),
+            ("a.com 443 8.8.8.8 GET /", "host_not_granted"),
+        ],
+    );
+}
+
+#[test]
+fn a_grant_knows_whether_it_could_have_tls_opened() {
+    for (text, expected) in [
+        ("allow = [{ host = 'a.org' }]\ndeny = [{ host = 'b.org' }]", false),
+        ("allow = [{ host = 'a.org', methods = ['GET'] }]", true),
+        ("allow = [{ host = 'a.org', approval = true }]", true),
+        ("allow = [{ host = 'a.org', marks = ['private'] }]", true),
+        ("allow = [{ host = 'a.org', meter = true }]", true),
+        ("require = [{ host = 'a.org', approval = true }]", true),
+        ("history = [{ after = 'private', then = 'deny' }]", true),
+        ("budget.tokens = 1", true),
+    ] {
+        assert_eq!(grant(text).may_inspect(), expected, "{text}");
+    }
 }
