@@ -1,7 +1,7 @@
 //! PID 1 of every guest. It sets up the machine, then serves the node over the link.
 //!
 //! It needs nothing from the user's image and runs on one thread, so that spawning and reaping
-//! cannot race. Only file transfers get threads of their own.
+//! cannot race. Only file transfers and the search for a connection's process get threads of their own.
 
 mod boot;
 mod calls;

@@ -6,6 +6,7 @@
 
 mod dns;
 mod inbound;
+mod owner;
 mod query;
 mod routes;
 mod steer;
@@ -21,7 +22,7 @@ use coppice_proto::{
 use std::{
     cell::RefCell,
     fs, io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     rc::Rc,
     time::Duration,
 };
@@ -41,6 +42,7 @@ pub struct Network {
     listeners: [TcpListener; 2],
     link: RefCell<Option<Link>>,
     names: RefCell<dns::Names>,
+    owners: owner::Owners,
 }
 
 fn listen(socket: TcpSocket, address: IpAddr) -> Result<(TcpListener, steer::Steering)> {
@@ -70,8 +72,13 @@ impl Network {
             fs::write("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
         }
 
-        let network =
-            Rc::new(Network { listeners: [four, six], link: RefCell::default(), names: RefCell::default() });
+        let owners = owner::Owners::start().context("cannot start a thread")?;
+        let network = Rc::new(Network {
+            listeners: [four, six],
+            link: RefCell::default(),
+            names: RefCell::default(),
+            owners,
+        });
         spawn_local(dns::serve(UdpSocket::bind((OWN_ADDRESS, 53)).await?, network.clone()));
         for family in 0..2 {
             spawn_local(network.clone().accept(family));
@@ -96,28 +103,29 @@ impl Network {
 
     async fn accept(self: Rc<Self>, family: usize) {
         loop {
-            let Ok((mut client, _)) = self.listeners[family].accept().await else {
+            let Ok((mut client, source)) = self.listeners[family].accept().await else {
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
             };
             // Opened before any await, so that it belongs to the session that the connection was made in.
             let (stream, network) = (self.open(), self.clone());
             spawn_local(async move {
-                if async { network.relay(&mut client, stream?).await }.await.is_err() {
+                if async { network.relay(&mut client, source, stream?).await }.await.is_err() {
                     let _ = client.set_zero_linger();
                 }
             });
         }
     }
 
-    async fn relay(&self, client: &mut TcpStream, mut stream: Stream) -> io::Result<()> {
+    async fn relay(&self, client: &mut TcpStream, source: SocketAddr, mut stream: Stream) -> io::Result<()> {
         let destination = client.local_addr()?;
         let host = match destination.ip() {
             address if address.is_loopback() => return Err(io::ErrorKind::ConnectionRefused.into()),
             IpAddr::V4(address) => self.names.borrow().host_at(address),
             IpAddr::V6(address) => address.to_string(),
         };
-        let connect = Connect { host, port: destination.port().into() };
+        let process = self.owners.of(source, destination).await.unwrap_or_default();
+        let connect = Connect { host, port: destination.port().into(), process };
         framing::send(&mut stream, &Egress { kind: Some(egress::Kind::Connect(connect)) }).await?;
 
         let (from_client, mut to_client) = client.split();
