@@ -38,14 +38,14 @@ impl<'a> Sandbox<'a> {
         self.call("GET /logs", json!({})).ok()["text"].as_str().unwrap().into()
     }
 
-    /// Each as `VERDICT REASON WHAT`.
+    /// Each as `VERDICT REASON WHAT`, without the API calls about it.
     pub fn decisions(&self) -> Vec<String> {
-        let listed = self.server.get(&format!("/audit?sandbox={}&page_size=1000", self.id));
+        let listed = self.server.records(&format!("sandbox={}", self.id));
         let describe = |it: &Value| {
             let fields = ["verdict", "reason", "kind", "host", "method", "path", "secret", "outcome"];
             fields.iter().filter_map(|field| it[field].as_str()).collect::<Vec<_>>().join(" ")
         };
-        listed["decisions"].as_array().unwrap().iter().map(describe).collect()
+        listed.iter().filter(|it| it["kind"] != "api").map(describe).collect()
     }
 
     /// Waits, since a connection can end before its record is written.

@@ -373,6 +373,18 @@ impl Server {
         self.send(&format!("GET {path}"), &[], "").ok()
     }
 
+    /// Every page of the audit log, under a query such as `kind=http`.
+    #[track_caller]
+    pub fn records(&self, query: &str) -> Vec<Value> {
+        let (mut records, mut next) = (Vec::new(), String::new());
+        loop {
+            let mut page = self.get(&format!("/audit?{query}&page_size=1000{next}"));
+            records.append(page["decisions"].as_array_mut().unwrap());
+            let Some(token) = page["next_page_token"].as_str() else { return records };
+            next = format!("&page_token={token}");
+        }
+    }
+
     #[track_caller]
     pub fn create(&self, request: Value) -> Sandbox<'_> {
         self.own(&self.call("POST /sandboxes", request).ok())

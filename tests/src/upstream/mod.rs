@@ -2,6 +2,8 @@
 
 mod dns;
 mod git;
+mod mcp;
+mod models;
 mod oauth;
 mod streams;
 
@@ -13,7 +15,7 @@ use bytes::Bytes;
 use coppice_gate::{Authority, Duplex, wire};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::{
-    Request, Response, Version,
+    HeaderMap, Request, Response, Version,
     body::Incoming,
     http::request::Parts,
     server::conn::{http1, http2},
@@ -22,6 +24,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use serde_json::json;
 use std::{
+    collections::HashMap,
     net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
     process::Command,
@@ -58,6 +61,8 @@ pub struct Upstream {
     files: Mutex<PathBuf>,
     registry: Mutex<PathBuf>,
     provider: oauth::Provider,
+    shops: Mutex<HashMap<String, mcp::Shop>>,
+    inbox: Mutex<Vec<(String, HeaderMap, Bytes)>>,
 }
 
 impl Upstream {
@@ -65,7 +70,7 @@ impl Upstream {
     pub fn shared() -> &'static Upstream {
         static SHARED: LazyLock<&Upstream> = LazyLock::new(|| {
             let authority = Authority::from_pem(&Authority::generate().unwrap()).unwrap();
-            let (seen, released, repositories, files, registry, provider) = Default::default();
+            let (seen, released, repositories, files, registry, provider, shops, inbox) = Default::default();
             let upstream: &Upstream = Box::leak(Box::new(Upstream {
                 authority,
                 seen,
@@ -74,6 +79,8 @@ impl Upstream {
                 files,
                 registry,
                 provider,
+                shops,
+                inbox,
             }));
             upstream.listen_at([127, 0, 0, 1].into());
             RUNTIME.spawn(dns::serve(upstream));
@@ -108,6 +115,17 @@ impl Upstream {
     /// How many requests have come as `METHOD PATH`, or look-ups as `DNS NAME`.
     pub fn count(&self, request: &str) -> usize {
         self.seen.lock().iter().filter(|seen| *seen == request).count()
+    }
+
+    /// Those that start with this, in order.
+    pub fn requests(&self, start: &str) -> Vec<String> {
+        self.seen.lock().iter().filter(|seen| seen.starts_with(start)).cloned().collect()
+    }
+
+    /// The headers and body of each request to a path under `/inbox/`. All get a webhook's approval for a reply,
+    /// but the first to a path that ends in `flaky`.
+    pub fn received(&self, path: &str) -> Vec<(HeaderMap, Bytes)> {
+        self.inbox.lock().iter().filter(|it| it.0 == path).map(|it| (it.1.clone(), it.2.clone())).collect()
     }
 
     /// Lets the stream at `path` go one stage further.
@@ -198,7 +216,7 @@ impl Upstream {
         let (first, ok) = (path.split('/').nth(1).unwrap_or_default(), Response::builder());
         Ok(match first {
             _ if !accepted
-                && (["private", "files", "token", "v1", "socket", "test.Echo"].contains(&first)
+                && (["private", "files", "token", "v1", "mcp", "socket", "test.Echo"].contains(&first)
                     || first.ends_with(".git")) =>
             {
                 whole(ok.status(401), "who are you?".into())
@@ -232,6 +250,15 @@ impl Upstream {
             "download" => streams::download(self, path),
             "events" => streams::events(self, path),
             "v1" => streams::model(self, path),
+            "metered" => models::answer(&path, &body),
+            "mcp" => mcp::answer(self, &head, &body).await,
+            "inbox" => {
+                let fails = path.ends_with("flaky") && self.received(&path).is_empty();
+                self.inbox.lock().push((path, head.headers, body));
+                let response =
+                    ok.status(if fails { 503 } else { 200 }).header("content-type", "application/json");
+                whole(response, json!({ "decision": "approve" }).to_string().into())
+            }
             "socket" => streams::websocket(&head, upgrade),
             "test.Echo" => streams::grpc(&head, body),
             "oauth" => self.provider.answer(&head, &body),

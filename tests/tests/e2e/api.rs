@@ -1,11 +1,11 @@
 //! Keys, teams, bad input, and the conventions that every route shares.
 
-use crate::{sandbox, sha256};
+use crate::{sandbox, sha256, text};
 use coppice_proto::{
     Code, Fault,
     api::{ListSandboxesRequest, coppice_client::CoppiceClient},
 };
-use coppice_tests::{RUNTIME, Server};
+use coppice_tests::{RUNTIME, Server, eventually};
 use futures_util::stream;
 use serde_json::{Value, json};
 use std::fs;
@@ -54,6 +54,8 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
     let (build, blob) = (crate::images::finish(server, &build), format!("sha256:{}", sha256(b"{}")));
     server.send(&format!("PUT /blobs/{blob}"), &[], "{}").ok();
     server.call("PUT /templates/ours/pool", json!({ "size": 0 })).ok();
+    let looked_up = || server.records(&format!("sandbox={}&kind=resolve", sandbox.id)).pop();
+    let decision = text(&eventually("a decision", looked_up)["id"]);
     let routes = routes(server);
     assert!(routes.len() >= 30, "{routes:?}");
     for route in routes {
@@ -61,6 +63,8 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
             &snapshot
         } else if route.contains("/builds/") {
             build["id"].as_str().unwrap()
+        } else if route.contains("/audit/") {
+            &decision
         } else if route.contains("/blobs/") {
             &blob
         } else if ["/secrets/", "/volumes/", "/templates/"].iter().any(|kind| route.contains(kind)) {
@@ -84,6 +88,15 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
             "resize" => json!({ "columns": 1, "rows": 1 }),
             "sandboxes" if route.starts_with("POST") => json!({ "snapshot": snapshot }),
             "diff" => json!({ "from": snapshot, "to": sandbox.id }),
+            "check" => json!({ "url": "https://other.test/" }),
+            "clear" => json!({ "sandbox": sandbox.id, "labels": ["private"], "reason": "none" }),
+            // Their own calls are in their log.
+            _ if route.contains("/audit") && !route.contains('{') => {
+                let reply = server.send(&filled, &[("authorization", theirs)], "{}");
+                let shown = String::from_utf8_lossy(&reply.body);
+                assert!(reply.status == 200 && !shown.contains("a.test"), "{route}: {reply:?}");
+                continue;
+            }
             // These would make the other team something of its own, and collection shows nobody's data.
             _ if [
                 "PUT /secrets/{id}",
@@ -102,6 +115,7 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
             _ if ["/team", "/keys", "/nodes", "/usage", "/events"].iter().any(|it| route.contains(it)) => {
                 continue;
             }
+            _ if ["/policy", "/prices", "/webhook", "/tool"].iter().any(|it| route.contains(it)) => continue,
             "hints" => json!({ "template": build["template"] }),
             "templates" | "pools" => {
                 let listed = server.send(&filled, &[("authorization", theirs)], "").ok().to_string();

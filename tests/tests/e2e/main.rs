@@ -10,6 +10,7 @@ mod exec;
 mod files;
 mod fleet;
 mod gate;
+mod govern;
 mod grants;
 mod images;
 mod ingress;
@@ -43,6 +44,11 @@ fn ask(sandbox: &Sandbox<'_>, arguments: &str) -> String {
         .ok()
         .and_then(|it| Some(it["error"]["code"].as_str()?.into()))
         .unwrap_or(reply)
+}
+
+#[track_caller]
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not text")).into()
 }
 
 /// The smallest shape, for tests that fill its memory or disk.

@@ -199,8 +199,7 @@ fn wrong_settings_are_named_and_a_store_is_never_swapped_unnoticed() {
     let script = format!("curl -sS -m 20 -o /dev/null http://api.test:{port}/ || true");
     server.cli(&["run", "--allow", &format!("api.test:{port}"), "--", "sh", "-c", &script]).ok();
     until("the gate to refuse the store", || {
-        let decisions = server.get("/audit")["decisions"].as_array().unwrap().clone();
-        decisions.iter().any(|it| it["port"] == port && it["verdict"] == "deny")
+        server.records("verdict=deny").iter().any(|it| it["port"] == port)
     });
     server.stop(Signal::INT);
     refuses(&server, "", "kept its snapshots in s3://");

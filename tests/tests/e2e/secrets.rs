@@ -52,12 +52,13 @@ fn a_secret_rotates_at_once_and_goes_nowhere_that_its_owner_did_not_name() {
     }
     server.set_secret("turning", "Bearer the second value");
     assert_eq!(ask(&sandbox, "https://api.test/digest"), digest_of("the second value"));
-    let (secret, audit) = (listed(server, "turning"), server.get(&format!("/audit?sandbox={}", sandbox.id)));
+    let (secret, audit) =
+        (listed(server, "turning"), server.records(&format!("sandbox={}&kind=http", sandbox.id)));
     assert_eq!(
         (&secret["version"], &secret["env"], &secret["hosts"]),
         (&json!(2), &json!(["ONE", "TWO"]), &json!(["api.test"]))
     );
-    assert_eq!(audit["decisions"].as_array().unwrap().last().unwrap()["secret_version"], 2);
+    assert_eq!(audit.last().unwrap()["secret_version"], 2);
 
     for (arguments, value, saying) in [
         ("nonesuch", "v", "--host"),

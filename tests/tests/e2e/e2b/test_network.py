@@ -16,7 +16,7 @@ def test_the_internet_is_open_by_default_and_audited(sandbox):
     assert reaches(sandbox, f"http://{PUBLIC}:8080/open")
     assert sh(sandbox, f"head -1 < /dev/tcp/{PUBLIC}/2525") == "greetings"
     decisions = json.loads(coppice("audit", "ls", "--json", "--sandbox", sandbox.sandbox_id))["decisions"]
-    assert {(it["port"], it["path"], it["verdict"]) for it in decisions} == {
+    assert {(it["port"], it["path"], it["verdict"]) for it in decisions if it["kind"] != "api"} == {
         (8080, "/open", "allow"),
         (2525, None, "allow"),
     }

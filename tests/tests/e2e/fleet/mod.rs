@@ -4,6 +4,7 @@ mod access;
 mod beacon;
 mod collector;
 mod faults;
+mod govern;
 mod issuer;
 mod moves;
 mod placement;
@@ -16,6 +17,7 @@ mod trust;
 mod web;
 mod workload;
 
+use crate::text;
 use coppice_tests::{
     Sandbox, Server,
     cluster::{Cluster, reserve},
@@ -104,11 +106,6 @@ fn small(mut fields: Value) -> Value {
 
 fn pinned(node: &str) -> Value {
     json!({ "node_labels": { "name": node } })
-}
-
-#[track_caller]
-fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_else(|| panic!("{value} is not text")).into()
 }
 
 fn events(server: &Server, after: u64) -> Vec<Value> {

@@ -95,7 +95,7 @@ fn neither_a_viewer_nor_another_team_gets_into_a_sandbox_by_envd_or_ingress() {
     let scene = &*SCENE;
     let (id, stranger) = (scene.sandbox.as_str(), scene.server.with_key(&scene.plain_admin));
     let detail = |key: &str, id: &str| scene.server.with_key(key).get(&format!("//sandboxes/{id}"));
-    let [viewer, approver, member] = scene.lower_roles.each_ref().map(|(_, key)| key.as_str());
+    let [viewer, approver, member, agent] = scene.lower_roles.each_ref().map(|(_, key)| key.as_str());
     for key in [viewer, approver] {
         let seen = detail(key, id);
         assert!(seen["envdAccessToken"].is_null() && seen["trafficAccessToken"].is_null(), "{seen}");
@@ -120,8 +120,9 @@ fn neither_a_viewer_nor_another_team_gets_into_a_sandbox_by_envd_or_ingress() {
         ("GET //", &[("coppice-sandbox", id), ("coppice-port", "8000")]),
         ("GET //", &[("host", &host)]),
     ];
-    let secrets =
-        ["", viewer, approver, &stranger.key].into_iter().chain(their_tokens.iter().map(String::as_str));
+    let secrets = ["", viewer, approver, agent, &stranger.key]
+        .into_iter()
+        .chain(their_tokens.iter().map(String::as_str));
     for secret in secrets {
         let bearer = format!("Bearer {secret}");
         let places = ["x-api-key", "x-access-token", "e2b-traffic-access-token", "coppice-key"];

@@ -7,15 +7,19 @@ use coppice_tests::RUNTIME;
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::{Message, encoding};
-use prost_types::{DescriptorProto, FileDescriptorProto, FileDescriptorSet};
+use prost_types::{DescriptorProto, FileDescriptorSet};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
-fn message<'a>(file: &'a FileDescriptorProto, path: &str) -> &'a DescriptorProto {
-    file.message_type.iter().find(|it| path.rsplit('.').next() == Some(it.name())).unwrap()
+fn message<'a>(api: &'a FileDescriptorSet, path: &str) -> &'a DescriptorProto {
+    api.file
+        .iter()
+        .flat_map(|file| &file.message_type)
+        .find(|it| path.rsplit('.').next() == Some(it.name()))
+        .unwrap()
 }
 
-fn encode(file: &FileDescriptorProto, of: &DescriptorProto, fields: &Value) -> Vec<u8> {
+fn encode(api: &FileDescriptorSet, of: &DescriptorProto, fields: &Value) -> Vec<u8> {
     let mut bytes = Vec::new();
     for (name, value) in fields.as_object().unwrap() {
         let field = of.field.iter().find(|it| it.name() == name);
@@ -28,7 +32,7 @@ fn encode(file: &FileDescriptorProto, of: &DescriptorProto, fields: &Value) -> V
                 Value::Number(number) => encoding::uint64::encode(tag, &number.as_u64().unwrap(), &mut bytes),
                 _ => encoding::bytes::encode(
                     tag,
-                    &encode(file, message(file, field.type_name()), value),
+                    &encode(api, message(api, field.type_name()), value),
                     &mut bytes,
                 ),
             }
@@ -90,8 +94,8 @@ fn every_rpc_turns_away_those_whom_it_is_not_for() {
         for method in &service.method {
             served.push(method.name().to_owned());
             let Some(call) = calls.iter().find(|call| call.name == method.name()) else { continue };
-            let input = message(file, method.input_type());
-            let input = encode(file, input, &whole_input(input, call));
+            let input = message(&descriptor, method.input_type());
+            let input = encode(&descriptor, input, &whole_input(input, call));
             let path = format!("/{}.{}/{}", file.package(), service.name(), method.name());
             let outcome = |key: Option<&str>| RUNTIME.block_on(send(&path, key, &input));
             wrong.extend(scene.check(&path, call.least, call.stranger, outcome));

@@ -7,17 +7,33 @@ mod native;
 mod rest;
 
 use super::text;
-use coppice_tests::{Reply, Server, sha256};
+use coppice_tests::{Reply, Server, TOKEN, sha256, until};
 use serde_json::{Value, json};
 use std::sync::LazyLock;
 
 /// The least that a caller must be. An operator is an admin of the team `default`.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 enum Role {
+    Agent,
     Viewer,
+    Approver,
     Member,
     Admin,
     Operator,
+    /// An approver or an admin, and no member.
+    Reviewer,
+    /// An agent, or at least a member.
+    Caller,
+}
+
+impl Role {
+    fn admits(self, role: Role) -> bool {
+        match self {
+            Role::Reviewer => role == Role::Approver || role >= Role::Admin,
+            Role::Caller => role == Role::Agent || role >= Role::Member,
+            least => role >= least,
+        }
+    }
 }
 
 /// What a call gives an admin of another team, unless it is for operators.
@@ -29,6 +45,8 @@ enum Stranger {
     Apart,
     /// It may also be refused, as its input is not worth making right.
     Harmless,
+    /// As `Apart`, for a team that makes no other calls. The strangers' own log has the names that they have tried.
+    Unaware,
 }
 
 #[derive(Debug)]
@@ -43,7 +61,7 @@ impl From<Reply> for Outcome {
     }
 }
 
-/// The name of the secret, volume and template of ours, and a label of our sandbox.
+/// The name of the secret, volume, template, tool server and policy statement of ours, and a label of our sandbox.
 const OURS: &str = "precious";
 
 /// One of everything, in the team `default`.
@@ -56,9 +74,13 @@ struct Scene {
     blob: String,
     key: String,
     node: String,
+    /// A deferred tool call, and its place in the queue.
+    decision: String,
+    approval: String,
     /// Secrets of keys.
-    lower_roles: [(Role, String); 3],
+    lower_roles: [(Role, String); 4],
     plain_admin: String,
+    bystander: String,
 }
 
 /// A server of its own, since a call that is wrongly let through can do harm.
@@ -70,7 +92,7 @@ static SCENE: LazyLock<Scene> = LazyLock::new(|| {
     server
         .call(
             &format!("PUT /secrets/{OURS}"),
-            json!({ "hosts": ["a.test"], "scheme": "bearer", "value": "v" }),
+            json!({ "hosts": ["a.test"], "scheme": "bearer", "value": *TOKEN }),
         )
         .ok();
     server.call("POST /volumes", json!({ "name": OURS, "size_bytes": 64 << 20 })).ok();
@@ -80,15 +102,44 @@ static SCENE: LazyLock<Scene> = LazyLock::new(|| {
     let blob = format!("sha256:{}", sha256(OURS.as_bytes()));
     server.send(&format!("PUT /blobs/{blob}"), &[], OURS).ok();
 
-    server.call("POST /teams", json!({ "name": "strangers" })).ok();
+    let policy = format!("@id({OURS:?}) permit (principal, action, resource);");
+    server.call("PUT /policy", json!({ "text": policy })).ok();
+    let tools = json!({ "book": { "approval": true } });
+    let spec = json!({ "url": "https://a.test/mcp/access", "secret": OURS, "tools": tools });
+    server.call(&format!("PUT /tool-servers/{OURS}"), json!({ "spec": spec })).ok();
+    let deferred = crate::govern::call(&server, &format!("{OURS}.book"), json!({ "city": OURS }));
+    let (decision, approval) = (text(&deferred["decision"]), text(&deferred["approval"]));
+    until("its record", || server.call(&format!("GET /audit/{decision}"), json!({})).status == 200);
+
+    for name in ["strangers", "bystanders"] {
+        server.call("POST /teams", json!({ "name": name })).ok();
+    }
     let new_key =
         |role, team| server.call("POST /keys", json!({ "name": role, "role": role, "team": team })).ok();
-    let lower_roles = [(Role::Viewer, "viewer"), (Role::Viewer, "approver"), (Role::Member, "member")]
-        .map(|(role, name)| (role, text(&new_key(name, "default")["secret"])));
+    let [viewer, approver, member] =
+        [(Role::Viewer, "viewer"), (Role::Approver, "approver"), (Role::Member, "member")]
+            .map(|(role, name)| (role, text(&new_key(name, "default")["secret"])));
+    let agent = crate::govern::agent(&server, json!({ "allow": [{ "tool": "*" }] }));
+    let lower_roles = [viewer, approver, member, (Role::Agent, agent.key.clone())];
+    let bystander = text(&new_key("admin", "bystanders")["secret"]);
     let (key, plain_admin) =
         (text(&new_key("member", "default")["id"]), text(&new_key("admin", "strangers")["secret"]));
     let (build, node) = (text(&build["id"]), text(&server.get("/nodes")["nodes"][0]["id"]));
-    Scene { server, sandbox, process, snapshot, build, blob, key, node, lower_roles, plain_admin }
+    Scene {
+        server,
+        sandbox,
+        process,
+        snapshot,
+        build,
+        blob,
+        key,
+        node,
+        decision,
+        approval,
+        lower_roles,
+        plain_admin,
+        bystander,
+    }
 });
 
 impl Scene {
@@ -109,20 +160,21 @@ impl Scene {
         expect("no key", None, &|it| it.status == 401);
         expect("a made-up key", Some("e2b_0000000000000000000000000000000000000000"), &|it| it.status == 401);
         for (role, key) in &self.lower_roles {
-            if *role < least {
+            if !least.admits(*role) {
                 expect(&format!("a {role:?}"), Some(key), &is_denied);
-            } else if least == Role::Viewer {
+            } else if least <= Role::Approver {
                 expect(&format!("a {role:?}"), Some(key), &|it| it.status == 200);
             }
         }
         let is_discreet = |it: &Outcome| {
-            let ours = [OURS, &self.sandbox, &self.snapshot, &self.build, &self.key];
+            let ours = [OURS, &self.sandbox, &self.snapshot, &self.build, &self.key, &self.approval];
             ours.iter().all(|mark| !it.body.contains(mark))
         };
-        expect("another team", Some(&self.plain_admin), &|it| match stranger {
+        let theirs = if stranger == Stranger::Unaware { &self.bystander } else { &self.plain_admin };
+        expect("another team", Some(theirs), &|it| match stranger {
             _ if least == Role::Operator => is_denied(it),
             Stranger::Hidden => it.status == 404 && !it.body.contains("route_not_found"),
-            Stranger::Apart => it.status < 300 && is_discreet(it),
+            Stranger::Apart | Stranger::Unaware => it.status < 300 && is_discreet(it),
             Stranger::Harmless => it.status < 500 && is_discreet(it),
         });
         wrong
@@ -135,7 +187,10 @@ impl Scene {
         let is_alive = |it: &Value| it["id"] == self.process && it["exit"].is_null();
         assert!(processes["processes"].as_array().unwrap().iter().any(is_alive), "{processes}");
         assert_eq!(self.server.get("/secrets")["secrets"][0]["version"], 1);
+        assert_eq!(self.server.get("/policy")["version"], 1);
+        assert_eq!(self.server.get(&format!("/approvals/{}", self.approval))["state"], "pending");
         for path in [
+            format!("/tool-servers/{OURS}"),
             format!("/snapshots/{}", self.snapshot),
             format!("/volumes/{OURS}"),
             format!("/templates/{OURS}"),

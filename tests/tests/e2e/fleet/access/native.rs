@@ -14,15 +14,17 @@ pub struct Call {
 }
 
 pub fn calls(scene: &Scene) -> Vec<Call> {
-    let Scene { sandbox, snapshot, build, blob, key, node, .. } = scene;
-    let [sandbox, snapshot, build, blob, key, node] =
-        [sandbox, snapshot, build, blob, key, node].map(String::as_str);
+    let Scene { sandbox, snapshot, build, blob, key, node, decision, approval, .. } = scene;
+    let [sandbox, snapshot, build, blob, key, node, decision, approval] =
+        [sandbox, snapshot, build, blob, key, node, decision, approval].map(String::as_str);
     let (none, file, command) = (json!({}), json!({ "path": "/tmp" }), json!({ "argv": ["true"] }));
     let empty_object = format!("sha256:{}", sha256(b"{}"));
     let login = json!({
         "hosts": ["api.test"], "client_id": "client", "token_url": "https://api.test/oauth/token",
         "authorize_url": "https://api.test/oauth/authorize", "redirect_uri": "http://127.0.0.1/done",
     });
+    let (policy, tool) =
+        (json!({ "text": "permit (principal, action, resource);" }), format!("{OURS}.rooms"));
     let rows: Vec<(&'static str, Role, Stranger, &str, Value)> = vec![
         ("CreateSandbox", Member, Hidden, "", json!({ "snapshot": snapshot })),
         ("ListSandboxes", Viewer, Apart, "", none.clone()),
@@ -76,6 +78,12 @@ pub fn calls(scene: &Scene) -> Vec<Call> {
         ("WriteArchive", Member, Hidden, sandbox, file),
         ("SetGrant", Member, Hidden, sandbox, json!({ "grant": {} })),
         ("GetGrant", Viewer, Hidden, sandbox, none.clone()),
+        ("CheckGrant", Viewer, Hidden, sandbox, json!({ "url": "https://a.test/" })),
+        ("ListGrantChanges", Viewer, Hidden, sandbox, none.clone()),
+        ("RevokeGrant", Member, Hidden, sandbox, none.clone()),
+        ("GetSpending", Viewer, Hidden, sandbox, none.clone()),
+        ("ClearHistory", Admin, Hidden, "", json!({ "sandbox": sandbox, "labels": ["a"], "reason": "none" })),
+        ("Commit", Member, Hidden, sandbox, none.clone()),
         ("GetAuthority", Viewer, Apart, "", none.clone()),
         ("RotateAuthority", Operator, Hidden, "", none.clone()),
         ("Expose", Member, Hidden, sandbox, json!({ "port": 8000 })),
@@ -106,7 +114,37 @@ pub fn calls(scene: &Scene) -> Vec<Call> {
         ("CreateJoinToken", Operator, Hidden, "", none.clone()),
         ("DrainNode", Operator, Hidden, node, none.clone()),
         ("RemoveNode", Operator, Hidden, node, none.clone()),
-        ("ListDecisions", Viewer, Apart, "", none),
+        ("GetPolicy", Viewer, Apart, "", none.clone()),
+        ("SetPolicy", Admin, Apart, "", policy.clone()),
+        ("ListPolicies", Viewer, Apart, "", none.clone()),
+        ("RevokePolicy", Admin, Harmless, "", json!({ "version": 1 })),
+        ("TestPolicy", Viewer, Unaware, "", policy),
+        ("GetPrices", Viewer, Apart, "", none.clone()),
+        ("SetPrices", Operator, Hidden, "", none.clone()),
+        ("ListApprovals", Viewer, Apart, "", none.clone()),
+        ("GetApproval", Approver, Hidden, approval, none.clone()),
+        ("Approve", Reviewer, Hidden, approval, none.clone()),
+        ("Deny", Reviewer, Hidden, approval, none.clone()),
+        ("GetWebhook", Admin, Apart, "", none.clone()),
+        ("SetWebhook", Admin, Apart, "", none.clone()),
+        (
+            "SetToolServer",
+            Admin,
+            Harmless,
+            "theirs",
+            json!({ "spec": { "url": "https://a.test/mcp/theirs" } }),
+        ),
+        ("ListToolServers", Viewer, Apart, "", none.clone()),
+        ("GetToolServer", Viewer, Hidden, OURS, none.clone()),
+        ("AcceptToolServer", Admin, Hidden, OURS, none.clone()),
+        ("DeleteToolServer", Admin, Hidden, OURS, none.clone()),
+        ("ListTools", Agent, Apart, "", none.clone()),
+        ("CallTool", Caller, Hidden, &tool, json!({ "sandbox": sandbox })),
+        ("ListDecisions", Viewer, Unaware, "", none.clone()),
+        ("ExplainDecision", Viewer, Hidden, decision, none.clone()),
+        ("Compensate", Member, Hidden, decision, none.clone()),
+        ("VerifyAudit", Viewer, Apart, "", none.clone()),
+        ("ExportAudit", Viewer, Unaware, "", none),
     ];
     let calls = rows.into_iter();
     calls

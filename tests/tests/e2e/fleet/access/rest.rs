@@ -1,6 +1,8 @@
 //! The routes in the server's OpenAPI description, and the few beside it.
 
 use super::{OURS, SCENE, assert_covered, native, routes_in, text};
+use crate::govern::{MCP_HEADERS, rpc};
+use coppice_tests::Upstream;
 use serde_json::json;
 
 const SOURCE: &str = include_str!("../../../../../control-plane/src/api/rest/mod.rs");
@@ -41,7 +43,8 @@ fn every_rest_route_turns_away_those_whom_it_is_not_for() {
 fn the_routes_outside_the_description_show_nothing_of_a_teams() {
     let scene = &*SCENE;
     let open = ["GET /api/v1/openapi.json", "GET /healthz", "GET /readyz"];
-    assert_covered(routes_in(SOURCE), open.into_iter().chain(["GET /metrics"]).map(String::from).collect());
+    let served = routes_in(SOURCE).into_iter().filter(|route| !route.ends_with(" /mcp")).collect();
+    assert_covered(served, open.into_iter().chain(["GET /metrics"]).map(String::from).collect());
     for route in open {
         let outcome = scene.send(&route.replace(" /", " //"), &[], &json!({}));
         assert!(outcome.status == 200 && !outcome.body.contains(OURS), "{route}: {outcome:?}");
@@ -50,6 +53,31 @@ fn the_routes_outside_the_description_show_nothing_of_a_teams() {
     let stranger = scene.server.with_key(&scene.plain_admin);
     let metrics = format!("{:?}", stranger.send("GET //metrics", &[], ""));
     assert!(!metrics.contains(&scene.sandbox) && !metrics.contains(OURS), "{metrics}");
+}
+
+#[test]
+fn the_mcp_endpoint_needs_a_key_and_serves_only_its_teams_callers() {
+    let scene = &*SCENE;
+    let (list, call) = (
+        rpc("tools/list", json!({})),
+        rpc("tools/call", json!({ "name": format!("{OURS}.delete"), "arguments": { "path": "/a" } })),
+    );
+    let send = |key: &str, request| {
+        let authorization = format!("Bearer {key}");
+        scene.send("POST //mcp", &[&MCP_HEADERS[..], &[("authorization", &*authorization)]].concat(), request)
+    };
+    assert_eq!(scene.send("POST //mcp", &MCP_HEADERS, &list).status, 401);
+    assert_eq!(send("e2b_0000000000000000000000000000000000000000", &list).status, 401);
+    let [viewer, approver, member, agent] = scene.lower_roles.each_ref().map(|(_, key)| key.as_str());
+    for (key, is_shown) in [(member, true), (agent, true), (scene.plain_admin.as_str(), false)] {
+        let outcome = send(key, &list);
+        assert!(outcome.status == 200 && outcome.body.contains(OURS) == is_shown, "{outcome:?}");
+    }
+    for (key, calls) in [(viewer, 0), (approver, 0), (scene.plain_admin.as_str(), 0), (member, 1), (agent, 2)]
+    {
+        let outcome = send(key, &call);
+        assert_eq!(Upstream::shared().tool_calls("access", "delete").len(), calls, "{outcome:?}");
+    }
 }
 
 #[test]

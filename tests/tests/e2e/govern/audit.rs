@@ -1,0 +1,69 @@
+//! The export, and what `audit verify` finds in it.
+
+use super::{add_tools, assert_mentions, call, cli, team, why, write};
+use crate::text;
+use aws_lc_rs::signature::{ED25519, UnparsedPublicKey};
+use serde_json::{Value, json};
+
+#[test]
+fn verify_finds_a_changed_dropped_or_reordered_record() {
+    let team = team("audit");
+    add_tools(&team, "shop", "audit", json!({}));
+    let book = |city: &str| why(&team, &call(&team, "shop.book", json!({ "city": city }))["decision"]);
+    let verify = |request: Value| team.call("POST /audit/verify", request).ok();
+    book("oslo");
+    let earlier = verify(json!({}));
+    let second = text(&book("bergen")["decision"]["id"]);
+    book("molde");
+    let later = verify(json!({ "checkpoint": earlier["checkpoint"] }));
+    assert!(
+        later["problems"] == json!([]) && later["records"].as_u64() > earlier["records"].as_u64(),
+        "{later}"
+    );
+    cli(&team, "audit verify").ok();
+    assert_mentions(&cli(&team, "audit ls --kind tool --verdict allow").ok(), &[&second]);
+    assert!(!cli(&team, "audit ls --verdict deny").ok().contains(&second));
+
+    let export = cli(&team, "audit export").ok();
+    assert!(!export.contains(*coppice_tests::TOKEN));
+    let lines: Vec<_> = export.lines().map(String::from).collect();
+    let parse = |line: &str| serde_json::from_str::<Value>(line).unwrap();
+    let (last, public_key) = (lines.len() - 1, text(&later["public_key"]));
+    for (position, line) in lines.iter().enumerate().take(last).skip(1) {
+        assert_eq!(parse(line)["position"], position, "{line}");
+    }
+    let end = parse(&lines[last])["checkpoint"].take();
+    let signed = format!("coppice audit {} {} {}", text(&end["team"]), last - 1, text(&end["hash"]));
+    let verifier = UnparsedPublicKey::new(&ED25519, hex::decode(&public_key).unwrap());
+    verifier.verify(signed.as_bytes(), &hex::decode(text(&end["signature"])).unwrap()).unwrap();
+
+    let offline = team.with_key("none");
+    let verify_file = |lines: &[String], key: &str| {
+        write(&offline, "export.jsonl", &(lines.join("\n") + "\n"));
+        cli(&offline, &format!("audit verify export.jsonl --public-key {key}"))
+    };
+    verify_file(&lines, &public_key).ok();
+    let at = lines.iter().position(|line| line.contains("bergen")).unwrap();
+    let edited = |edit: &dyn Fn(&mut Vec<String>)| {
+        let mut lines = lines.clone();
+        edit(&mut lines);
+        lines
+    };
+    for (flaw, lines) in [
+        ("changed", edited(&|lines| lines[at] = lines[at].replace("bergen", "berlin"))),
+        ("dropped", edited(&|lines| drop(lines.remove(at)))),
+        ("reordered", edited(&|lines| lines.swap(at, at + 1))),
+        ("without its first record", edited(&|lines| drop(lines.remove(1)))),
+        ("without its last record", edited(&|lines| drop(lines.remove(last - 1)))),
+        ("cut short", edited(&|lines| lines.truncate(at))),
+    ] {
+        let ran = verify_file(&lines, &public_key);
+        assert_eq!(ran.code, 1, "{flaw}: {ran:?}");
+    }
+    assert_eq!(verify_file(&lines, &"11".repeat(32)).code, 1);
+
+    let rest: Vec<_> =
+        cli(&team, &format!("audit export --after {at}")).ok().lines().map(String::from).collect();
+    assert_eq!(rest[1], lines[at + 1]);
+    verify_file(&rest, &public_key).ok();
+}
