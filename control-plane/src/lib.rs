@@ -9,7 +9,9 @@ mod service;
 
 pub use api::{serve_api, serve_fleet, serve_node};
 pub use catalog::Database;
-pub use service::{Config, DEFAULT_SHAPE, Fleet, Nodes, Oidc, Records, Service, store_key};
+pub use service::{
+    Config, DEFAULT_SHAPE, Fleet, LOCAL, Nodes, Oidc, Records, Service, new_secret, store_key,
+};
 
 use coppice_proto::Fault;
 use std::time::{Duration, SystemTime};

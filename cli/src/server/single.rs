@@ -6,19 +6,16 @@ use super::{
     config::Config,
     database, gate,
     listeners::Listeners,
-    master_key, raise_file_limit, random_hex,
+    master_key, raise_file_limit,
     store::{self, Store},
     telemetry, transfer,
 };
 use crate::data_dir::{DataDir, URL};
 use anyhow::{Result, anyhow, ensure};
-use coppice_control_plane::{Nodes, Records, Service};
+use coppice_control_plane::{LOCAL, Nodes, Records, Service, new_secret};
 use coppice_node_agent::Node;
 use coppice_proto::socket;
 use std::{fs::File, sync::Arc};
-
-const DEFAULT_TEAM: &str = "default";
-const NODE_ID: &str = "local";
 
 pub struct Server {
     pub url: String,
@@ -44,7 +41,7 @@ impl Server {
         let telemetry = telemetry::serve(&config.telemetry, &mut listeners).await?;
         raise_file_limit()?;
 
-        let key = data.read_or_create("api-key", || Ok(format!("e2b_{}\n", random_hex::<20>()?)))?;
+        let key = data.read_or_create("api-key", || Ok(new_secret()? + "\n"))?;
         let key = key.trim().to_owned();
         let master_key = master_key::load(config.server.master_key.as_deref(), data)?;
         data.write("domain", &api.domain)?;
@@ -60,7 +57,7 @@ impl Server {
 
         let (node_socket, control_socket) = (data.join("node.socket"), data.join("control.socket"));
         let wiring = Wiring {
-            id: NODE_ID.into(),
+            id: LOCAL.into(),
             address: String::new(),
             authority_version: authority.version,
             store: store.settings.clone(),
@@ -87,7 +84,7 @@ impl Server {
                 agent::server().serve_with_incoming(agent::face(&node), socket::listen(&node_socket)?),
             );
             let service = Service::start(control).await?;
-            service.ensure_key(DEFAULT_TEAM, &key).await?;
+            service.ensure_key(&key).await?;
             listeners.spawn(coppice_control_plane::serve_node(service.clone(), &control_socket)?);
             node.report().await?;
             anyhow::Ok(service)

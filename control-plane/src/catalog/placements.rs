@@ -43,13 +43,15 @@ impl Catalog {
         query_as(placed!("node = $1")).bind(node).fetch_all(&self.pool).await.map_err(database)
     }
 
-    pub async fn placed(&self, node: &str, id: &str) -> Result<Option<Placed>> {
-        query_as(placed!("id = $2 AND node || '' = $1"))
-            .bind(node)
-            .bind(id)
-            .fetch_optional(&self.pool)
-            .await
-            .map_err(database)
+    pub async fn placed_among(&self, node: &str, ids: &[&str]) -> Result<Vec<Placed>> {
+        let mut placed = Vec::new();
+        // One statement serves for any number, so it is planned once.
+        for ids in ids.chunks(8) {
+            let find = query_as(placed!("id IN ($2, $3, $4, $5, $6, $7, $8, $9) AND node || '' = $1"));
+            let find = ids.iter().cycle().take(8).fold(find.bind(node), |find, id| find.bind(*id));
+            placed.extend(find.fetch_all(&self.pool).await.map_err(database)?);
+        }
+        Ok(placed)
     }
 
     /// For one that is being created. Returns its new epoch, unless it has been deleted.

@@ -24,16 +24,16 @@ pub(super) fn random_hex() -> Result<String> {
 }
 
 /// Older SDKs of E2B's refuse any other form.
-pub(super) fn new_secret() -> Result<String> {
+pub fn new_secret() -> Result<String> {
     Ok(format!("e2b_{}", random_hex()?))
 }
 
-/// Makes the team and lets `secret` act as its admin, unless that has been done.
-pub(super) async fn ensure(catalog: &Catalog, team: &str, name: &str, secret: &str) -> Result<()> {
-    if catalog.find_team(team).await?.is_none() {
-        catalog.insert_team(team).await?;
+/// Makes the operators' team and lets `secret` act as its admin, unless that has been done.
+pub(super) async fn ensure_operator(catalog: &Catalog, name: &str, secret: &str) -> Result<()> {
+    if catalog.find_team(OPERATORS).await?.is_none() {
+        catalog.insert_team(OPERATORS).await?;
     }
-    let team = catalog.find_team(team).await?.map(|row| row.id).unwrap_or_default();
+    let team = catalog.find_team(OPERATORS).await?.map(|row| row.id).unwrap_or_default();
     let (id, name, role) = (Id::random("ky").to_string(), name.into(), "admin".into());
     let key = KeyRow { id, team, name, role, created_at: now(), ..KeyRow::default() };
     catalog.insert_key(&key, Some(&sha256(secret.as_bytes())), None).await
@@ -41,7 +41,7 @@ pub(super) async fn ensure(catalog: &Catalog, team: &str, name: &str, secret: &s
 
 pub(super) async fn for_operator(catalog: &Catalog) -> Result<String> {
     let secret = new_secret()?;
-    ensure(catalog, OPERATORS, "bootstrap", &secret).await.map(|()| secret)
+    ensure_operator(catalog, "bootstrap", &secret).await.map(|()| secret)
 }
 
 impl From<KeyRow> for api::Key {

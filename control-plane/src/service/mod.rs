@@ -39,11 +39,11 @@ mod vault;
 mod volumes;
 
 pub use drafts::Draft;
-pub(crate) use fleet::LOCAL;
-pub use fleet::{Fleet, Nodes};
+pub use fleet::{Fleet, LOCAL, Nodes};
 pub use guest::{ByteStream, Replies, unexpected};
 pub use ingress::{TOKEN_NAME, Visitor};
 pub use inside::{Inside, Token};
+pub use keys::new_secret;
 pub use oidc::Oidc;
 pub use records::Records;
 pub use sandboxes::DEFAULT_SHAPE;
@@ -168,9 +168,9 @@ impl Service {
         Ok(service)
     }
 
-    /// Makes the team and lets `key` act as its admin, unless that has been done.
-    pub async fn ensure_key(&self, team: &str, key: &str) -> Result<()> {
-        keys::ensure(&self.catalog, team, "local", key).await
+    /// Makes `key` an operator's, unless that has been done.
+    pub async fn ensure_key(&self, key: &str) -> Result<()> {
+        keys::ensure_operator(&self.catalog, "local", key).await
     }
 
     pub(crate) fn domain(&self) -> &str {

@@ -111,6 +111,16 @@ impl Service {
         });
     }
 
+    /// A chore that a stopping service waits for.
+    pub(super) fn changing_chore(
+        self: &Arc<Self>,
+        what: String,
+        work: impl Future<Output = Result<()>> + Send + 'static,
+    ) {
+        let service = self.clone();
+        self.chore(what, async move { service.change(work).await });
+    }
+
     pub(super) async fn beat(&self) -> Result<()> {
         let closed = self.fleet().map(|fleet| Vec::from_iter(fleet.closed.iter().map(ToString::to_string)));
         let beaten = self.catalog.beat(&closed.unwrap_or_default().join(" ")).await;

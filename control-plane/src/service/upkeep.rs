@@ -82,8 +82,7 @@ impl Service {
             if committed == 0 {
                 self.delete_row(&id).await?;
             } else if !self.view.up().is_empty() {
-                let (what, service) = (format!("settle sandbox {id}"), self.clone());
-                self.chore(what, async move { service.change(service.clone().pursue(id)).await });
+                self.changing_chore(format!("settle sandbox {id}"), self.clone().pursue(id));
             }
         }
         self.catalog.forget_unfinished_calls().await?;
@@ -104,20 +103,14 @@ impl Service {
             });
         }
         for node in self.view.draining() {
-            let service = self.clone();
-            self.chore(format!("drain node {node}"), async move {
-                service.change(service.clone().drain(node)).await
-            });
+            self.changing_chore(format!("drain node {node}"), self.clone().drain(node));
         }
         Ok(())
     }
 
     async fn expire(self: Arc<Self>) -> Result<()> {
         for id in self.catalog.expired_sandboxes().await? {
-            let service = self.clone();
-            self.chore(format!("expire sandbox {id}"), async move {
-                service.change(service.clone().end_expired(id)).await
-            });
+            self.changing_chore(format!("expire sandbox {id}"), self.clone().end_expired(id));
         }
         self.catalog.remove_expired_snapshots().await
     }

@@ -21,7 +21,7 @@ use prost::Message;
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 /// The id of the node of `coppice up`.
-pub(crate) const LOCAL: &str = "local";
+pub const LOCAL: &str = "local";
 
 pub enum Nodes {
     /// The one node, which lives and dies with this process.

@@ -112,22 +112,24 @@ impl Service {
         statuses: Vec<Status>,
         grants: &HashMap<String, u64>,
     ) -> Result<Orders> {
-        let rows = if is_all { self.catalog.placed_on(node).await? } else { Vec::new() };
+        let rows = match is_all {
+            true => self.catalog.placed_on(node).await?,
+            false => {
+                self.catalog.placed_among(node, &Vec::from_iter(statuses.iter().map(|it| &*it.id))).await?
+            }
+        };
         let (mut unseen, mut orders): (HashMap<_, _>, _) =
             (rows.into_iter().map(|it| (it.id.clone(), it)).collect(), Orders::default());
         for status in statuses {
             let is_current = |placed: &crate::catalog::Placed| placed.epoch as u64 == status.epoch;
-            let mut placed = match is_all {
-                true => unseen.remove(&status.id),
-                false => self.catalog.placed(node, &status.id).await?,
-            };
+            let mut placed = unseen.remove(&status.id);
             if let Some(it) = placed.as_ref().filter(|it| is_current(it) && status.state() != State::Starting)
                 && (status.revision > it.revision as u64 || it.fenced_at.is_some())
                 && check_head(&status, &it.team).is_ok()
             {
                 // It may just have been claimed for another node.
                 if !self.catalog.mirror_status(&status).await? {
-                    placed = self.catalog.placed(node, &status.id).await?;
+                    placed = self.catalog.placed_among(node, &[&status.id]).await?.pop();
                 }
             }
             let Some(placed) = placed.filter(is_current) else {
