@@ -1,12 +1,11 @@
 //! One connection from a guest: passed through, opened as HTTP, or refused.
 
 use crate::{
-    Duplex, Gate,
-    audit::Action,
-    destination::{Destination, Held, Use},
+    Duplex, Gate, Refusal,
+    audit::cut,
+    destination::{Destination, Held},
     http,
     limits::{Count, Paced},
-    record::Refusal,
     sniff::{HTTP_PORT, HTTPS_PORT, Protocol, Sniffer},
 };
 use coppice_policy::{Denial, Host};
@@ -14,7 +13,7 @@ use std::{
     io::{self, Cursor},
     pin::pin,
     sync::Arc,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 use tokio::{
     io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
@@ -27,6 +26,8 @@ const REFUSAL_WAIT: Duration = Duration::from_millis(500);
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(60);
 /// After this much silence, the client may be waiting for the server to speak first.
 const FIRST_WORD_WAIT: Duration = Duration::from_millis(100);
+/// The same, where a bare connection counts as an effect that a request would not be.
+const FIRST_REQUEST_WAIT: Duration = Duration::from_secs(5);
 const BUFFER: usize = 32 << 10;
 
 type Guest = Box<dyn Duplex>;
@@ -35,30 +36,34 @@ type Dialled = (BufReader<Box<dyn Duplex>>, Held);
 impl Gate {
     /// Serves a connection that the guest says is for `host` and `port`, until it ends or is no longer
     /// allowed. A refusal that cannot be explained drops the stream, which the guest sees as a reset.
-    pub async fn serve(self: Arc<Self>, host: &str, port: u16, stream: impl Duplex) {
+    pub async fn serve(self: Arc<Self>, host: &str, port: u16, process: &str, stream: impl Duplex) {
+        let process = Some(cut(process)).filter(|it| !it.is_empty());
         let Some(_slot) = self.meters.take(Count::Connections) else {
-            self.shed(Action::connect(host, port));
-            return;
-        };
-        let Ok(host) = host.parse() else {
-            self.refuse(Action::connect(host, port), Denial::Malformed).await;
+            self.shed(self.action_at("connect", host, port, &process));
             return;
         };
         let guest: Guest = Box::new(Paced::new(stream, self.meters.clone()));
+        if self.serves_tools_at(host) && port == HTTP_PORT {
+            return Box::pin(http::serve_tools(&self, process, guest)).await;
+        }
+        let Ok(host) = host.parse() else {
+            self.refuse(self.action_at("connect", host, port, &process), Denial::Malformed).await;
+            return;
+        };
         let resolved = self.addresses_of(&host).await;
         let destination =
-            Destination::new(self.clone(), host, port, resolved.clone().unwrap_or(Some(Vec::new())));
-        let refusal = match (resolved, destination.hold_open()) {
+            Destination::new(self.clone(), host, port, process, resolved.clone().unwrap_or(Some(Vec::new())));
+        let refusal = match (resolved, destination.check_open(&self.basis(), SystemTime::now())) {
             (Err(refusal), _) => refusal,
-            (_, Err(denial)) => self.refuse(destination.action(), denial).await,
-            (_, Ok(_open)) => {
+            (_, Err(denial)) => self.refuse(destination.action("connect"), denial).await,
+            (_, Ok(())) => {
                 // Revocation comes first, so that no byte sent after a change of grant slips out.
                 let denial = tokio::select! {
                     biased;
                     denial = destination.revoked() => denial,
                     _ = route(&destination, guest) => return,
                 };
-                self.refuse(destination.action(), denial).await;
+                self.refuse(destination.action("connect"), denial).await;
                 return;
             }
         };
@@ -69,9 +74,11 @@ impl Gate {
 async fn route(destination: &Arc<Destination>, mut guest: Guest) -> io::Result<()> {
     let (mut opening, mut early) = (Vec::new(), None);
     let is_web = [HTTP_PORT, HTTPS_PORT].contains(&destination.port) || destination.needs_inspection(None);
+    let (mut sniffer, is_curious) = (Sniffer::new(destination.port), destination.prefers_inspection());
     let protocol = {
-        let mut sniffing = pin!(sniff(destination.port, &mut guest, &mut opening));
-        match timeout(if is_web { HANDSHAKE_WAIT } else { FIRST_WORD_WAIT }, &mut sniffing).await {
+        let mut sniffing = pin!(sniff(&mut sniffer, &mut guest, &mut opening));
+        let wait = if is_curious { FIRST_REQUEST_WAIT } else { FIRST_WORD_WAIT };
+        match timeout(if is_web { HANDSHAKE_WAIT } else { wait }, &mut sniffing).await {
             Ok(protocol) => protocol?,
             Err(late) if is_web => return Err(late.into()),
             Err(_) => {
@@ -80,6 +87,7 @@ async fn route(destination: &Arc<Destination>, mut guest: Guest) -> io::Result<(
             }
         }
     };
+    let is_worth_opening = is_curious && sniffer.offers_http;
     let name = match &protocol {
         Protocol::Malformed => return Err(refuse(destination, Denial::Malformed).await),
         Protocol::Other if is_web && opening.is_empty() => return Ok(()),
@@ -87,7 +95,7 @@ async fn route(destination: &Arc<Destination>, mut guest: Guest) -> io::Result<(
         Protocol::Tls(Some(name)) if !destination.goes_by(name) => {
             return Err(refuse(destination, Denial::HostMismatch).await);
         }
-        Protocol::Tls(name) if !destination.needs_inspection(name.as_ref()) => name.clone(),
+        Protocol::Tls(name) if !is_worth_opening && !destination.needs_inspection(name.as_ref()) => name.clone(),
         // Plain HTTP costs nothing to read. Its `Host` can then be checked, and its records say what was asked.
         Protocol::Tls(_) | Protocol::Http1 | Protocol::Http2 => {
             drop(early);
@@ -96,7 +104,7 @@ async fn route(destination: &Arc<Destination>, mut guest: Guest) -> io::Result<(
     };
     let (mut upstream, _held) = match early {
         None => dial(destination, name).await?,
-        Some((upstream, _)) => match destination.hold(Use::Bare(name)) {
+        Some((upstream, _)) => match destination.hold_bare(name, &mut destination.action("connect")) {
             Ok((_, held)) => (upstream, held),
             Err(denial) => return Err(refuse(destination, denial).await),
         },
@@ -111,8 +119,7 @@ async fn route(destination: &Arc<Destination>, mut guest: Guest) -> io::Result<(
 }
 
 /// Reads into `opening` until it shows what the client speaks.
-async fn sniff(port: u16, guest: &mut Guest, opening: &mut Vec<u8>) -> io::Result<Protocol> {
-    let mut sniffer = Sniffer::new(port);
+async fn sniff(sniffer: &mut Sniffer, guest: &mut Guest, opening: &mut Vec<u8>) -> io::Result<Protocol> {
     loop {
         opening.reserve(2048);
         if guest.read_buf(opening).await? == 0 {
@@ -125,22 +132,25 @@ async fn sniff(port: u16, guest: &mut Guest, opening: &mut Vec<u8>) -> io::Resul
 }
 
 async fn refuse(destination: &Destination, denial: Denial) -> io::Error {
-    destination.gate.refuse(destination.action(), denial).await;
+    destination.gate.refuse(destination.action("connect"), denial).await;
     io::ErrorKind::PermissionDenied.into()
 }
 
 async fn dial(destination: &Arc<Destination>, name: Option<Host>) -> io::Result<Dialled> {
-    let gate = &destination.gate;
-    let (permit, held) = match destination.hold(Use::Bare(name)) {
-        Ok(allowed) => allowed,
-        Err(denial) => return Err(refuse(destination, denial).await),
+    let (gate, mut action) = (&destination.gate, destination.action("connect"));
+    let paid = match destination.hold_bare(name, &mut action) {
+        Ok((permit, held)) => {
+            let marks = permit.demands.marks.clone();
+            gate.pay_and_clear(action, permit, marks, None).await.map(|paid| (paid, held))
+        }
+        Err(denial) => Err(gate.refuse(action, denial).await),
     };
-    let effect = permit.effect;
-    let cleared = gate.clear(destination.action(), permit, effect, None).await;
-    let cleared = cleared.map_err(|refusal| io::Error::other(refusal.denial))?;
+    let ((cleared, charge), held) = paid.map_err(|refusal| io::Error::other(refusal.objection.denial))?;
     let dialled = gate.node.upstream.dial(&cleared, &destination.host, destination.port).await;
-    let outcome = dialled.as_ref().map_or_else(io::Error::to_string, |_| "connected".into());
-    gate.node.spool.outcome(&cleared.decision, &outcome);
+    gate.conclude(&cleared.decision, &*dialled.as_ref().map_or_else(io::Error::to_string, |_| "connected".into()));
+    if dialled.is_err() {
+        charge.refund();
+    }
     Ok((BufReader::with_capacity(1024, dialled?.0), held))
 }
 
@@ -150,7 +160,7 @@ async fn explain(destination: &Arc<Destination>, mut guest: Guest, refusal: Refu
     // Under load, a client can be slow to start. On other ports it may be waiting for the server.
     let wait =
         if [HTTP_PORT, HTTPS_PORT].contains(&destination.port) { HANDSHAKE_WAIT } else { REFUSAL_WAIT };
-    match timeout(wait, sniff(destination.port, &mut guest, &mut opening)).await?? {
+    match timeout(wait, sniff(&mut Sniffer::new(destination.port), &mut guest, &mut opening)).await?? {
         Protocol::Other | Protocol::Malformed => Ok(()),
         protocol => open(destination, guest, opening, protocol, Some(refusal)).await,
     }

@@ -1,15 +1,15 @@
 //! Requests of the service's own, to URLs that a tenant chose. They are checked and recorded as a guest's are.
 
 use crate::{
-    Gate, Node,
-    audit::Action,
-    destination::{Destination, Use},
-    http::{Body, Route, whole, wire},
+    Charter, Failure, Gate, Node, Refusal,
+    destination::Destination,
+    http::{Body, Opened, Route, whole},
 };
 use bytes::Bytes;
 use coppice_policy::{Denial, Grant, Host};
+use coppice_proto::Id;
 use http_body_util::{BodyExt, Limited};
-use hyper::{Request, Response, Version};
+use hyper::{Request, Response, Uri, Version};
 use std::{sync::Arc, time::Duration};
 use tokio::time::timeout;
 
@@ -63,48 +63,44 @@ impl Node {
     pub async fn open(
         self: &Arc<Self>,
         errand: Errand<'_>,
-        mut request: Request<Bytes>,
+        request: Request<Bytes>,
     ) -> Result<Response<Body>, FetchError> {
-        let (method, uri) = (request.method().clone(), request.uri().clone());
-        let (tls, default_port) = match uri.scheme_str() {
-            Some("https") => (true, 443),
-            Some("http") if errand.allow_plaintext => (false, 80),
-            _ => return Err(FetchError::Url),
-        };
-        let authority = uri.authority().filter(|it| !it.as_str().contains('@'));
-        let host: Host = authority.and_then(|it| it.host().parse().ok()).ok_or(FetchError::Url)?;
-        let port = uri.port_u16().unwrap_or(default_port);
-        let grant = Grant {
-            allow: vec![host.with_port(port).parse().map_err(|_| FetchError::Url)?],
-            ..Grant::default()
-        };
-        let no_secrets = Box::new(|_| Box::pin(async { None }) as _);
-        let gate =
-            Arc::new(Gate::new(self.clone(), errand.team.into(), errand.build.into(), grant, no_secrets));
+        let route = route_of(request.uri()).filter(|it| it.tls.is_some() || errand.allow_plaintext).ok_or(FetchError::Url)?;
+        let entry = route.host.with_port(route.port).parse().map_err(|_| FetchError::Url)?;
+        let charter = Charter::new(errand.team, errand.build, Grant { allow: vec![entry], ..Grant::default() });
+        let gate = Gate::new(self.clone(), charter, Box::new(|_| Box::pin(async { None }))).unpoliced();
+        gate.note(|it| (it.secret, it.secret_version) = errand.secret.map(|(name, version)| (name.into(), version)).unzip());
+        match timeout(PATIENCE, Arc::new(gate).send(route, request)).await.map_err(|_| FetchError::Failed(late()))? {
+            Ok(response) => Ok(response),
+            Err(Failure::Refused(refusal)) => Err(refusal.objection.denial.into()),
+            Err(failure) => Err(FetchError::Failed(failure.to_string())),
+        }
+    }
+}
 
-        let addresses =
-            timeout(PATIENCE, gate.addresses_of(&host)).await.map_err(|_| FetchError::Failed(late()))?;
-        let addresses = addresses.map_err(|refusal| refusal.denial)?;
-        let action = Action::http(&host.to_string(), port, method.as_str(), uri.path());
-        let asked = Use::Request { named: host.clone(), method, uri, upgrade: false, overridden: false };
-        let permit = match Destination::new(gate.clone(), host.clone(), port, addresses).hold(asked) {
-            Ok((permit, _)) => permit,
-            Err(denial) => return Err(gate.refuse(action, denial).await.denial.into()),
-        };
-        let effect = permit.effect;
-        let cleared =
-            gate.clear(action, permit, effect, errand.secret).await.map_err(|refusal| refusal.denial)?;
+/// `None` unless it is an `http://` or `https://` URL with no login.
+pub fn route_of(uri: &Uri) -> Option<Route> {
+    let (tls, default_port) = match uri.scheme_str()? {
+        "https" => (true, 443),
+        "http" => (false, 80),
+        _ => return None,
+    };
+    let host: Host = uri.authority().filter(|it| !it.as_str().contains('@'))?.host().parse().ok()?;
+    Some(Route { tls: tls.then(|| host.clone()), host, port: uri.port_u16().unwrap_or(default_port), http2: false })
+}
 
+impl Gate {
+    /// Takes the path of a guest's request. Returns at the reply's head, or once the request is no longer allowed.
+    pub async fn send(self: &Arc<Self>, route: Route, mut request: Request<Bytes>) -> Result<Response<Body>, Failure> {
+        let addresses = self.addresses_of(&route.host).await?;
+        let destination = Destination::new(self.clone(), route.host, route.port, None, addresses);
+        let opened = Opened::new(destination.clone(), route.tls, route.http2);
         *request.version_mut() = Version::HTTP_11;
-        wire::as_http1(&mut request);
-        let route = Route { tls: tls.then(|| host.clone()), host, port, http2: false };
-        let sent =
-            timeout(PATIENCE, gate.pool.send(&self.upstream, &cleared, route, request.map(whole))).await;
-        let sent = sent.map_or_else(|_| Err(late()), |sent| sent.map_err(|error| error.to_string()));
-        self.spool.outcome(
-            &cleared.decision,
-            &sent.as_ref().map_or_else(String::clone, |it| it.status().as_str().into()),
-        );
-        sent.map_err(FetchError::Failed)
+        tokio::select! {
+            biased;
+            // First, so that a request which is denied has its own record.
+            sent = Box::pin(opened.pass_on(request.map(whole))) => sent,
+            denial = destination.revoked() => Err(Refusal::new(Id::random("d"), denial).into()),
+        }
     }
 }

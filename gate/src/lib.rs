@@ -1,35 +1,46 @@
 //! The gate: the one way out of a sandbox. It takes streams and an identity, and knows no VMM.
 //!
-//! Every look-up, connection and HTTP request takes the same path: canonicalise, decide, record, and
-//! only then act. Dialling needs a [`Cleared`](record::Cleared) decision, which only recording an allow
+//! Every look-up, connection, HTTP request and tool call takes the same path: canonicalise, decide, reserve,
+//! record, and only then act. Dialling needs a [`Cleared`](record::Cleared) decision, which only recording an allow
 //! produces.
 
 pub mod audit;
 mod authority;
+mod buffer;
+mod charter;
 mod connection;
+mod defer;
 mod destination;
 mod fetch;
 mod http;
 mod lease;
+mod ledger;
 mod limits;
+mod model;
 mod names;
 mod record;
 mod secret;
 pub mod sniff;
+mod tool;
 mod upstream;
 
 pub use authority::Authority;
-pub use fetch::{Errand, FetchError};
-pub use http::{Body, wire};
+pub use charter::{Charter, Policies};
+pub use defer::{MAX_DEFERRED, wait_of};
+pub use fetch::{Errand, FetchError, route_of};
+pub use http::{Body, Failure, Route, message, wire};
+pub use ledger::Ledger;
 pub use lease::Lease;
 pub use limits::{DEFAULT_LIMITS, MAX_CONNECTIONS};
+pub use record::{Action, Refusal};
 pub use secret::{Secret, Secrets};
+pub use tool::{ToolLeave, ToolStep};
 pub use upstream::{Proxy, Upstream};
 
-use audit::Spool;
-use coppice_policy::{Grant, Limits, Network};
+use audit::{Decision, Spool};
+use coppice_policy::{Limits, Network, Policy};
 use parking_lot::{Mutex, RwLock};
-use std::{io, sync::Arc};
+use std::sync::Arc;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::watch,
@@ -60,34 +71,44 @@ pub struct Node {
     pub authority: watch::Sender<Arc<Authority>>,
     pub upstream: Upstream,
     pub spool: Spool,
+    pub policies: Policies,
 }
 
-/// One sandbox's gate.
+/// One sandbox's gate, or one for a call that the service makes.
 pub struct Gate {
     node: Arc<Node>,
     team: String,
-    sandbox: String,
-    grant: watch::Sender<Arc<Grant>>,
+    charter: watch::Sender<Arc<Charter>>,
+    policy: watch::Sender<Arc<Policy>>,
+    ledger: Option<Ledger>,
+    block: Arc<ledger::Block>,
+    room: buffer::Room,
     secrets: secret::Cache,
     names: names::Names,
     meters: Arc<limits::Meters>,
     pool: http::Pool,
     lease: Lease,
+    /// What each of its records starts from.
+    notes: Mutex<Decision>,
     /// The trace that its decisions join.
     traceparent: Mutex<Option<String>>,
 }
 
 impl Gate {
-    pub fn new(node: Arc<Node>, team: String, sandbox: String, grant: Grant, secrets: Secrets) -> Gate {
+    pub fn new(node: Arc<Node>, charter: Charter, secrets: Secrets) -> Gate {
         Gate {
-            team,
-            sandbox,
-            meters: Arc::new(limits::Meters::new(grant.limits.within(node.limits))),
-            grant: watch::Sender::new(grant.into()),
+            team: charter.team.clone(),
+            policy: node.policies.of(&charter.team),
+            meters: Arc::new(limits::Meters::new(charter.mandate.grant.limits.within(node.limits))),
+            charter: watch::Sender::new(charter.into()),
+            ledger: None,
+            block: Default::default(),
+            room: Default::default(),
             secrets: secret::Cache::new(secrets),
             names: Default::default(),
             pool: Default::default(),
             lease: Lease::endless(),
+            notes: Mutex::default(),
             traceparent: Mutex::default(),
             node,
         }
@@ -98,9 +119,19 @@ impl Gate {
         Gate { lease, ..self }
     }
 
-    /// For a sandbox that must not act again.
-    pub fn close(&self) {
-        self.grant.send_replace(Arc::default());
+    /// Without a ledger it denies what needs a budget, an approval or a label, and has no tools.
+    pub fn governed(self, ledger: Ledger) -> Gate {
+        Gate { ledger: Some(ledger), ..self }
+    }
+
+    /// For the service's own requests, which the team's policy is not about.
+    pub fn unpoliced(self) -> Gate {
+        Gate { policy: Default::default(), ..self }
+    }
+
+    /// Changes what all its later records say.
+    pub fn note(&self, change: impl FnOnce(&mut Decision)) {
+        change(&mut self.notes.lock());
     }
 
     /// Its decisions join the current trace, until the next call.
@@ -112,29 +143,8 @@ impl Gate {
         &self.team
     }
 
-    /// From now on every decision is `grant`'s, and connections that it does not allow close. Only a
-    /// widening can fail, since that must be on record first.
-    pub async fn set_grant(&self, grant: Grant) -> io::Result<()> {
-        let (grant, widens) = (Arc::new(grant.clone()), self.grant().is_widened_by(&grant));
-        if widens {
-            self.record_grant(&grant, "widened").await?;
-        }
-        self.meters.set(grant.limits.within(self.node.limits));
-        self.grant.send_replace(grant.clone());
-        self.pool.clear();
-        self.forget_secrets();
-        if !widens && let Err(error) = self.record_grant(&grant, "narrowed").await {
-            tracing::error!("cannot write the audit log: {error}");
-        }
-        Ok(())
-    }
-
     /// The next request fetches its secret afresh.
     pub fn forget_secrets(&self) {
         self.secrets.clear();
-    }
-
-    fn grant(&self) -> Arc<Grant> {
-        self.grant.borrow().clone()
     }
 }

@@ -1,11 +1,7 @@
 //! Looking names up. The guest's word for where one leads is never taken.
 
-use crate::{
-    Gate,
-    audit::{Action, Kind},
-    record::Refusal,
-};
-use coppice_policy::{Denial, Effect, Host};
+use crate::{Gate, Refusal};
+use coppice_policy::{Denial, Host, Verdict};
 use lru::LruCache;
 use parking_lot::Mutex;
 use std::{
@@ -49,9 +45,12 @@ impl Gate {
     pub async fn admits_name(&self, name: &str) -> Option<bool> {
         let _place = self.names.asking.try_acquire().ok()?;
         let Ok(Host::Name(name)) = name.parse() else {
-            self.refuse(Action::new(Kind::Resolve, name), Denial::Malformed).await;
+            self.refuse(self.action("resolve", name), Denial::Malformed).await;
             return Some(false);
         };
+        if self.serves_tools_at(&name) {
+            return Some(true);
+        }
         Some(self.look_up(&name).await.is_ok_and(|found| found.is_none_or(|found| !found.is_empty())))
     }
 
@@ -66,10 +65,12 @@ impl Gate {
     }
 
     async fn look_up(&self, name: &str) -> Result<Addresses, Refusal> {
-        let action = Action::new(Kind::Resolve, name);
-        let cleared = match self.grant().decide_lookup(name, SystemTime::now()) {
-            Ok(lookup) => self.clear(action, lookup, Effect::Read, None).await?,
-            Err(denial) => return Err(self.refuse(action, denial).await),
+        let mut action = self.action("resolve", name);
+        let ruling = action.basis.charter.mandate.decide_lookup(&action.basis.policy, name, SystemTime::now());
+        action.rest_on(ruling.grounds);
+        let cleared = match ruling.verdict {
+            Verdict::Allow(lookup) | Verdict::Defer(lookup, _) => self.clear(action, lookup).await?,
+            Verdict::Deny(objection) => return Err(self.refuse(action, objection).await),
         };
         let _turn = self.names.resolving.acquire().await;
         if let Some(addresses) = self.names.remembered(name) {
@@ -77,7 +78,7 @@ impl Gate {
         }
         let addresses = self.node.upstream.resolve(&cleared).await;
         if addresses.as_ref().is_some_and(Vec::is_empty) {
-            self.node.spool.outcome(&cleared.decision, Denial::NameNotFound.code());
+            self.conclude(&cleared.decision, Denial::NameNotFound.code());
         } else {
             self.names.known.lock().put(name.into(), (Instant::now(), addresses.clone()));
         }

@@ -2,15 +2,35 @@
 
 use crate::{
     Gate,
-    audit::{Action, Decision, Kind},
+    audit::{Decision, Outcome, Record, cut},
+    charter::Basis,
 };
-use coppice_policy::{Denial, Effect, Grant, Permit};
+use coppice_policy::{Branch, Denial, Effect, Grounds, Objection, Permit};
 use coppice_proto::Id;
 use coppice_telemetry::Counter;
+use serde_json::{Value, json};
 use std::io;
 use tracing::Span;
 
 static DECISIONS: Counter = Counter::new("coppice_gate_decisions_total", "What the gates have decided");
+
+/// What was asked for, and as much as is known of why it is decided as it is.
+#[derive(Clone)]
+pub struct Action {
+    pub record: Decision,
+    pub(crate) basis: Basis,
+}
+
+impl Action {
+    pub(crate) fn rest_on(&mut self, Grounds { effect, is_public, secret, rules }: Grounds) {
+        let record = &mut self.record;
+        (record.effect, record.public, record.entry_secret, record.rules) = (effect, is_public, secret, rules);
+    }
+
+    pub(crate) fn effect(&self) -> Effect {
+        self.record.effect.unwrap_or(Effect::Irreversible)
+    }
+}
 
 /// An allow that is on record.
 pub(crate) struct Cleared<T = Permit> {
@@ -25,36 +45,44 @@ impl<T> Cleared<T> {
     }
 }
 
-/// A denial that is on record, if the spool could take it.
-#[derive(Clone)]
-pub(crate) struct Refusal {
+/// Why a caller gets no reply. It is on record, if the spool could take it.
+#[derive(Clone, Debug)]
+pub struct Refusal {
     pub decision: Id,
-    pub denial: Denial,
+    pub objection: Objection,
+    /// The call's place in the queue.
+    pub approval: Option<String>,
+}
+
+impl Refusal {
+    pub fn new(decision: Id, objection: impl Into<Objection>) -> Refusal {
+        Refusal { decision, objection: objection.into(), approval: None }
+    }
+
+    pub(crate) fn json(&self) -> Value {
+        let (code, message) = (self.objection.denial.code(), self.objection.to_string());
+        let mut error = json!({ "code": code, "message": message, "decision": &*self.decision });
+        if let Some(approval) = &self.approval {
+            error["approval"] = approval.as_str().into();
+        }
+        json!({ "error": error })
+    }
 }
 
 impl Gate {
-    /// `secret` is the name and version of one that will be added. A read waits for its record to be
-    /// written, and any other effect for it to be on disk.
-    pub(crate) async fn clear<T>(
-        &self,
-        action: Action,
-        permit: T,
-        effect: Effect,
-        secret: Option<(&str, u64)>,
-    ) -> Result<Cleared<T>, Refusal> {
+    pub fn action(&self, kind: &str, host: &str) -> Action {
+        let record = Decision { kind: kind.into(), host: cut(host), ..self.notes.lock().clone() };
+        Action { record, basis: self.basis() }
+    }
+
+    /// A read waits for its record to be written, and any other effect for it to be on disk.
+    pub(crate) async fn clear<T>(&self, action: Action, permit: T) -> Result<Cleared<T>, Refusal> {
         self.meters.await_turn().await;
         if !self.lease.is_held() {
-            return Err(self.write_refusal(action, Denial::NodeCutOff));
+            return Err(self.write_refusal(action, Denial::NodeCutOff.into()));
         }
-        let ((secret, secret_version), id) = (secret.unzip(), Id::random("d"));
-        let _span = self.observe(&id, &action, "allow");
-        let decision = Decision {
-            effect: Some(effect),
-            secret,
-            secret_version,
-            ..self.decision(action, "allow", "granted")
-        };
-        let mut recorded = self.node.spool.decision(&id, decision);
+        let (id, effect) = (Id::random("d"), action.effect());
+        let (_span, mut recorded) = self.write(&id, action, "allow", "granted");
         if recorded.is_ok() && effect != Effect::Read {
             recorded = self.node.spool.sync().await.map(drop);
         }
@@ -62,51 +90,65 @@ impl Gate {
             Ok(()) => Ok(Cleared { decision: id, permit, _span }),
             Err(error) => {
                 tracing::error!("cannot write the audit log, so the gate denies: {error}");
-                Err(Refusal { decision: id, denial: Denial::AuditUnavailable })
+                Err(Refusal::new(id, Denial::AuditUnavailable))
             }
         }
     }
 
-    pub(crate) async fn refuse(&self, action: Action, denial: Denial) -> Refusal {
+    pub async fn refuse(&self, action: Action, objection: impl Into<Objection>) -> Refusal {
         self.meters.await_turn().await;
-        self.write_refusal(action, denial)
+        self.write_refusal(action, objection.into())
     }
 
     /// For what is over the sandbox's limit, and so must not wait. Past its rate too, it leaves no record.
     pub(crate) fn shed(&self, action: Action) -> Refusal {
         if self.meters.try_turn() {
-            return self.write_refusal(action, Denial::TooManyConnections);
+            return self.write_refusal(action, Denial::TooManyConnections.into());
         }
-        Refusal { decision: Id::random("d"), denial: Denial::TooManyConnections }
+        Refusal::new(Id::random("d"), Denial::TooManyConnections)
     }
 
-    fn write_refusal(&self, action: Action, denial: Denial) -> Refusal {
+    pub fn conclude(&self, decision: &str, outcome: impl Into<Outcome>) {
+        self.node.spool.outcome(&self.team, decision, outcome.into());
+    }
+
+    fn write_refusal(&self, mut action: Action, objection: Objection) -> Refusal {
         let id = Id::random("d");
-        let _span = self.observe(&id, &action, "deny");
-        if let Err(error) = self.node.spool.decision(&id, self.decision(action, "deny", denial.code())) {
+        action.record.detail = objection.detail.as_deref().map(cut).or(action.record.detail);
+        self.write_unsent(&id, action, "deny", objection.denial.code());
+        Refusal::new(id, objection)
+    }
+
+    /// For a decision on which nothing is sent, so that it stands even if it cannot be written.
+    pub(crate) fn write_unsent(&self, id: &Id, mut action: Action, verdict: &str, reason: &str) {
+        action.record.marks.clear();
+        if let Err(error) = self.write(id, action, verdict, reason).1 {
             tracing::error!("cannot write the audit log: {error}");
         }
-        Refusal { decision: id, denial }
     }
 
-    pub(crate) async fn record_grant(&self, grant: &Grant, reason: &str) -> io::Result<()> {
-        let hosts: Vec<_> = grant.allow.iter().map(|rule| rule.host.to_string()).collect();
-        let action = Action::new(Kind::Grant, &hosts.join(","));
-        self.node.spool.decision(&Id::random("d"), self.decision(action, "allow", reason))?;
-        self.node.spool.sync().await.map(drop)
+    fn write(&self, id: &Id, action: Action, verdict: &str, reason: &str) -> (Span, io::Result<()>) {
+        let Action { record, basis: Basis { charter, policy } } = action;
+        let decision = Decision {
+            sandbox: charter.mandate.holder.clone(),
+            verdict: verdict.into(),
+            reason: reason.into(),
+            grant: Some(charter.digest.clone()),
+            policy_version: Some(policy.version).filter(|it| *it > 0),
+            history: charter.mandate.history.clone(),
+            speculative: charter.mandate.branch != Branch::Real,
+            ..record
+        };
+        let span = self.observe(id, &decision);
+        let record = Record { id: id.to_string(), team: self.team.clone(), decision: Some(decision), ..Record::default() };
+        (span, self.node.spool.write(record, Some(&charter)))
     }
 
-    fn observe(&self, id: &Id, action: &Action, verdict: &str) -> Span {
+    fn observe(&self, id: &Id, Decision { sandbox, host, verdict, .. }: &Decision) -> Span {
         DECISIONS.add(&[("verdict", verdict)]);
         let Some(parent) = self.traceparent.lock().clone() else { return Span::none() };
-        let (decision, sandbox, host) = (&**id, &self.sandbox, &action.host);
-        let span = tracing::info_span!(parent: None, "gate", decision, sandbox, host, verdict);
+        let span = tracing::info_span!(parent: None, "gate", decision = &**id, sandbox, host, verdict);
         coppice_telemetry::follow(&span, &parent);
         span
-    }
-
-    fn decision<'a>(&'a self, action: Action, verdict: &'a str, reason: &'a str) -> Decision<'a> {
-        let (team, sandbox) = (&self.team, &self.sandbox);
-        Decision { team, sandbox, action, verdict, reason, effect: None, secret: None, secret_version: None }
     }
 }

@@ -26,11 +26,13 @@ pub struct Sniffer {
     hello: Option<Box<Acceptor>>,
     /// How much has been searched, or given to `hello`.
     seen: usize,
+    /// The TLS hello lists HTTP among its protocols.
+    pub(crate) offers_http: bool,
 }
 
 impl Sniffer {
     pub fn new(port: u16) -> Sniffer {
-        Sniffer { port, hello: None, seen: 0 }
+        Sniffer { port, hello: None, seen: 0, offers_http: false }
     }
 
     /// Takes all the bytes so far. `None` until it has enough.
@@ -81,6 +83,8 @@ impl Sniffer {
             match hello.accept() {
                 Ok(None) => {}
                 Ok(Some(accepted)) => {
+                    let mut offers = accepted.client_hello().alpn().into_iter().flatten();
+                    self.offers_http = offers.any(|it| it == b"h2" || it.starts_with(b"http/1."));
                     let name = accepted.client_hello().server_name().map(str::parse).transpose();
                     return Some(name.map_or(Protocol::Malformed, Protocol::Tls));
                 }

@@ -58,6 +58,7 @@ reasons! {
     ApprovalDenied = "approval_denied", "An approver denied the call.";
     ApprovalExpired = "approval_expired", "The call was not released before its deadline, or was withdrawn. It has not run.";
     OutcomeUnknown = "outcome_unknown", "The call was released, and its server stopped before the reply was kept. It may have run, so check before you repeat it.";
+    ReplyNotKept = "reply_not_kept", "The call has run, and its reply was cut off or too large to keep.";
     TooManyDeferred = "too_many_deferred", "The caller has as many deferred calls waiting as it may. Try again when one has been decided.";
     BudgetExhausted = "budget_exhausted", "The budget cannot bear the call. For a model call, a lower limit on its output reserves less.";
     ModelNotPriced = "model_not_priced", "The budget limits money, and that model has no price. Ask the operator to add it to the price table.";
@@ -72,4 +73,6 @@ reasons! {
     OutOfBounds = "out_of_bounds", "An argument is outside the bounds that the tool is granted for.";
     ToolRateLimited = "tool_rate_limited", "The team has called that tool as often as it may for now. Try again later.";
     PreconditionFailed = "precondition_failed", "A condition that must hold before the call does not, so it was not sent.";
+    PostconditionFailed = "postcondition_failed", "The call has run, and a condition that must hold after it does not, so its result is withheld.";
+    ToolFailed = "tool_failed", "The call was sent, and the tool's server gave no result. It may have run, so check before you repeat it.";
 }

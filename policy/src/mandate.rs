@@ -49,9 +49,10 @@ pub enum Verdict<P> {
 /// What a decision rested on, for its record.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Grounds {
-    /// These two are known once the grant has allowed the call.
+    /// These three are known once the grant has allowed the call.
     pub effect: Option<Effect>,
     pub is_public: bool,
+    pub secret: Option<String>,
     /// The policy's statements that decided it.
     pub rules: Vec<String>,
 }
@@ -116,7 +117,7 @@ impl Mandate {
         let (say, rules) = policy.judge_lookup(&Facts { host: name, ..self.facts() });
         let verdict =
             if let Say::Deny(denial) = say { Verdict::Deny(denial.into()) } else { Verdict::Allow(lookup) };
-        Ruling { verdict, grounds: Grounds { effect: Some(Effect::Read), is_public: false, rules } }
+        Ruling { verdict, grounds: Grounds { effect: Some(Effect::Read), rules, ..Grounds::default() } }
     }
 
     pub fn decide(
@@ -153,9 +154,9 @@ impl Mandate {
         }
         let could_be_public = request.places().any(|place| place.is_none_or(self::is_public));
         let history = self.history_says(effect, |rule| rule.is_about_host(request, could_be_public));
-        let approval = permit.demands.approval;
+        let (approval, secret) = (permit.demands.approval, permit.secret.clone());
         let mut ruling = self.weigh(permit, effect, approval, history, said);
-        ruling.grounds.is_public = is_public;
+        (ruling.grounds.is_public, ruling.grounds.secret) = (is_public, secret);
         if matches!(ruling.verdict, Verdict::Defer(..)) && request.http.is_none_or(|http| http.upgrade) {
             ruling.verdict = Verdict::Deny(Denial::CannotDefer.into());
         }
@@ -203,6 +204,6 @@ impl Mandate {
                 None => Verdict::Allow(permit),
             },
         };
-        Ruling { verdict, grounds: Grounds { effect: Some(effect), is_public: false, rules } }
+        Ruling { verdict, grounds: Grounds { effect: Some(effect), rules, ..Grounds::default() } }
     }
 }

@@ -1,20 +1,27 @@
 //! Serves HTTP on an opened connection.
 
 mod head;
+mod held;
+pub mod message;
 mod pool;
+mod reply;
 mod request;
+mod tools;
 pub mod wire;
 
-pub(crate) use pool::{Pool, Route};
+pub(crate) use pool::Pool;
+pub use pool::Route;
+pub use request::Failure;
+pub(crate) use request::Opened;
+pub(crate) use tools::serve_tools;
 
-use crate::{Duplex, destination::Destination, record::Refusal};
+use crate::{Duplex, Refusal, destination::Destination};
 use bytes::Bytes;
 use coppice_policy::Host;
 use futures_util::FutureExt;
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::TokioIo;
-use request::Opened;
 use std::{convert::Infallible, io, sync::Arc};
 use tokio_util::sync::CancellationToken;
 
@@ -58,8 +65,7 @@ pub(crate) async fn serve(
     http2: bool,
     refusal: Option<Refusal>,
 ) -> io::Result<()> {
-    let opened =
-        Arc::new(Opened { destination: destination.clone(), tls, http2, refusal, tunnel: None.into() });
+    let opened = Arc::new(Opened { refusal, is_guests: true, ..Opened::new(destination.clone(), tls, http2) });
     let service =
         hyper::service::service_fn(|request| opened.clone().answer(request).map(Ok::<_, Infallible>).boxed());
     if http2 {

@@ -30,7 +30,7 @@ const IDLE: Duration = Duration::from_secs(20);
 const CONNECTION_WINDOW: u32 = 128 * STREAM_WINDOW;
 
 #[derive(Clone, PartialEq)]
-pub(crate) struct Route {
+pub struct Route {
     pub host: Host,
     pub port: u16,
     /// The name that the upstream must prove.

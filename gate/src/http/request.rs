@@ -1,88 +1,150 @@
-//! One HTTP request: decided, recorded, given its secret and sent.
+//! One HTTP request: decided, paid for, recorded, given its secret and sent.
 
-use super::{Body, Route, head, keeping, whole, wire};
+use super::{Body, Route, head, keeping, reply::Ending, whole, wire};
 use crate::{
-    Gate, Secret,
-    audit::{Action, Kind},
+    Action, Refusal, Secret,
+    audit::cut,
+    buffer::MAX_HELD,
     connection::forward,
+    defer::{not_yet, wait_of},
     destination::{Destination, Held, Use},
     limits::Count,
-    record::Refusal,
+    model,
     secret::{Echoes, Prepared},
 };
-use coppice_policy::{Denial, Host, Permit};
-use coppice_proto::Id;
+use coppice_policy::{Deferral, Denial, Host, Http, Permit, is_model_call};
+use coppice_proto::{Id, node::ModelCall};
 use futures_util::{FutureExt, future::BoxFuture};
+use http_body_util::BodyExt;
 use hyper::{
     Request, Response, StatusCode,
     body::{Body as _, Incoming},
-    header::{CONNECTION, CONTENT_TYPE, HeaderValue},
+    header::{ACCEPT_ENCODING, CONNECTION, CONTENT_TYPE, HeaderValue},
     upgrade::OnUpgrade,
 };
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use serde_json::{Value, json};
 use std::{io, sync::Arc};
 use tokio::io::BufReader;
 
-pub struct Opened {
+pub(crate) struct Opened {
     pub destination: Arc<Destination>,
     /// The TLS server name, or the destination if there was none.
     pub tls: Option<Host>,
     pub http2: bool,
+    /// Only a guest's requests are deferred. The service's own have been, or cannot wait.
+    pub is_guests: bool,
     /// Set if the connection was refused, and is open only to say why.
     pub refusal: Option<Refusal>,
     /// What the connection goes on as, once an upgrade has been accepted.
     pub tunnel: Mutex<Option<BoxFuture<'static, io::Result<()>>>>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("{}", .0.objection)]
+    Refused(Refusal),
+    #[error("{cause}")]
+    Upstream { decision: Id, host: Host, cause: io::Error },
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Failure {
+        Failure::Refused(refusal)
+    }
+}
+
+impl Failure {
+    pub(super) fn into_response(self) -> Response<Body> {
+        match self {
+            Failure::Refused(refusal) => refused(&refusal),
+            Failure::Upstream { decision, host, cause } => {
+                let message = format!("The request was allowed, but {host} did not answer: {cause}");
+                let error = json!({ "code": "upstream_failed", "message": message, "decision": &*decision });
+                error_response(StatusCode::BAD_GATEWAY, &json!({ "error": error }))
+            }
+        }
+    }
+}
+
+struct Decided {
+    permit: Permit,
+    held: Result<Held, Deferral>,
+    named: Host,
+    /// The most that it can use, if its budget counts that.
+    model: Option<ModelCall>,
+}
+
 impl Opened {
-    pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
-        self.pass_on(request).await.unwrap_or_else(|refusal| refused(&refusal))
+    pub fn new(destination: Arc<Destination>, tls: Option<Host>, http2: bool) -> Opened {
+        Opened { destination, tls, http2, is_guests: false, refusal: None, tunnel: None.into() }
     }
 
-    async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
+    pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
+        let request = request.map(|body| if body.is_end_stream() { whole("") } else { body.boxed_unsync() });
+        self.pass_on(request).await.unwrap_or_else(Failure::into_response)
+    }
+
+    pub async fn pass_on(&self, mut request: Request<Body>) -> Result<Response<Body>, Failure> {
         let Destination { gate, host, port, .. } = &*self.destination;
         self.refusal.clone().map_or(Ok(()), Err)?;
-        let mut action =
-            Action::http(&host.to_string(), *port, request.method().as_str(), request.uri().path());
-        let Some(slot) = gate.meters.take(Count::Requests) else { return Err(gate.shed(action)) };
+        let mut action = self.destination.action("http");
+        (action.record.method, action.record.path) = (Some(cut(request.method().as_str())), Some(cut(request.uri().path())));
+        let [intent, wait] = ["coppice-intent", "coppice-wait"]
+            .map(|name| request.headers_mut().remove(name).map(|it| cut(&String::from_utf8_lossy(it.as_bytes()))));
+        action.record.intent = intent.or(action.record.intent);
+        let Some(slot) = gate.meters.take(Count::Requests) else { return Err(gate.shed(action).into()) };
 
         // After any upgrade but WebSocket, other requests could follow undecided. So it is offered to
         // the upstream only where the bare connection is allowed.
         let offer = wire::offered_upgrade(&request);
-        let bare = offer.and_then(|_| self.destination.hold(Use::Bare(None)).ok());
         let is_websocket = offer.is_some_and(|offer| offer.eq_ignore_ascii_case("websocket"));
-        let bare = bare.filter(|_| !is_websocket && !self.destination.needs_inspection(None));
+        let bare = offer.filter(|_| !is_websocket && !self.destination.needs_inspection(None));
+        let bare = bare.and_then(|_| self.destination.hold_bare(None, &mut action.clone()).ok());
         let upgrade = (is_websocket || bare.is_some()).then(|| hyper::upgrade::on(&mut request));
         if upgrade.is_some() {
-            action.kind = Kind::Upgrade;
+            action.record.kind = "upgrade".into();
         }
-        let (permit, held, secret) = match self.decide(&mut request, upgrade.is_some()).await {
-            Ok(allowed) => allowed,
-            Err(denial) => return Err(gate.refuse(action, denial).await),
+        let Decided { permit, held, named, model } = match self.decide(&mut request, &mut action, upgrade.is_some()).await {
+            Ok(decided) => decided,
+            Err(denial) => return Err(gate.refuse(action, denial).await.into()),
         };
-        let in_use = Arc::new((slot, held, bare));
-        wire::as_http1(&mut request);
-        wire::end_hop(request.headers_mut(), upgrade.is_some());
-        let mut request =
-            request.map(|body| if body.is_end_stream() { whole("") } else { keeping(body, in_use.clone()) });
-        let prepared = match &secret {
-            Some(secret) => match gate.secrets.prepare(secret, host, &mut request).await {
-                Ok(prepared) => prepared,
-                Err(denial) => return Err(gate.refuse(action, denial).await),
-            },
-            None => None,
-        };
+        let why = held.as_ref().err().copied();
+        if self.is_guests && upgrade.is_none() && (why.is_some() || action.may_repeat(|| self.target(&request))) {
+            let wait = wait_of(wait.and_then(|it| it.trim().parse().ok()));
+            let postponed = self.postpone(&mut request, (&action, &permit, why), model.clone(), wait);
+            if let Some(reply) = Box::pin(postponed).await? {
+                return Ok(reply);
+            }
+        }
 
+        let mut marks = permit.demands.marks.clone();
+        marks.extend(bare.iter().flat_map(|it| it.0.demands.marks.clone()));
+        let in_use = Arc::new((slot, held.map_err(not_yet)?, bare));
+        let mut request = request.map(|body| if body.is_end_stream() { body } else { keeping(body, in_use.clone()) });
+        let secret = self.secret_of(&permit, &named).await;
+        let prepared = match &secret {
+            Ok(Some(secret)) => secret.prepare(&gate.room, host, &mut request).await,
+            Ok(None) => Ok(None),
+            Err(denial) => Err(*denial),
+        };
+        let prepared = match prepared {
+            Ok(prepared) => prepared,
+            Err(denial) => return Err(gate.refuse(action, denial).await.into()),
+        };
         let of_rule = permit.headers.as_ref().map(|rule| Vec::from_iter(rule.secrets()).join(" "));
-        let (name, effect) = (permit.secret.clone().or(of_rule.filter(|it| !it.is_empty())), permit.effect);
-        let added = name.as_deref().zip(prepared.as_ref().map(Prepared::version));
-        let cleared = gate.clear(action, permit, effect, added).await?;
-        let mut outcome = Outcome { gate, decision: &cleared.decision, text: None };
+        let name = permit.secret.clone().or(of_rule.filter(|it| !it.is_empty()));
+        if let Some((name, version)) = name.zip(prepared.as_ref().map(Prepared::version)) {
+            (action.record.secret, action.record.secret_version) = (Some(name), Some(version));
+        }
+
+        let model_input = model.as_ref().map(|it| it.input_tokens);
+        let (cleared, charge) = gate.pay_and_clear(action, permit, marks, model).await?;
+        let ending = Ending::new(gate.clone(), cleared.decision.clone(), charge, model_input);
         let route = Route { host: host.clone(), port: *port, tls: self.tls.clone(), http2: self.http2 };
         let sent = async {
-            let echoes =
-                prepared.as_ref().map(|prepared| prepared.add_to(&mut request)).transpose()?.flatten();
+            let echoes = prepared.as_ref().map(|prepared| prepared.add_to(&mut request)).transpose()?.flatten();
             let mut response = gate.pool.send(&gate.node.upstream, &cleared, route, request).await?;
             if wire::pass_back(&mut response) {
                 let guest = upgrade.ok_or_else(|| io::Error::other("it switched protocols unasked"))?;
@@ -91,56 +153,60 @@ impl Opened {
                 *self.tunnel.lock() = Some(tunnel(guest, upstream, echoes).inspect(|_| drop(in_use)).boxed());
             }
             io::Result::Ok(match echoes {
-                Some(echoes) => echoes.hide_in(response).map(|body| keeping(body, in_use)),
-                None => response.map(|body| keeping(body, in_use)),
+                Some(echoes) => echoes.hide_in(response),
+                None => response,
             })
         };
-        let sent = sent.await;
-        outcome.text =
-            Some(sent.as_ref().map_or_else(io::Error::to_string, |it| it.status().as_str().into()));
-        Ok(sent.unwrap_or_else(|error| {
-            let message = format!("The request was allowed, but {host} did not answer: {error}");
-            error_response(StatusCode::BAD_GATEWAY, "upstream_failed", &message, &cleared.decision)
-        }))
+        match sent.await {
+            Ok(response) => Ok(ending.watch(response, in_use)),
+            Err(cause) => {
+                ending.fail(&cause);
+                Err(Failure::Upstream { decision: cleared.decision, host: host.clone(), cause })
+            }
+        }
     }
 
-    async fn decide(
-        &self,
-        request: &mut Request<Incoming>,
-        upgrade: bool,
-    ) -> Result<(Permit, Held, Option<Arc<Secret>>), Denial> {
+    /// Leaves the request as it is to be sent on.
+    async fn decide(&self, request: &mut Request<Body>, action: &mut Action, upgrade: bool) -> Result<Decided, Denial> {
         let (asked, named) = head::read(request, &self.destination, self.tls.as_ref(), upgrade)?;
-        let (permit, held) = self.destination.hold(asked)?;
-        let secret = match (&permit.secret, &permit.headers) {
-            (Some(name), _) => Some(self.secret(name, &named).await?),
+        let overridden = matches!(asked, Use::Request { overridden: true, .. });
+        let (permit, held) = self.destination.decide(asked, action)?;
+        wire::as_http1(request);
+        wire::end_hop(request.headers_mut(), upgrade);
+        let is_metered = permit.demands.meter && action.basis.charter.mandate.grant.budget.counts_models();
+        let model = if is_metered { Box::pin(self.measure(request, upgrade, overridden)).await? } else { None };
+        Ok(Decided { permit, held, named, model })
+    }
+
+    /// For a request to a model API. `None` if it uses nothing.
+    async fn measure(&self, request: &mut Request<Body>, upgrade: bool, overridden: bool) -> Result<Option<ModelCall>, Denial> {
+        let path = request.uri().path().to_owned();
+        if !is_model_call(&Http { method: request.method().as_str(), path: &path, upgrade, overridden }) {
+            let is_free = (request.method().is_safe() || model::is_free(&path)) && !upgrade && !overridden;
+            return if is_free { Ok(None) } else { Err(Denial::CannotMeter) };
+        }
+        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        let body = self.destination.gate.room.gather(request.body_mut(), MAX_HELD).await;
+        body.and_then(|body| model::most_of(&path, &body)).map(Some).ok_or(Denial::CannotMeter)
+    }
+
+    async fn secret_of(&self, permit: &Permit, named: &Host) -> Result<Option<Arc<Secret>>, Denial> {
+        Ok(match (&permit.secret, &permit.headers) {
+            (Some(name), _) => Some(self.secret(name, named).await?),
             (None, Some(rule)) if self.tls.is_some() => {
                 let mut secrets = Vec::new();
                 for name in rule.secrets() {
-                    secrets.push((name, self.secret(name, &named).await?));
+                    secrets.push((name, self.secret(name, named).await?));
                 }
                 Some(Secret::of_rule(rule, &secrets).ok_or(Denial::SecretUnavailable)?.into())
             }
             _ => None,
-        };
-        Ok((permit, held, secret))
+        })
     }
 
     async fn secret(&self, name: &str, named: &Host) -> Result<Arc<Secret>, Denial> {
         let secret = self.destination.gate.secrets.get(name).await.ok_or(Denial::SecretUnavailable)?;
         secret.terms.check(&self.destination.host, named, self.tls.is_some()).map(|()| secret)
-    }
-}
-
-/// Records what came of a request, also if the guest leaves first.
-struct Outcome<'a> {
-    gate: &'a Gate,
-    decision: &'a Id,
-    text: Option<String>,
-}
-
-impl Drop for Outcome<'_> {
-    fn drop(&mut self) {
-        self.gate.node.spool.outcome(self.decision, self.text.as_deref().unwrap_or("abandoned"));
     }
 }
 
@@ -157,17 +223,12 @@ async fn tunnel(guest: OnUpgrade, upstream: OnUpgrade, echoes: Option<Arc<Echoes
     tokio::try_join!(forward(BufReader::new(from_guest), to_upstream), inward).map(drop)
 }
 
-fn refused(Refusal { decision, denial }: &Refusal) -> Response<Body> {
-    let status = if *denial == Denial::TooManyConnections {
-        StatusCode::TOO_MANY_REQUESTS
-    } else {
-        StatusCode::FORBIDDEN
-    };
-    error_response(status, denial.code(), &denial.to_string(), decision)
+pub(super) fn refused(refusal: &Refusal) -> Response<Body> {
+    let is_busy = refusal.objection.denial == Denial::TooManyConnections;
+    error_response(if is_busy { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::FORBIDDEN }, &refusal.json())
 }
 
-fn error_response(status: StatusCode, code: &str, message: &str, decision: &str) -> Response<Body> {
-    let body = serde_json::json!({ "error": { "code": code, "message": message, "decision": decision } });
+fn error_response(status: StatusCode, body: &Value) -> Response<Body> {
     let mut response = Response::new(whole(format!("{body}\n")));
     *response.status_mut() = status;
     for (name, value) in [(CONTENT_TYPE, "application/json"), (CONNECTION, "close")] {

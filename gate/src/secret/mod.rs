@@ -5,7 +5,7 @@ mod sigv4;
 
 pub(crate) use mask::Echoes;
 
-use crate::http::Body;
+use crate::{buffer::Room, http::Body};
 use aws_credential_types::Credentials;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use coppice_policy::{AwsKey, Denial, HeaderRule, Host, Scheme, Terms};
@@ -17,7 +17,7 @@ use hyper::{
 use parking_lot::Mutex;
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
 use tokio::{
-    sync::{OnceCell, Semaphore},
+    sync::OnceCell,
     time::Instant,
 };
 
@@ -77,6 +77,13 @@ impl Secret {
         Some(Secret { terms, version, lifetime, credential, value, echoes: Some(echoes.into()) })
     }
 
+    /// As the control plane gives it.
+    pub fn read(secret: &coppice_proto::node::Secret) -> Option<Secret> {
+        let hosts = secret.hosts.iter().filter_map(|host| host.parse().ok()).collect();
+        let (terms, lifetime) = (Terms { hosts, allow_plaintext: secret.allow_plaintext }, Duration::from_millis(secret.lifetime_ms));
+        Secret::new(terms, &secret.scheme.parse().ok()?, &secret.value, secret.version, lifetime)
+    }
+
     /// A rule's headers, filled in from the secrets that it names, for one request. Its version is the first one's.
     pub(crate) fn of_rule(rule: &HeaderRule, secrets: &[(&str, Arc<Secret>)]) -> Option<Secret> {
         let values = secrets.iter().map(|(name, secret)| Some((*name, secret.value.as_deref()?)));
@@ -108,13 +115,11 @@ type Fetched = OnceCell<(Instant, Option<Arc<Secret>>)>;
 pub(crate) struct Cache {
     fetch: Secrets,
     known: Mutex<HashMap<String, Arc<Fetched>>>,
-    /// Bytes of the bodies that are held to be hashed.
-    room: Semaphore,
 }
 
 impl Cache {
     pub fn new(fetch: Secrets) -> Cache {
-        Cache { fetch, known: Mutex::default(), room: Semaphore::new(2 * sigv4::MAX_HASHED) }
+        Cache { fetch, known: Mutex::default() }
     }
 
     pub fn clear(&self) {
@@ -135,25 +140,27 @@ impl Cache {
         };
         fetched.get_or_init(fetch).await.1.clone()
     }
+}
 
+impl Secret {
     /// Does all that can be refused, before the decision is recorded. `None` for a request that goes
     /// without the secret: one to AWS that its client did not sign.
-    pub async fn prepare<'a>(
-        &'a self,
-        secret: &'a Secret,
+    pub(crate) async fn prepare(
+        &self,
+        room: &Room,
         host: &Host,
         request: &mut Request<Body>,
-    ) -> Result<Option<Prepared<'a>>, Denial> {
-        let step = match &secret.credential {
+    ) -> Result<Option<Prepared<'_>>, Denial> {
+        let step = match &self.credential {
             Credential::Headers(headers) => Some(Step::Set(headers)),
             Credential::Aws(key) => {
-                Box::pin(sigv4::Plan::read(request, &self.room)).await?.map(|plan| Step::Sign(key, plan))
+                Box::pin(sigv4::Plan::read(request, room)).await?.map(|plan| Step::Sign(key, plan))
             }
         };
-        if matches!(&step, Some(Step::Sign(_, plan)) if plan.could_mint_keys() && !secret.terms.names(host)) {
+        if matches!(&step, Some(Step::Sign(_, plan)) if plan.could_mint_keys() && !self.terms.names(host)) {
             return Err(Denial::SecretCouldMintKeys);
         }
-        Ok(step.map(|step| Prepared { secret, step }))
+        Ok(step.map(|step| Prepared { secret: self, step }))
     }
 }
 
@@ -164,7 +171,7 @@ pub(crate) struct Prepared<'a> {
 
 enum Step<'a> {
     Set(&'a [(HeaderName, HeaderValue)]),
-    Sign(&'a Credentials, sigv4::Plan<'a>),
+    Sign(&'a Credentials, sigv4::Plan),
 }
 
 impl Prepared<'_> {

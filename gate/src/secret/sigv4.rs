@@ -1,7 +1,7 @@
 //! AWS Signature Version 4. The guest signs with a placeholder, and the gate signs again with the key,
 //! for the region, service and headers that the guest chose.
 
-use crate::http::{Body, whole};
+use crate::{buffer::{MAX_HELD, Room}, http::Body};
 use aws_credential_types::Credentials;
 use aws_lc_rs::digest::{SHA256, digest};
 use aws_sigv4::{
@@ -10,63 +10,44 @@ use aws_sigv4::{
     },
     sign::v4::SigningParams,
 };
-use bytes::Bytes;
 use coppice_policy::Denial;
-use http_body_util::BodyExt;
 use hyper::{
     Request,
-    body::Body as _,
     header::{AUTHORIZATION, HOST, TRANSFER_ENCODING},
 };
 use std::{
     error::Error,
-    time::{Duration, SystemTime},
-};
-use tokio::{
-    sync::{Semaphore, SemaphorePermit},
-    time::timeout,
+    time::SystemTime,
 };
 
-/// The largest body that is held in memory to be hashed. S3's clients state the hash, so theirs stream.
-pub const MAX_HASHED: usize = 32 << 20;
-
-const BODY_WAIT: Duration = Duration::from_secs(120);
-
-pub struct Plan<'a> {
+pub struct Plan {
     region: String,
     service: String,
     headers: Vec<String>,
     payload: String,
-    _room: Option<SemaphorePermit<'a>>,
 }
 
-impl Plan<'_> {
+impl Plan {
     /// `None` if the client did not sign the request, as for a public object or a presigned URL.
-    pub async fn read<'a>(
+    pub async fn read(
         request: &mut Request<Body>,
-        room: &'a Semaphore,
-    ) -> Result<Option<Plan<'a>>, Denial> {
+        room: &Room,
+    ) -> Result<Option<Plan>, Denial> {
         let Some(authorization) = request.headers().get(AUTHORIZATION) else { return Ok(None) };
         let parts = authorization.to_str().ok().and_then(parse);
         let (region, service, headers) = parts.ok_or(Denial::SignatureUnsupported)?;
-        let (payload, _room) = match request.headers().get("x-amz-content-sha256").map(|it| it.to_str()) {
+        let payload = match request.headers().get("x-amz-content-sha256").map(|it| it.to_str()) {
             // Each chunk of such a body has a signature of its own.
-            Some(Ok(stated)) if !stated.starts_with("STREAMING-AWS4") => (stated.into(), None),
+            Some(Ok(stated)) if !stated.starts_with("STREAMING-AWS4") => stated.into(),
             Some(_) => return Err(Denial::SignatureUnsupported),
             None => {
-                let size = request.body().size_hint().exact().unwrap_or(MAX_HASHED as u64);
-                if size > MAX_HASHED as u64 {
-                    return Err(Denial::SignatureUnsupported);
-                }
-                let room = room.acquire_many(size as u32).await.ok();
-                let gathered = timeout(BODY_WAIT, gather(request.body_mut(), size as usize)).await;
-                let bytes = gathered.ok().flatten().ok_or(Denial::SignatureUnsupported)?;
+                // S3's clients state the hash, so theirs stream.
+                let bytes = room.gather(request.body_mut(), MAX_HELD).await.ok_or(Denial::SignatureUnsupported)?;
                 request.headers_mut().remove(TRANSFER_ENCODING);
-                *request.body_mut() = whole(bytes.clone());
-                (hex::encode(digest(&SHA256, &bytes)), room)
+                hex::encode(digest(&SHA256, &bytes))
             }
         };
-        Ok(Some(Plan { region, service, headers, payload, _room }))
+        Ok(Some(Plan { region, service, headers, payload }))
     }
 
     /// These services hand out keys, which would then be in the guest.

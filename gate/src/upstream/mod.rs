@@ -71,6 +71,11 @@ impl Upstream {
         Ok(Upstream { fixed, proxy, tls, lookups: Semaphore::new(MAX_LOOKUPS) })
     }
 
+    /// What the operator has fixed for the host.
+    pub fn fixed_address(&self, host: &Host) -> Option<IpAddr> {
+        self.fixed.get(host).copied()
+    }
+
     pub(crate) async fn resolve(&self, cleared: &Cleared<Lookup<'_>>) -> Addresses {
         let host = Host::Name(cleared.permit().name().into());
         let is_left = |proxy: &Proxy| proxy.resolves && proxy.carries(&host, &[]);

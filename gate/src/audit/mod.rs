@@ -1,97 +1,32 @@
 //! The node's audit spool: JSON lines, each naming the hash of the one before it.
 
-use coppice_policy::Effect;
-use coppice_proto::Id;
+mod format;
+
+pub use format::{Decision, Outcome, Record, cut, cut_arguments};
+
+use crate::Charter;
+use lru::LruCache;
 use parking_lot::Mutex;
-use serde::Serialize;
+use rustix::fs::{FallocateFlags, SeekFrom};
 use std::{
     fs::File,
     io,
+    num::NonZeroUsize,
     os::unix::fs::FileExt,
     path::Path,
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
-/// No record is longer, since a guest's text in one is cut to [`MAX_TEXT`].
-const MAX_RECORD: u64 = 64 << 10;
-const MAX_TEXT: usize = 1024;
+/// The longest is a grant's.
+const MAX_RECORD: u64 = 512 << 10;
 const BATCH: u64 = 1 << 20;
+/// Of what a reader has had.
+const KEPT_BYTES: u64 = 64 << 20;
 const OUTCOME_DELAY: Duration = Duration::from_millis(10);
-
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Kind {
-    Resolve,
-    Connect,
-    Http,
-    /// An HTTP request that goes on as WebSocket or another protocol.
-    Upgrade,
-    Grant,
-}
-
-/// What the guest asked for. It holds no query, header or body, since those can hold credentials.
-#[derive(Clone, Serialize)]
-pub(crate) struct Action {
-    pub kind: Kind,
-    pub host: String,
-    port: Option<u16>,
-    method: Option<String>,
-    path: Option<String>,
-}
-
-impl Action {
-    pub fn new(kind: Kind, host: &str) -> Action {
-        Action { kind, host: cut(host), port: None, method: None, path: None }
-    }
-
-    pub fn connect(host: &str, port: u16) -> Action {
-        Action { port: Some(port), ..Action::new(Kind::Connect, host) }
-    }
-
-    pub fn http(host: &str, port: u16, method: &str, path: &str) -> Action {
-        Action {
-            kind: Kind::Http,
-            method: Some(cut(method)),
-            path: Some(cut(path)),
-            ..Action::connect(host, port)
-        }
-    }
-}
-
-fn cut(text: &str) -> String {
-    text[..text.floor_char_boundary(MAX_TEXT)].replace(char::is_control, "\u{fffd}")
-}
-
-#[derive(Serialize)]
-pub(crate) struct Decision<'a> {
-    pub team: &'a str,
-    pub sandbox: &'a str,
-    #[serde(flatten)]
-    pub action: Action,
-    pub verdict: &'a str,
-    pub reason: &'a str,
-    pub effect: Option<Effect>,
-    pub secret: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub secret_version: Option<u64>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Entry<'a> {
-    Decision(Decision<'a>),
-    Outcome(String),
-}
-
-#[derive(Serialize)]
-struct Record<'a> {
-    previous: &'a str,
-    time: String,
-    id: &'a str,
-    #[serde(flatten)]
-    entry: Entry<'a>,
-}
+const KNOWN_GRANTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+/// A grant that is in use is written again this often, so that retention does not part decisions from it.
+pub const GRANT_EVERY: Duration = Duration::from_secs(3600);
 
 pub struct Spool {
     file: Arc<File>,
@@ -109,16 +44,16 @@ struct Tail {
     /// Of the last record, written or not.
     hash: blake3::Hash,
     is_write_due: bool,
+    /// When each was last written, by its digest.
+    grants: LruCache<String, Instant>,
 }
 
 impl Tail {
-    fn push(&mut self, id: &str, entry: Entry<'_>) -> io::Result<()> {
-        let (start, time) =
-            (self.unwritten.len(), humantime::format_rfc3339_micros(SystemTime::now()).to_string());
-        serde_json::to_writer(
-            &mut self.unwritten,
-            &Record { previous: &self.hash.to_hex(), time, id, entry },
-        )?;
+    fn push(&mut self, mut record: Record) -> io::Result<()> {
+        let start = self.unwritten.len();
+        record.time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
+        record.previous = self.hash.to_hex().as_str().into();
+        serde_json::to_writer(&mut self.unwritten, &record)?;
         self.unwritten.push(b'\n');
         self.hash = blake3::hash(&self.unwritten[start..]);
         Ok(())
@@ -144,25 +79,29 @@ impl Spool {
         let end = start + whole.len() as u64;
         file.set_len(end)?;
         let hash = blake3::hash(whole.split_inclusive(|byte| *byte == b'\n').next_back().unwrap_or_default());
-        let tail = Tail { file: file.clone(), end, unwritten: Vec::new(), hash, is_write_due: false };
+        let grants = LruCache::sparse(KNOWN_GRANTS);
+        let tail = Tail { file: file.clone(), end, unwritten: Vec::new(), hash, is_write_due: false, grants };
         Ok(Spool { file, tail: Arc::new(tail.into()), synced: 0.into() })
     }
 
-    /// If it fails, the decision is not in the chain.
-    pub(crate) fn decision(&self, id: &Id, decision: Decision<'_>) -> io::Result<()> {
+    /// Writes it, after the grant that it names. If that fails, neither is in the chain.
+    pub fn write(&self, record: Record, charter: Option<&Charter>) -> io::Result<()> {
         let mut tail = self.tail.lock();
         let (length, hash) = (tail.unwritten.len(), tail.hash);
-        tail.push(id, Entry::Decision(decision)).and_then(|()| tail.write()).map(drop).inspect_err(|_| {
+        let fresh = charter.filter(|it| tail.grants.get(&it.digest).is_none_or(|at| at.elapsed() > GRANT_EVERY));
+        let mut records = fresh.map(Charter::record).into_iter().chain([record]);
+        records.try_for_each(|it| tail.push(it)).and_then(|()| tail.write()).inspect_err(|_| {
             tail.unwritten.truncate(length);
             tail.hash = hash;
-        })
+        })?;
+        fresh.map(|it| tail.grants.put(it.digest.clone(), Instant::now()));
+        Ok(())
     }
 
-    pub(crate) fn outcome(&self, decision: &Id, outcome: &str) {
+    pub fn outcome(&self, team: &str, decision: &str, outcome: Outcome) {
+        let record = Record { id: decision.into(), team: team.into(), outcome: Some(outcome), ..Record::default() };
         let mut tail = self.tail.lock();
-        if tail.push(decision, Entry::Outcome(cut(outcome))).is_ok()
-            && !std::mem::replace(&mut tail.is_write_due, true)
-        {
+        if tail.push(record).is_ok() && !std::mem::replace(&mut tail.is_write_due, true) {
             let tail = self.tail.clone();
             tokio::spawn(async move {
                 tokio::time::sleep(OUTCOME_DELAY).await;
@@ -174,7 +113,7 @@ impl Spool {
     }
 
     /// Returns once all that was recorded before the call is on disk, with where that ends.
-    pub(crate) async fn sync(&self) -> io::Result<u64> {
+    pub async fn sync(&self) -> io::Result<u64> {
         let wanted = self.tail.lock().write()?;
         let mut synced = self.synced.lock().await;
         if *synced < wanted {
@@ -196,6 +135,12 @@ impl Spool {
         let end = self.sync().await?;
         // An offset past the end is from a spool that has since been removed.
         let offset = if offset > end { 0 } else { offset };
+        if offset > KEPT_BYTES {
+            // Not every filesystem can, and the spool then only grows.
+            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = rustix::fs::fallocate(&self.file, hole, 0, (offset - KEPT_BYTES) / BATCH * BATCH);
+        }
+        let offset = rustix::fs::seek(&self.file, SeekFrom::Data(offset)).unwrap_or(offset).min(end);
         let whole = whole_lines(&self.file, offset, end.min(offset + BATCH))?;
         Ok((String::from_utf8_lossy(&whole).lines().map(String::from).collect(), offset + whole.len() as u64))
     }
@@ -218,12 +163,12 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("audit");
         let spool = Spool::open(&path).unwrap();
-        spool.outcome(&Id::random("d"), "200");
+        spool.outcome("team", "d1", "200".into());
         spool.sync().await.unwrap();
         File::options().append(true).open(&path).unwrap().write_all(b"{\"previous\":\"to").unwrap();
 
         let spool = Spool::open(&path).unwrap();
-        spool.outcome(&Id::random("d"), "404");
+        spool.outcome("team", "d2", "404".into());
         let (lines, offset) = spool.read(0).await.unwrap();
         assert_eq!(lines.len(), 2);
         assert!(lines[1].contains(&blake3::hash(format!("{}\n", lines[0]).as_bytes()).to_string()));
