@@ -86,7 +86,7 @@ async fn boot(runtime: &Arc<Runtime>, template: &Template, shape: Shape, booted:
     let identity = spec.map_or_else(|| anonymous(runtime), |spec| runtime.identity(spec, 0));
     let gate = spec
         .filter(|spec| !spec.grant.is_empty())
-        .map(|spec| grant::gate(runtime, spec, &spec.grant))
+        .map(|spec| grant::gate(runtime, spec))
         .transpose()?;
     let mut machine = start_helper(runtime, Attached::to(runtime, source).await?, gate, &identity).await?;
     if let Some(warmup) = &template.warmup {

@@ -2,8 +2,7 @@
 //! revocation must not wait behind a slow snapshot.
 
 use crate::{Result, failed, node::Runtime, record};
-use coppice_gate::{Gate, Secret, Secrets};
-use coppice_policy::Terms;
+use coppice_gate::{Charter, Gate, Ledger, Secret, Secrets};
 use coppice_proto::{
     Code, Fault,
     node::{self, Grant, SecretRequest, Spec},
@@ -11,10 +10,7 @@ use coppice_proto::{
 use std::{
     collections::HashMap,
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
+    sync::Arc,
     time::Duration,
 };
 use tokio::{sync::Mutex, time::timeout};
@@ -30,42 +26,37 @@ pub struct Keeper {
     known: Known,
     folder: PathBuf,
     setting: Mutex<()>,
-    revision: AtomicU64,
 }
 
-/// A gate for `spec`'s id and team, under the grant `json`.
-pub fn gate(runtime: &Runtime, spec: &Spec, json: &str) -> Result<Arc<Gate>> {
-    gate_knowing(runtime, spec, json, Known::default())
+/// The gate of a build or template, which has no ledger.
+pub fn gate(runtime: &Runtime, spec: &Spec) -> Result<Arc<Gate>> {
+    Ok(gate_knowing(runtime, spec, &first_grant(spec), Known::default())?.into())
 }
 
-fn gate_knowing(runtime: &Runtime, spec: &Spec, json: &str, known: Known) -> Result<Arc<Gate>> {
+fn first_grant(spec: &Spec) -> Grant {
+    Grant { sandbox: spec.id.clone(), json: spec.grant.clone(), revision: spec.grant_revision, standing: spec.standing.clone() }
+}
+
+fn gate_knowing(runtime: &Runtime, spec: &Spec, grant: &Grant, known: Known) -> Result<Gate> {
     let (contact, secrets) = (&runtime.contact, secrets(runtime, spec, known));
-    let gate = Gate::new(runtime.gate.clone(), spec.team.clone(), spec.id.clone(), parse(json)?, secrets);
-    Ok(gate.under(if spec.leased { &contact.lease } else { &contact.offline }.clone()).into())
+    let gate = Gate::new(runtime.gate.clone(), read(&spec.team, grant)?, secrets);
+    Ok(gate.under(if spec.leased { &contact.lease } else { &contact.offline }.clone()))
 }
 
-fn parse(json: &str) -> Result<coppice_policy::Grant> {
-    serde_json::from_str(json).map_err(failed(Code::InvalidGrant, "the sandbox's grant"))
+fn read(team: &str, grant: &Grant) -> Result<Charter> {
+    Charter::read(team, grant).map_err(failed(Code::InvalidGrant, "the sandbox's grant"))
 }
 
 impl Keeper {
     pub fn new(runtime: &Runtime, spec: &Spec, folder: &Path) -> Result<Keeper> {
         let saved = record::load_grant(folder).filter(|saved| saved.revision > spec.grant_revision);
-        let (json, revision) =
-            saved.as_ref().map_or((&spec.grant, spec.grant_revision), |it| (&it.json, it.revision));
         let known = Known::default();
-        let gate = gate_knowing(runtime, spec, json, known.clone())?;
-        Ok(Keeper {
-            gate,
-            known,
-            folder: folder.into(),
-            setting: Mutex::default(),
-            revision: revision.into(),
-        })
+        let gate = gate_knowing(runtime, spec, &saved.unwrap_or_else(|| first_grant(spec)), known.clone())?;
+        Ok(Keeper { gate: gate.governed(ledger(runtime)).into(), known, folder: folder.into(), setting: Mutex::default() })
     }
 
     pub fn revision(&self) -> u64 {
-        self.revision.load(SeqCst)
+        self.gate.charter().revision
     }
 
     pub fn forget_secrets(&self) {
@@ -76,11 +67,7 @@ impl Keeper {
     pub async fn set(&self, grant: Grant) -> Result<()> {
         let _alone = self.setting.lock().await;
         if grant.revision > self.revision() {
-            self.gate
-                .set_grant(parse(&grant.json)?)
-                .await
-                .map_err(failed(Code::StoreFailed, "the audit log"))?;
-            self.revision.store(grant.revision, SeqCst);
+            self.gate.take(read(self.gate.team(), &grant)?);
             record::save_grant(&self.folder, &grant)
                 .await
                 .map_err(failed(Code::StoreFailed, self.folder.display()))?;
@@ -102,13 +89,15 @@ fn secrets(runtime: &Runtime, spec: &Spec, known: Known) -> Secrets {
                 Ok(Err(fault)) if fault.code != Code::Unavailable => drop(known.lock().remove(&name)),
                 _ => {}
             }
-            let secret = known.lock().get(&name)?.clone();
-            let hosts = secret.hosts.iter().filter_map(|host| host.parse().ok()).collect();
-            let (terms, lifetime) = (
-                Terms { hosts, allow_plaintext: secret.allow_plaintext },
-                Duration::from_millis(secret.lifetime_ms),
-            );
-            Secret::new(terms, &secret.scheme.parse().ok()?, &secret.value, secret.version, lifetime)
+            known.lock().get(&name).and_then(Secret::read)
         })
+    })
+}
+
+fn ledger(runtime: &Runtime) -> Ledger {
+    let control = runtime.control.clone();
+    Arc::new(move |question| {
+        let mut control = control.clone();
+        Box::pin(async move { control.consult(question).await.ok().map(tonic::Response::into_inner) })
     })
 }

@@ -70,6 +70,7 @@ struct Reporter {
     all_at: Option<Instant>,
     answered_at: Instant,
     complaint: Option<Fault>,
+    policies_upto: u64,
 }
 
 impl Node {
@@ -77,7 +78,7 @@ impl Node {
     pub async fn report(&self) -> Result<()> {
         let (node, answered_at) = (self.clone(), Instant::now());
         let mut reporter =
-            Reporter { node, interval: FIRST_INTERVAL, all_at: None, answered_at, complaint: None };
+            Reporter { node, interval: FIRST_INTERVAL, all_at: None, answered_at, complaint: None, policies_upto: 0 };
         reporter.insist().await?;
         let runtime = self.runtime.clone();
         tokio::spawn(async move {
@@ -137,7 +138,11 @@ impl Reporter {
         let (sent_at, all) = (Instant::now(), self.all_at.is_none_or(|at| at.elapsed() > ALL_EVERY));
         let (report, mut control) = (self.compose(all).await, self.node.runtime.control.clone());
         let orders = timeout(self.interval * 3, control.report(report)).await;
-        let orders = orders.map_err(|_| Code::Unavailable.because("no answer"))??.into_inner();
+        let mut orders = orders.map_err(|_| Code::Unavailable.because("no answer"))??.into_inner();
+        for policy in std::mem::take(&mut orders.policies) {
+            self.policies_upto = policy.serial;
+            self.node.runtime.gate.policies.take(policy).await;
+        }
         if orders.report_all {
             return Ok(false);
         }
@@ -176,6 +181,7 @@ impl Reporter {
             store_outage,
             stock: if all { stock::made(runtime) } else { Vec::new() },
             has_pools,
+            policies_upto: self.policies_upto,
         }
     }
 
@@ -191,7 +197,7 @@ impl Reporter {
         }
         for grant in orders.grants {
             if let Ok(driver) = node.driver(&grant.sandbox) {
-                // One that narrows is in force even if this fails.
+                // It is in force even if it cannot be saved.
                 let _ = driver.keeper.set(grant).await.inspect_err(|fault| tracing::error!("{fault}"));
             }
         }

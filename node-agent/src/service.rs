@@ -198,6 +198,11 @@ impl node::node_server::Node for Node {
         Ok(Response::new(Empty {}))
     }
 
+    async fn set_policy(&self, request: Request<TeamPolicy>) -> Answer<Empty> {
+        self.runtime.gate.policies.take(request.into_inner()).await;
+        Ok(Response::new(Empty {}))
+    }
+
     async fn forget_secrets(&self, request: Request<Team>) -> Answer<Empty> {
         let drivers = self.drivers.lock();
         let keepers = drivers.values().map(|driver| &driver.keeper);

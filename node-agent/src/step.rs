@@ -63,7 +63,7 @@ pub async fn run(
     while !host::has_room_for(0) {
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     }
-    let (attached, gate) = (Attached::to(runtime, source).await?, grant::gate(runtime, &spec, &spec.grant)?);
+    let (attached, gate) = (Attached::to(runtime, source).await?, grant::gate(runtime, &spec)?);
     let helper = boot::start_helper(runtime, attached, Some(gate), &boot::anonymous(runtime)).await?;
 
     let (mut helper, outcome) = helper.use_link(async |link| build(link, &step, body, log).await).await?;

@@ -47,6 +47,7 @@ pub fn configure(
         limits: Limits { connections, requests_per_second, bytes_per_second }.or(DEFAULT_LIMITS),
         authority: tokio::sync::watch::Sender::new(Authority::from_pem(&authority.pem)?.into()),
         upstream: Upstream::new(config.hosts, extra_ca.as_deref(), proxy)?,
+        policies: Default::default(),
         spool: Spool::open(&data.join("audit.jsonl")).context("cannot open the audit spool")?,
     }))
 }

@@ -82,15 +82,6 @@ impl Plan {
 }
 
 /// It copies each piece, since one of a single byte can keep a whole buffer alive.
-async fn gather(body: &mut Body, limit: usize) -> Option<Bytes> {
-    let mut bytes = Vec::new();
-    while let Some(frame) = body.frame().await {
-        let data = frame.ok()?.into_data().ok().filter(|data| bytes.len() + data.len() <= limit)?;
-        bytes.extend_from_slice(&data);
-    }
-    Some(bytes.into())
-}
-
 /// The region, service and signed headers of `AWS4-HMAC-SHA256 Credential=ID/DATE/REGION/SERVICE/aws4_request, …`.
 fn parse(authorization: &str) -> Option<(String, String, Vec<String>)> {
     let fields = authorization.strip_prefix("AWS4-HMAC-SHA256 ")?;
@@ -107,11 +98,12 @@ fn parse(authorization: &str) -> Option<(String, String, Vec<String>)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::http::whole;
 
     async fn plan(headers: &[(&str, &str)]) -> Result<Option<String>, Denial> {
         let request =
             headers.iter().fold(Request::post("/"), |request, (name, value)| request.header(*name, *value));
-        let room = Semaphore::new(MAX_HASHED);
+        let room = Room::default();
         let plan = Plan::read(&mut request.body(whole("abc")).unwrap(), &room).await?;
         Ok(plan.map(|it| format!("{} {} {:.16}", it.region, it.service, it.payload)))
     }

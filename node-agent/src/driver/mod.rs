@@ -84,6 +84,7 @@ impl Driver {
             catching_up: None,
             publisher,
         };
+        driver.note_head();
         tokio::spawn(driver.run(queue, handle.deletion.clone(), left));
         Ok(handle)
     }
@@ -439,8 +440,15 @@ impl Driver {
             (self.share, self.is_frozen) = (None, false);
         }
         self.status = status;
+        self.note_head();
         self.publisher.send_replace((self.status.clone(), self.machine.as_ref().and_then(Machine::link)));
         self.runtime.contact.note_change(&self.spec.id);
+    }
+
+    /// A template's snapshot means nothing to users.
+    fn note_head(&self) {
+        let head = self.status.head.as_ref().map(|it| it.id.clone());
+        self.gate.note(|it| it.snapshot = head.filter(|id| !id.is_empty() && !id.starts_with(coppice_proto::BOOTED_PREFIX)));
     }
 
     fn refusal(&self, code: Code) -> Fault {
