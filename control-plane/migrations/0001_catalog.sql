@@ -47,7 +47,11 @@ CREATE TABLE api_keys (
     made_by    TEXT,
     created_at BIGINT NOT NULL,
     expires_at BIGINT,
-    revoked_at BIGINT
+    revoked_at BIGINT,
+    -- As in `sandboxes`.
+    grant_revision BIGINT NOT NULL DEFAULT 0,
+    history    TEXT NOT NULL,
+    awaited    TEXT NOT NULL DEFAULT ''
 );
 CREATE INDEX api_keys_in_order ON api_keys (team, created_at, id);
 CREATE INDEX api_keys_by_claim ON api_keys (claim) WHERE claim IS NOT NULL;
@@ -175,8 +179,15 @@ CREATE TABLE sandboxes (
     copied_slots  BIGINT NOT NULL,
     labels        TEXT NOT NULL,
     grant_json    TEXT NOT NULL,
-    -- Rises at each `grant set`.
+    -- Rises at each change of the grant, or of the next three.
     grant_revision BIGINT NOT NULL DEFAULT 0,
+    -- Its labels, and the targets of its deferred calls whose replies it has not had. Both are separated by spaces.
+    history       TEXT NOT NULL,
+    awaited       TEXT NOT NULL DEFAULT '',
+    branch        TEXT,
+    -- Shared by the branches of which one can be committed.
+    branched_from TEXT,
+    parent        TEXT,
     ttl           BIGINT NOT NULL,
     on_expiry     TEXT NOT NULL,
     traffic       TEXT NOT NULL,
@@ -221,6 +232,7 @@ CREATE INDEX sandboxes_by_node ON sandboxes (node);
 CREATE INDEX sandboxes_in_doubt ON sandboxes (id)
     WHERE committed = 0 OR moving = 1 OR (holds = 1 AND state <> 'running');
 CREATE INDEX sandboxes_by_head ON sandboxes (head);
+CREATE INDEX sandboxes_by_branch ON sandboxes (branched_from) WHERE branched_from IS NOT NULL;
 
 CREATE TABLE public_ports (
     sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
@@ -243,6 +255,7 @@ CREATE TABLE snapshots (
     disk_bytes   BIGINT NOT NULL,
     env          TEXT NOT NULL,
     volumes      TEXT NOT NULL,
+    history      TEXT NOT NULL,
     -- The nearest ancestor that has not been removed.
     parent       TEXT,
     sandbox      TEXT NOT NULL,
@@ -393,32 +406,178 @@ CREATE TABLE authorities (
     created_at BIGINT NOT NULL
 );
 
-CREATE TABLE decisions (
+-- The sandboxes and keys that have a budget or take part in a delegation. A row stays while any descends from it.
+CREATE TABLE holders (
+    id                 TEXT PRIMARY KEY,
+    parent             TEXT,
+    created_at         BIGINT NOT NULL,
+    -- Money is in millionths of a dollar.
+    max_requests       BIGINT,
+    max_tokens         BIGINT,
+    max_usd            BIGINT,
+    max_irreversible   BIGINT,
+    spent_requests     BIGINT NOT NULL DEFAULT 0,
+    spent_tokens       BIGINT NOT NULL DEFAULT 0,
+    spent_usd          BIGINT NOT NULL DEFAULT 0,
+    spent_irreversible BIGINT NOT NULL DEFAULT 0
+);
+CREATE INDEX holders_by_parent ON holders (parent) WHERE parent IS NOT NULL;
+
+-- Narrowings that have yet to reach all that descends from the holder.
+CREATE TABLE cascades (
+    holder     TEXT NOT NULL,
+    revision   BIGINT NOT NULL,
+    grant_json TEXT NOT NULL,
+    replica    TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    PRIMARY KEY (holder, revision)
+);
+
+CREATE TABLE grant_changes (
+    holder      TEXT NOT NULL,
+    revision    BIGINT NOT NULL,
+    created_at  BIGINT NOT NULL,
+    made_by     TEXT NOT NULL,
+    widens      BIGINT NOT NULL,
+    before_json TEXT NOT NULL,
+    after_json  TEXT NOT NULL,
+    PRIMARY KEY (holder, revision)
+);
+
+CREATE TABLE policies (
+    team       TEXT NOT NULL,
+    version    BIGINT NOT NULL,
+    -- Counts those of all teams, in the order that they were committed.
+    serial     BIGINT NOT NULL UNIQUE,
+    created_at BIGINT NOT NULL,
+    made_by    TEXT NOT NULL,
+    widens     BIGINT NOT NULL,
+    text       TEXT NOT NULL,
+    PRIMARY KEY (team, version)
+);
+
+-- A team's webhook, sealed, and under no team the price table.
+CREATE TABLE documents (
+    team TEXT NOT NULL,
+    name TEXT NOT NULL,
+    text TEXT NOT NULL,
+    PRIMARY KEY (team, name)
+);
+
+-- Deferred calls. The API's `Approval` describes the states.
+CREATE TABLE held (
     id         TEXT PRIMARY KEY,
     team       TEXT NOT NULL,
-    sandbox    TEXT NOT NULL,
+    holder     TEXT NOT NULL,
+    -- The key that made the call, if one did.
+    asked_by   TEXT,
+    state      TEXT NOT NULL,
     created_at BIGINT NOT NULL,
-    kind       TEXT NOT NULL,
-    host       TEXT NOT NULL,
-    port       BIGINT,
-    method     TEXT,
-    path       TEXT,
-    verdict    TEXT NOT NULL,
+    deadline   BIGINT NOT NULL,
+    -- Orders the queue.
+    place      BIGINT NOT NULL,
+    decision   TEXT NOT NULL,
     reason     TEXT NOT NULL,
-    effect     TEXT,
-    secret     TEXT,
-    secret_version BIGINT,
+    effect     TEXT NOT NULL,
+    target     TEXT NOT NULL,
+    digest     TEXT NOT NULL,
+    summary    TEXT NOT NULL,
+    goal       TEXT,
+    intent     TEXT,
+    approver   TEXT,
+    comment    TEXT,
+    outcome    TEXT,
+    -- Its caller has had the answer, so the same call is a new one.
+    collected  BIGINT NOT NULL DEFAULT 0,
+    replica    TEXT,
+    -- When the webhook is next told, and how often that has been tried.
+    tell_at    BIGINT,
+    tries      BIGINT NOT NULL DEFAULT 0,
+    -- Both are sealed.
+    request    TEXT NOT NULL,
+    reply      TEXT
+);
+CREATE UNIQUE INDEX held_by_digest ON held (holder, digest) WHERE collected = 0;
+CREATE INDEX held_by_holder ON held (holder, created_at);
+CREATE INDEX held_in_order ON held (team, place, id);
+CREATE INDEX held_by_state ON held (state, deadline);
+
+CREATE TABLE tool_servers (
+    team     TEXT NOT NULL REFERENCES teams (id),
+    name     TEXT NOT NULL,
+    spec     TEXT NOT NULL,
+    -- The definitions that callers see, with their versions, and what the server last offered.
+    accepted TEXT NOT NULL,
+    offered  TEXT NOT NULL,
+    -- Of a local one, once it has been greeted: SANDBOX/PROCESS.
+    process  TEXT,
+    PRIMARY KEY (team, name)
+);
+
+CREATE TABLE tool_rates (
+    team        TEXT NOT NULL,
+    tool        TEXT NOT NULL,
+    spent_until BIGINT NOT NULL,
+    PRIMARY KEY (team, tool)
+);
+
+-- Each team's audit log, in the lines that an export has.
+CREATE TABLE audit (
+    team     TEXT NOT NULL,
+    position BIGINT NOT NULL,
+    line     TEXT NOT NULL,
+    PRIMARY KEY (team, position)
+);
+
+-- The signed checkpoints at both ends of that.
+CREATE TABLE chains (
+    team            TEXT PRIMARY KEY,
+    start_position  BIGINT NOT NULL,
+    start_hash      TEXT NOT NULL,
+    start_signature TEXT NOT NULL,
+    end_position    BIGINT NOT NULL,
+    end_hash        TEXT NOT NULL,
+    end_signature   TEXT NOT NULL
+);
+
+-- These two are indexes of the log.
+CREATE TABLE decisions (
+    id           TEXT PRIMARY KEY,
+    team         TEXT NOT NULL,
+    position     BIGINT NOT NULL,
     -- The node or replica that it is from.
-    spool      TEXT NOT NULL,
-    outcome    TEXT
+    spool        TEXT NOT NULL,
+    sandbox      TEXT NOT NULL,
+    created_at   BIGINT NOT NULL,
+    kind         TEXT NOT NULL,
+    verdict      TEXT NOT NULL,
+    effect       TEXT,
+    approval     TEXT,
+    leaves_marks BIGINT NOT NULL,
+    -- The sum of its outcomes.
+    outcome      TEXT,
+    input_digest TEXT,
+    input_bytes  BIGINT,
+    tokens       BIGINT,
+    compensation TEXT,
+    compensated  BIGINT NOT NULL DEFAULT 0
 );
 CREATE INDEX decisions_in_order ON decisions (team, created_at, id);
 CREATE INDEX decisions_by_sandbox ON decisions (sandbox, created_at, id);
+CREATE INDEX decisions_by_approval ON decisions (approval) WHERE approval IS NOT NULL;
 
--- How much of each node's audit spool is in `decisions`.
+CREATE TABLE grant_records (
+    team     TEXT NOT NULL,
+    digest   TEXT NOT NULL,
+    position BIGINT NOT NULL,
+    PRIMARY KEY (team, digest, position)
+);
+
+-- How much of each audit spool is in the log, and the hash of the last line of that.
 CREATE TABLE spools (
     node      TEXT PRIMARY KEY,
-    read_upto BIGINT NOT NULL
+    read_upto BIGINT NOT NULL,
+    hash      TEXT NOT NULL
 );
 
 CREATE TABLE idempotent_calls (
@@ -525,6 +684,11 @@ CREATE TRIGGER run_at_delete AFTER DELETE ON sandboxes FOR EACH ROW WHEN (OLD.ru
 BEGIN
     INSERT INTO runs (team, sandbox, labels, cpus, memory_bytes, started_at, ended_at)
     SELECT OLD.team, OLD.id, OLD.labels, OLD.cpus, OLD.memory_bytes, OLD.running_since, now FROM clock;
+END;
+
+CREATE TRIGGER calls_at_delete AFTER DELETE ON sandboxes FOR EACH ROW WHEN (OLD.awaited <> '')
+BEGIN
+    UPDATE held SET state = 'dropped', collected = 1 WHERE holder = OLD.id AND state IN ('pending', 'held', 'released');
 END;
 
 CREATE TRIGGER mounts_at_delete AFTER DELETE ON sandboxes FOR EACH ROW WHEN (OLD.volumes <> '[]')

@@ -10,7 +10,7 @@ mod service;
 pub use api::{serve_api, serve_fleet, serve_node};
 pub use catalog::Database;
 pub use service::{
-    Config, DEFAULT_SHAPE, Fleet, LOCAL, Nodes, Oidc, Records, Service, new_secret, store_key,
+    Config, DEFAULT_SHAPE, Fleet, LOCAL, Nodes, Oidc, Records, Service, new_secret, store_key, verify_export,
 };
 
 use coppice_proto::Fault;
@@ -33,3 +33,17 @@ fn rfc3339(micros: i64) -> String {
 }
 
 const SECOND: i64 = 1_000_000;
+
+/// The catalog's lists are separated by spaces.
+fn words<T: FromIterator<String>>(text: &str) -> T {
+    text.split_whitespace().map(String::from).collect()
+}
+
+fn spaced<T: AsRef<str>>(words: impl IntoIterator<Item = T>) -> String {
+    Vec::from_iter(words.into_iter().map(|it| it.as_ref().to_owned())).join(" ")
+}
+
+/// Whether a holder of a grant is a key, and no sandbox.
+fn is_key(id: &str) -> bool {
+    id.starts_with("ky")
+}

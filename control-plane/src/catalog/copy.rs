@@ -11,7 +11,7 @@ use sqlx::{
 };
 
 /// Each comes after those that it refers to.
-pub(super) const COPIED: [&str; 18] = [
+pub(super) const COPIED: [&str; 28] = [
     "teams",
     "api_keys",
     "sandboxes",
@@ -27,7 +27,17 @@ pub(super) const COPIED: [&str; 18] = [
     "pools",
     "secrets",
     "authorities",
+    "holders",
+    "cascades",
+    "grant_changes",
+    "policies",
+    "documents",
+    "held",
+    "tool_servers",
+    "audit",
+    "chains",
     "decisions",
+    "grant_records",
     "events",
     "runs",
 ];
@@ -110,6 +120,8 @@ impl Catalog {
                 .execute(&mut *to)
                 .await?;
         }
+        // The original may have run them since.
+        to.execute("UPDATE held SET state = 'unknown' WHERE state IN ('released', 'running')").await?;
         to.execute("UPDATE sandboxes SET fenced_at = 0 WHERE fenced_at > 0").await?;
         to.commit().await
     }

@@ -1,107 +1,98 @@
-//! Rows of the gate's decisions, copied from the node's audit spool so that they can be searched.
+//! Finding decisions in the audit log. What each says comes from its line, and only its outcome from the index.
 
 use super::{Catalog, Page, database};
 use crate::Result;
-use serde::Deserialize;
 use sqlx::{FromRow, query, query_as, query_scalar};
 
-#[derive(Default, Deserialize, FromRow)]
-#[serde(default)]
+#[derive(FromRow)]
 pub struct DecisionRow {
     pub id: String,
-    pub team: String,
-    pub sandbox: String,
     pub created_at: i64,
-    pub kind: String,
-    pub host: String,
-    pub port: Option<i64>,
-    pub method: Option<String>,
-    pub path: Option<String>,
-    pub verdict: String,
-    pub reason: String,
-    pub effect: Option<String>,
-    pub secret: Option<String>,
-    pub secret_version: Option<i64>,
+    pub line: String,
     pub outcome: Option<String>,
+    pub input_digest: Option<String>,
+    pub input_bytes: Option<i64>,
+    pub tokens: Option<i64>,
+    pub compensation: Option<String>,
 }
 
-/// One line of a spool: a decision, or what came of an earlier one.
-#[derive(Deserialize)]
-pub struct SpoolEntry {
-    id: String,
-    time: String,
-    decision: Option<DecisionRow>,
-    outcome: Option<String>,
+#[derive(Clone, Copy, Default)]
+pub struct Filter<'a> {
+    pub sandbox: Option<&'a str>,
+    pub kind: Option<&'a str>,
+    pub verdict: Option<&'a str>,
+}
+
+/// Which of a caller's decisions are wanted.
+#[derive(Clone, Copy)]
+pub enum Latest {
+    Any,
+    /// Those that changed the world.
+    Effects,
+    /// Those that gave it something.
+    Inputs,
+    Marking,
+}
+
+macro_rules! select {
+    ($($rest:literal),*) => {
+        concat!(
+            "SELECT id, created_at, line, outcome, input_digest, input_bytes, tokens, compensation \
+             FROM decisions AS d JOIN audit AS a ON a.team = d.team AND a.position = d.position WHERE d.team = $1 AND ",
+            $($rest),*
+        )
+    };
+}
+
+/// An empty `$2` stands for the whole team, which has an index of its own.
+macro_rules! of {
+    ($sandbox:expr, $rest:literal) => {
+        query_as(if $sandbox.is_some() { select!("sandbox = $2 AND ", $rest) } else { select!("$2 = '' AND ", $rest) })
+    };
 }
 
 impl Catalog {
-    pub async fn spool_offset(&self, spool: &str) -> Result<u64> {
-        let offset = query_scalar("SELECT read_upto FROM spools WHERE node = $1").bind(spool);
-        Ok(offset.fetch_optional(&self.pool).await.map_err(database)?.unwrap_or(0i64) as u64)
-    }
-
-    pub async fn copy_spool(&self, spool: &str, entries: Vec<SpoolEntry>, read_upto: u64) -> Result<()> {
-        let mut transaction = self.pool.begin().await.map_err(database)?;
-        for entry in entries {
-            let statement = match entry.decision {
-                None => query("UPDATE decisions SET outcome = $2 WHERE id = $1 AND spool = $3").bind(entry.id).bind(entry.outcome),
-                Some(row) => query(
-                    "INSERT INTO decisions (id, created_at, team, sandbox, kind, host, port, method, path, verdict, reason, effect, secret, \
-                     secret_version, spool) \
-                     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15) ON CONFLICT DO NOTHING",
-                )
-                .bind(entry.id)
-                .bind(humantime::parse_rfc3339(&entry.time).map_or(0, crate::micros))
-                .bind(row.team)
-                .bind(row.sandbox)
-                .bind(row.kind)
-                .bind(row.host)
-                .bind(row.port)
-                .bind(row.method)
-                .bind(row.path)
-                .bind(row.verdict)
-                .bind(row.reason)
-                .bind(row.effect)
-                .bind(row.secret)
-.bind(row.secret_version),
-            };
-            statement.bind(spool).execute(&mut *transaction).await.map_err(database)?;
-        }
-        let advance = query(
-            "INSERT INTO spools (node, read_upto) VALUES ($1, $2) ON CONFLICT (node) DO UPDATE SET read_upto = $2",
+    pub async fn list_decisions(&self, team: &str, filter: Filter<'_>, page: &Page) -> Result<Vec<DecisionRow>> {
+        let list = of!(
+            filter.sandbox,
+            "(created_at, id) > ($3, $4) AND kind = COALESCE($5, kind) AND verdict = COALESCE($6, verdict) ORDER BY created_at, id LIMIT $7"
         );
-        advance.bind(spool).bind(read_upto as i64).execute(&mut *transaction).await.map_err(database)?;
-        transaction.commit().await.map_err(database)
+        let list = list.bind(team).bind(filter.sandbox.unwrap_or_default()).bind(page.after.0).bind(&page.after.1);
+        list.bind(filter.kind).bind(filter.verdict).bind(page.limit).fetch_all(&self.pool).await.map_err(database)
     }
 
-    pub async fn list_decisions(
-        &self,
-        team: &str,
-        sandbox: Option<&str>,
-        page: &Page,
-    ) -> Result<Vec<DecisionRow>> {
-        let list = match sandbox {
-            Some(sandbox) => query_as(
-                "SELECT * FROM decisions WHERE sandbox = $1 AND team = $2 AND (created_at, id) > ($3, $4) ORDER BY created_at, id LIMIT $5",
-            )
-            .bind(sandbox),
-            None => query_as("SELECT * FROM decisions WHERE team = $1 AND (created_at, id) > ($2, $3) ORDER BY created_at, id LIMIT $4"),
-        };
-        list.bind(team)
-            .bind(page.after.0)
-            .bind(&page.after.1)
-            .bind(page.limit)
-            .fetch_all(&self.pool)
-            .await
-            .map_err(database)
-    }
-
-    /// Newest first.
-    pub async fn effects_since(&self, sandbox: &str, since: i64, limit: i64) -> Result<Vec<DecisionRow>> {
-        let effects = query_as(
-            "SELECT * FROM decisions WHERE sandbox = $1 AND created_at >= $2 AND verdict = 'allow' AND effect <> 'read' \
-             ORDER BY created_at DESC, id DESC LIMIT $3",
+    /// Newest first, of those from `since` on that come before the page's place.
+    pub async fn latest_decisions(&self, team: &str, sandbox: Option<&str>, which: Latest, since: i64, page: &Page) -> Result<Vec<DecisionRow>> {
+        let list = of!(
+            sandbox,
+            "created_at >= $3 AND (created_at, id) < ($4, $5) AND ($6 = 0 OR ($6 = 1 AND verdict = 'allow' AND effect <> 'read') \
+             OR ($6 = 2 AND input_digest IS NOT NULL) OR ($6 = 3 AND leaves_marks = 1)) ORDER BY created_at DESC, id DESC LIMIT $7"
         );
-        effects.bind(sandbox).bind(since).bind(limit).fetch_all(&self.pool).await.map_err(database)
+        let list = list.bind(team).bind(sandbox.unwrap_or_default()).bind(since).bind(page.after.0).bind(&page.after.1);
+        list.bind(which as i64).bind(page.limit).fetch_all(&self.pool).await.map_err(database)
+    }
+
+    pub async fn decision(&self, team: &str, id: &str) -> Result<Option<DecisionRow>> {
+        query_as(select!("id = $2")).bind(team).bind(id).fetch_optional(&self.pool).await.map_err(database)
+    }
+
+    pub async fn decisions_about(&self, team: &str, approval: &str, limit: i64) -> Result<Vec<DecisionRow>> {
+        let list = query_as(select!("approval = $2 ORDER BY created_at + 0 DESC LIMIT $3"));
+        list.bind(team).bind(approval).bind(limit).fetch_all(&self.pool).await.map_err(database)
+    }
+
+    /// The line that holds the grant.
+    pub async fn grant_record(&self, team: &str, digest: &str) -> Result<Option<String>> {
+        let find = query_scalar(
+            "SELECT line FROM grant_records AS g JOIN audit AS a ON a.team = g.team AND a.position = g.position \
+             WHERE g.team = $1 AND digest = $2 ORDER BY g.position LIMIT 1",
+        );
+        find.bind(team).bind(digest).fetch_optional(&self.pool).await.map_err(database)
+    }
+
+    /// Returns false if it was so already.
+    pub async fn set_compensated(&self, id: &str, is_compensated: bool) -> Result<bool> {
+        let set = query("UPDATE decisions SET compensated = $2 WHERE id = $1 AND compensated <> $2");
+        Ok(self.run(set.bind(id).bind(i64::from(is_compensated))).await? == 1)
     }
 }

@@ -1,8 +1,8 @@
 //! Rows of keys.
 
-use super::{Catalog, Page, database};
+use super::{CascadeRow, Catalog, Page, database};
 use crate::{Result, now};
-use sqlx::{FromRow, query, query_as};
+use sqlx::{FromRow, query, query_as, query_scalar};
 
 #[derive(Clone, Default, FromRow)]
 pub struct KeyRow {
@@ -15,6 +15,9 @@ pub struct KeyRow {
     pub created_at: i64,
     pub expires_at: Option<i64>,
     pub revoked_at: Option<i64>,
+    pub grant_revision: i64,
+    pub history: String,
+    pub awaited: String,
     /// These two are its team's.
     pub team_name: String,
     pub max_rate: Option<i64>,
@@ -23,8 +26,8 @@ pub struct KeyRow {
 macro_rules! select {
     ($rest:literal) => {
         concat!(
-            "SELECT k.id, team, k.name, claim, role, ceiling, created_at, expires_at, revoked_at, t.name AS team_name, \
-             max_rate FROM api_keys AS k JOIN teams AS t ON t.id = team WHERE ",
+            "SELECT k.id, team, k.name, claim, role, ceiling, created_at, expires_at, revoked_at, grant_revision, history, \
+             awaited, t.name AS team_name, max_rate FROM api_keys AS k JOIN teams AS t ON t.id = team WHERE ",
             $rest
         )
     };
@@ -34,12 +37,12 @@ impl Catalog {
     /// Does nothing if a key has that hash.
     pub async fn insert_key(&self, key: &KeyRow, sha256: Option<&str>, made_by: Option<&str>) -> Result<()> {
         let insert = query(
-            "INSERT INTO api_keys (id, team, name, claim, role, ceiling, created_at, expires_at, sha256, made_by) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT DO NOTHING",
+            "INSERT INTO api_keys (id, team, name, claim, role, ceiling, created_at, expires_at, sha256, made_by, history) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING",
         );
         let insert = insert.bind(&key.id).bind(&key.team).bind(&key.name).bind(&key.claim).bind(&key.role);
         self.run(
-            insert.bind(&key.ceiling).bind(key.created_at).bind(key.expires_at).bind(sha256).bind(made_by),
+            insert.bind(&key.ceiling).bind(key.created_at).bind(key.expires_at).bind(sha256).bind(made_by).bind(&key.history),
         )
         .await
         .map(drop)
@@ -72,13 +75,23 @@ impl Catalog {
             .map_err(database)
     }
 
-    /// With all that descend from it.
-    pub async fn revoke_key(&self, id: &str) -> Result<()> {
-        let revoke = query(
+    /// With all that descend from it. Returns what must now cut their sandboxes down to `nothing`.
+    pub async fn revoke_key(&self, id: &str, nothing: &str) -> Result<Vec<CascadeRow>> {
+        let mut transaction = self.pool.begin().await.map_err(database)?;
+        let revoke = query_scalar(
             "WITH RECURSIVE line (id) AS (SELECT id FROM api_keys WHERE id = $1 \
              UNION SELECT k.id FROM api_keys AS k JOIN line ON k.made_by = line.id) \
-             UPDATE api_keys SET revoked_at = $2 WHERE id IN (SELECT id FROM line) AND revoked_at IS NULL",
+             UPDATE api_keys SET revoked_at = $2, grant_revision = grant_revision + 1 \
+             WHERE id IN (SELECT id FROM line) AND revoked_at IS NULL RETURNING id",
         );
-        self.run(revoke.bind(id).bind(now())).await.map(drop)
+        let revoked: Vec<String> = revoke.bind(id).bind(now()).fetch_all(&mut *transaction).await.map_err(database)?;
+        // It is the last change that any of them has.
+        let cascades = Vec::from_iter(revoked.into_iter().map(|holder| CascadeRow { holder, revision: i64::MAX, grant_json: nothing.into() }));
+        for cascade in &cascades {
+            for statement in [self.insert_cascade(cascade), super::held::drop_calls(&cascade.holder, 0)] {
+                statement.execute(&mut *transaction).await.map_err(database)?;
+            }
+        }
+        transaction.commit().await.map_err(database).map(|()| cascades)
     }
 }

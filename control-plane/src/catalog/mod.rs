@@ -1,15 +1,21 @@
 //! All the SQL. Every statement runs on PostgreSQL as well as SQLite.
 
+mod audit;
 mod builds;
 mod calls;
 mod copy;
 mod decisions;
 mod dialect;
+mod documents;
 mod drafts;
+mod grants;
+mod held;
 mod history;
+mod holders;
 mod keys;
 mod nodes;
 mod placements;
+mod policies;
 mod replicas;
 mod sandboxes;
 mod secrets;
@@ -20,10 +26,17 @@ mod teams;
 mod templates;
 #[cfg(test)]
 mod tests;
+mod tools;
 mod uploads;
 mod volumes;
 
-pub use decisions::DecisionRow;
+pub use audit::{ChainRow, Copying, Indexed};
+pub use decisions::{DecisionRow, Filter, Latest};
+pub use grants::{CascadeRow, ChangeRow, Standing};
+pub use held::HeldRow;
+pub use holders::{AccountRow, Amounts};
+pub use policies::PolicyRow;
+pub use tools::ToolServerRow;
 pub use dialect::Database;
 pub use drafts::DraftRow;
 pub use history::EventRow;

@@ -18,6 +18,8 @@ pub struct Lineage {
     pub disk_bytes: i64,
     pub env: String,
     pub volumes: String,
+    /// Separated by spaces.
+    pub history: String,
 }
 
 impl Lineage {
@@ -71,6 +73,9 @@ pub struct NewSandbox {
     pub paused_ttl: Option<i64>,
     pub placement: String,
     pub leased: i64,
+    pub parent: Option<String>,
+    pub branch: Option<String>,
+    pub branched_from: Option<String>,
 }
 
 #[derive(Clone, FromRow)]
@@ -83,6 +88,7 @@ pub struct SandboxRow {
     pub deletes_at: Option<i64>,
     pub committed: i64,
     pub grant_revision: i64,
+    pub awaited: String,
     pub node: String,
     pub epoch: i64,
     pub holds: i64,
@@ -187,9 +193,10 @@ impl Catalog {
         query(
             "INSERT INTO sandboxes (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, \
              disk_bytes, env, labels, grant_json, ttl, ttl_left, on_expiry, volumes, copied_slots, head_scope, head, \
-             template_id, workdir, traffic, paused_ttl, placement, leased, node, replica) \
+             template_id, workdir, traffic, paused_ttl, placement, leased, node, replica, \
+             history, parent, branch, branched_from) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $14, $15, $16, $17, $18, $19, $20, $21, $22, \
-             $23, $24, $25, $26, $27)",
+             $23, $24, $25, $26, $27, $28, $29, $30, $31)",
         )
         .bind(&new.id)
         .bind(&new.team)
@@ -218,6 +225,10 @@ impl Catalog {
         .bind(new.leased)
         .bind(node)
         .bind(&self.replica)
+        .bind(&new.lineage.history)
+        .bind(&new.parent)
+        .bind(&new.branch)
+        .bind(&new.branched_from)
     }
 
     /// Commits all of the sandboxes, or none if one has been deleted.
@@ -341,12 +352,18 @@ impl Catalog {
         keep.bind(id).bind(span).bind(now() + span).execute(&self.pool).await.map_err(database).map(drop)
     }
 
-    /// Returns the grant's revision and the sandbox's node, unless the sandbox is gone.
-    pub async fn set_grant(&self, id: &str, json: &str) -> Result<Option<(i64, String)>> {
-        let set = query_as(
-            "UPDATE sandboxes SET grant_json = $2, grant_revision = grant_revision + 1 WHERE id = $1 RETURNING grant_revision, node",
+    /// Commits that branch and abandons its siblings, whose ids it returns too.
+    pub async fn commit_branch(&self, id: &str, branched_from: &str) -> Result<Vec<String>> {
+        let commit = query_scalar(
+            "UPDATE sandboxes SET branch = CASE WHEN id = $1 THEN 'committed' ELSE 'abandoned' END, \
+             grant_revision = grant_revision + 1 WHERE branched_from = $2 AND branch = 'speculative' RETURNING id",
         );
-        set.bind(id).bind(json).fetch_all(&self.pool).await.map_err(database).map(|mut rows| rows.pop())
+        commit.bind(id).bind(branched_from).fetch_all(&self.pool).await.map_err(database)
+    }
+
+    pub async fn abandon_branch(&self, id: &str) -> Result<()> {
+        let abandon = query("UPDATE sandboxes SET branch = 'abandoned', grant_revision = grant_revision + 1 WHERE id = $1");
+        self.run(abandon.bind(id)).await.map(drop)
     }
 
     pub async fn set_public(&self, id: &str, port: u16, public: bool) -> Result<()> {

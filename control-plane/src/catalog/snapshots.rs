@@ -103,8 +103,8 @@ impl Catalog {
         let lineage = &of.spec.lineage;
         query(
             "INSERT INTO snapshots (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, disk_bytes, \
-             env, parent, sandbox, origin, volumes, disk_only, kept, expires_at, template_id, workdir, node, platform, replica) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23)",
+             env, parent, sandbox, origin, volumes, disk_only, kept, expires_at, template_id, workdir, node, platform, replica, history) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24)",
         )
         .bind(id)
         .bind(&of.spec.team)
@@ -129,16 +129,19 @@ impl Catalog {
         .bind(&of.node)
         .bind(platform)
         .bind(&self.replica)
+        .bind(&lineage.history)
         .execute(&self.pool)
         .await
         .map_err(naming("snapshot", new.name))
         .map(drop)
     }
 
-    /// `parent` is the node's word, and may be a template's snapshot or one that has been removed.
+    /// `parent` is the node's word, and may be a template's snapshot or one that has been removed. The history is
+    /// read again, since the sandbox may have got a label while it waited.
     pub async fn snapshot_captured(&self, id: &str, parent: &str) -> Result<()> {
         let update = query(
-            "UPDATE snapshots SET state = 'captured', parent = COALESCE((SELECT CASE WHEN p.state = 'removed' THEN p.parent ELSE p.id END \
+            "UPDATE snapshots SET state = 'captured', \
+             history = COALESCE((SELECT history FROM sandboxes WHERE id = snapshots.sandbox), history), parent = COALESCE((SELECT CASE WHEN p.state = 'removed' THEN p.parent ELSE p.id END \
              FROM snapshots AS p WHERE p.id = $2), parent) WHERE id = $1 AND state = 'requested'",
         );
         update.bind(id).bind(parent).execute(&self.pool).await.map_err(database).map(drop)
@@ -146,7 +149,8 @@ impl Catalog {
 
     pub async fn snapshot_durable(&self, id: &str, stored_bytes: u64) -> Result<()> {
         let update = query(
-            "UPDATE snapshots SET state = 'durable', stored_bytes = $2 WHERE id = $1 AND state IN ('requested', 'captured')",
+            "UPDATE snapshots SET state = 'durable', stored_bytes = $2, history = COALESCE((SELECT history FROM sandboxes \
+             WHERE id = snapshots.sandbox AND snapshots.state = 'requested'), history) WHERE id = $1 AND state IN ('requested', 'captured')",
         );
         update.bind(id).bind(stored_bytes as i64).execute(&self.pool).await.map_err(database).map(drop)
     }

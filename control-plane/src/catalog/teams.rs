@@ -83,6 +83,9 @@ impl Catalog {
             "UPDATE teams SET removed = 1, name = id, max_sandboxes = 0 WHERE id = $1",
             "DELETE FROM api_keys WHERE team = $1",
             "DELETE FROM secrets WHERE team = $1",
+            "DELETE FROM tool_servers WHERE team = $1",
+            "DELETE FROM documents WHERE team = $1",
+            "DELETE FROM held WHERE team = $1",
             "DELETE FROM pools WHERE team = $1",
             "UPDATE steps SET kept = 0 WHERE team = $1",
         ] {

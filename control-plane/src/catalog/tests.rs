@@ -47,6 +47,7 @@ impl Rig {
             Default::default();
         let (env, volumes) = ("{}".into(), "[]".into());
         let lineage = Lineage {
+ history: String::new(),
             family,
             template,
             template_id,
@@ -60,6 +61,7 @@ impl Rig {
         };
         let (id, team, labels, ttl) = (id.into(), self.team.clone(), "{}".into(), 3600 * SECOND);
         NewSandbox {
+ parent: None, branch: None, branched_from: None,
             id,
             team,
             name: None,
@@ -245,6 +247,6 @@ fn a_copy_leaves_out_only_the_tables_about_running_processes() {
     let left: Vec<_> = tables.into_iter().filter(|table| !COPIED.contains(&&**table)).collect();
     assert_eq!(
         left.join(" "),
-        "settings rates replicas locks waiters nodes join_tokens errands stock uploads spools idempotent_calls"
+        "settings rates replicas locks waiters nodes join_tokens errands stock uploads tool_rates spools idempotent_calls"
     );
 }
