@@ -16,7 +16,7 @@ pub use service::{
 use coppice_proto::Fault;
 use std::time::{Duration, SystemTime};
 
-type Result<T> = std::result::Result<T, Fault>;
+type Result<T, E = Fault> = std::result::Result<T, E>;
 
 /// The catalog's unit of time: microseconds since 1970.
 fn micros(time: SystemTime) -> i64 {

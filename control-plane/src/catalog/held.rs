@@ -172,6 +172,10 @@ impl Catalog {
         Ok(self.run(note.bind(id).bind(tries).bind(next)).await? == 1)
     }
 
+    pub async fn note_told(&self, id: &str) -> Result<()> {
+        self.run(query("UPDATE held SET tell_at = NULL WHERE id = $1").bind(id)).await.map(drop)
+    }
+
     pub async fn forget_held_before(&self, deadline: i64) -> Result<()> {
         let forget = query("DELETE FROM held WHERE state IN ('done', 'denied', 'expired', 'dropped', 'unknown') AND deadline < $1");
         self.run(forget.bind(deadline)).await.map(drop)

@@ -361,12 +361,7 @@ impl Catalog {
         commit.bind(id).bind(branched_from).fetch_all(&self.pool).await.map_err(database)
     }
 
-    pub async fn abandon_branch(&self, id: &str) -> Result<()> {
-        let abandon = query("UPDATE sandboxes SET branch = 'abandoned', grant_revision = grant_revision + 1 WHERE id = $1");
-        self.run(abandon.bind(id)).await.map(drop)
-    }
-
-    pub async fn set_public(&self, id: &str, port: u16, public: bool) -> Result<()> {
+        pub async fn set_public(&self, id: &str, port: u16, public: bool) -> Result<()> {
         let set = query(if public {
             "INSERT INTO public_ports (sandbox, port) SELECT id, $2 FROM sandboxes WHERE id = $1 ON CONFLICT DO NOTHING"
         } else {

@@ -34,18 +34,18 @@ impl Caller {
         };
         let mode = file.mode.take().map(octal).transpose()?;
         let (target, file) = self.locate(file).await?;
-        self.service.command(target, Call::WriteFile(guest::Target { mode, ..file }), Some(body)).await
+        self.command(target, Call::WriteFile(guest::Target { mode, ..file }), Some(body)).await
     }
 
     pub async fn write_archive(self, file: api::FileRef, body: ByteStream) -> Result<api::Empty> {
         let (target, file) = self.locate(file).await?;
-        self.service.command(target, Call::WriteArchive(file), Some(body)).await
+        self.command(target, Call::WriteArchive(file), Some(body)).await
     }
 
     /// Waits for the first bytes, so that a missing file is the call's error and not the stream's.
     async fn download(self, file: api::FileRef, call: fn(guest::Target) -> Call) -> Result<ByteStream> {
         let (target, file) = self.locate(file).await?;
-        let mut bytes = self.service.call(target, call(file), None).await?.map(|reply| match reply? {
+        let mut bytes = self.call_guest(target, call(file), None).await?.map(|reply| match reply? {
             Kind::Data(bytes) => Ok(bytes),
             _ => Err(unexpected()),
         });

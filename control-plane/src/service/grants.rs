@@ -1,12 +1,21 @@
-//! Checking a grant, and replacing a sandbox's.
+//! Reading a grant, and changing a sandbox's.
 
 use super::{
     Caller, Service, check,
+    govern::Holder,
     sandboxes::{from_json, to_json},
 };
-use crate::Result;
-use coppice_policy::Grant;
-use coppice_proto::{Code, api, node};
+use crate::{
+    Result,
+    catalog::{CascadeRow, ChangeRow},
+    now, rfc3339,
+};
+use coppice_gate::{
+    Charter,
+    audit::{Decision, cut},
+};
+use coppice_policy::{Budget, Grant};
+use coppice_proto::{Code, api};
 use std::time::SystemTime;
 
 pub(super) fn read_grant(grant: api::Grant) -> Result<Grant> {
@@ -30,43 +39,98 @@ impl Caller {
 
     pub async fn set_grant(self, request: api::SetGrantRequest) -> Result<api::Grant> {
         let id = self.started_sandbox(&request.sandbox).await?.spec.id;
-        let grant =
-            request.grant.ok_or_else(|| check::invalid("give a `grant`; an empty one allows nothing"))?;
-        let (json, service) = (to_json(&self.issue_grant(grant).await?), self.service.clone());
-        let set = async move {
-            let revision = service.catalog.set_grant(&id, &json).await?;
-            let (revision, node) =
-                revision.ok_or_else(|| Code::SandboxNotFound.because(format!("sandbox {id} is gone")))?;
-            let Err(fault) = service.send_grant(&node, &id, json.clone(), revision).await else {
-                return Ok(from_json(&json));
-            };
-            service.catalog.ask_for_all(&node).await?;
-            // A sandbox that has no VM is given its grant when it gets one.
-            let row = service.row(&id).await?;
-            if fault.code == Code::SandboxNotFound
-                || (row.holds == 0 && row.fenced_at.is_none_or(|time| time <= crate::now()))
-            {
-                return Ok(from_json(&json));
-            }
-            Err(fault.code.because(format!(
-                "the grant is stored, but its node does not have it yet: {}",
-                fault.message
-            )))
+        let grant = request.grant.ok_or_else(|| check::invalid("give a `grant`; an empty one allows nothing"))?;
+        let mut grant = self.delegate_own(self.issue_grant(grant).await?).await?.grant;
+        // A gate asks only about what its own grant limits.
+        for account in self.service.accounts_of(&id).await?.iter().filter(|it| it.id != id) {
+            grant.budget = grant.budget.or(Budget::of(account.limits()));
+        }
+        self.change_grant(id, move |_| grant.clone()).await
+    }
+
+    pub async fn list_grant_changes(self, request: api::SandboxRef) -> Result<api::GrantChangeList> {
+        let rows = self.service.catalog.grant_changes(&self.sandbox(&request.sandbox).await?.spec.id).await?;
+        let change = |row: ChangeRow| api::GrantChange {
+            change: row.revision as u64,
+            time: rfc3339(row.created_at),
+            by: row.made_by,
+            widens: row.widens == 1,
+            before: Some(from_json(&row.before_json)),
+            after: Some(from_json(&row.after_json)),
         };
-        self.service.change(set).await
+        Ok(api::GrantChangeList { changes: rows.into_iter().map(change).collect() })
+    }
+
+    pub async fn revoke_grant(self, request: api::RevokeGrantRequest) -> Result<api::Grant> {
+        let id = self.started_sandbox(&request.sandbox).await?.spec.id;
+        let mut bound = Grant::default();
+        if let Some(change) = request.change {
+            let row = self.service.catalog.grant_changes(&id).await?.into_iter().find(|it| it.revision as u64 == change);
+            let missing = || check::invalid(format!("that grant has no change {change}; `coppice grant changes` lists them"));
+            bound = from_json(&row.ok_or_else(missing)?.before_json);
+        }
+        self.change_grant(id, move |own| own.within(&bound)).await
+    }
+
+    async fn change_grant(self, id: String, change: impl Fn(&Grant) -> Grant + Send + Sync + 'static) -> Result<api::Grant> {
+        let (service, key, call) = (self.service.clone(), self.access.key.id.clone(), self.call.clone());
+        let change = async move {
+            let (holder, cascade) = service.store_grant(&id, &key, |own| Some(change(own)), true).await?;
+            call.is_recorded();
+            let cascade = async { if let Some(cascade) = cascade { service.cascade(&cascade).await } else { Ok(()) } };
+            let (told, cascaded) = tokio::join!(service.tell_node(&holder), cascade);
+            told.and(cascaded).map(|()| from_json(&to_json(&holder.grant)))
+        };
+        self.service.change(change).await
     }
 }
 
 impl Service {
-    pub(super) async fn send_grant(
+    /// `by` is a key, or the holder whose narrowing this follows. If the change `leads` and takes anything away,
+    /// this also returns the cascade that must follow. A widening is on disk before it is stored.
+    pub(super) async fn store_grant(
         &self,
-        node: &str,
-        sandbox: &str,
-        json: String,
-        revision: i64,
-    ) -> Result<()> {
-        let grant = node::Grant { sandbox: sandbox.into(), json, revision: revision as u64 };
-        let grant = &grant;
-        self.ask(node, |mut node| async move { node.set_grant(grant.clone()).await }).await.map(drop)
+        id: &str,
+        by: &str,
+        change: impl Fn(&Grant) -> Option<Grant>,
+        leads: bool,
+    ) -> Result<(Holder, Option<CascadeRow>)> {
+        loop {
+            let holder = self.holder(id).await?;
+            let Some(grant) = change(&holder.grant) else { return Ok((holder, None)) };
+            let (widens, revision) = (holder.grant.is_widened_by(&grant), holder.revision + 1);
+            if widens {
+                self.record_grant(&holder, &grant, by, "widened").await?;
+            }
+            let (before_json, after_json) = (to_json(&holder.grant), to_json(&grant));
+            let cascade = (leads && grant.is_widened_by(&holder.grant)).then(|| CascadeRow { holder: id.into(), revision, grant_json: after_json.clone() });
+            let row = ChangeRow { holder: id.into(), revision, created_at: now(), made_by: by.into(), widens: widens.into(), before_json, after_json };
+            if !self.catalog.set_grant(&row, grant.budget.amounts(), cascade.as_ref()).await? {
+                continue;
+            }
+            if !widens {
+                // It holds even if it cannot be recorded.
+                let _ = self.record_grant(&holder, &grant, by, "narrowed").await;
+            }
+            if grant.allows_nothing() {
+                self.catalog.drop_calls_since(id, 0).await?;
+            }
+            return Ok((Holder { grant, revision, ..holder }, cascade));
+        }
+    }
+
+    async fn record_grant(&self, holder: &Holder, grant: &Grant, by: &str, reason: &str) -> Result<()> {
+        let (hosts, tools) = (grant.allow.iter().map(|it| it.host.to_string()), grant.allow_tools.iter().map(|it| it.tool.to_string()));
+        let decision = Decision {
+            sandbox: holder.id.clone(),
+            kind: "grant".into(),
+            host: cut(&Vec::from_iter(hosts.chain(tools)).join(",")),
+            verdict: "allow".into(),
+            reason: reason.into(),
+            detail: Some(format!("by {by}")),
+            ..Decision::default()
+        };
+        self.record_act(&holder.team, decision, None, Some(&Charter::new(&holder.team, &holder.id, grant.clone())))?;
+        self.sync_records().await
     }
 }

@@ -142,17 +142,4 @@ impl Service {
         let _ = body.take().map(|body| accepted.send(body));
         Ok(replies.map(|reply| reply?.kind.ok_or_else(unexpected)).boxed())
     }
-
-    /// A call that has no reply but that it is done.
-    pub(super) async fn command(
-        self: &Arc<Self>,
-        target: Target,
-        call: Call,
-        body: Option<ByteStream>,
-    ) -> Result<coppice_proto::api::Empty> {
-        match self.call(target, call, body).await?.try_next().await? {
-            None => Ok(coppice_proto::api::Empty {}),
-            Some(_) => Err(unexpected()),
-        }
-    }
 }

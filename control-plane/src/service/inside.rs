@@ -100,7 +100,7 @@ impl Caller {
         let target = Target::of(&self.committed_sandbox(sandbox).await?);
         let samples = async {
             let replies =
-                self.service.call(target, Call::Usage(guest::Empty {}), None).await?.take(MAX_SAMPLES);
+                self.call_guest(target, Call::Usage(guest::Empty {}), None).await?.take(MAX_SAMPLES);
             replies
                 .map(|reply| if let Kind::Sample(it) = reply? { Ok(it) } else { Err(unexpected()) })
                 .try_collect()
@@ -126,11 +126,11 @@ impl Inside {
     }
 
     async fn call(&self, call: Call, body: Option<ByteStream>) -> Result<Replies> {
-        self.caller.service.call(self.target(), call, body).await
+        self.caller.call_guest(self.target(), call, body).await
     }
 
     async fn command(&self, call: Call, body: Option<ByteStream>) -> Result<()> {
-        self.caller.service.command(self.target(), call, body).await.map(drop)
+        self.caller.command(self.target(), call, body).await.map(drop)
     }
 
     /// The replies are the process, its output and its exit.
@@ -138,7 +138,7 @@ impl Inside {
         check::within("the length of a tag", tag.len(), 0..=MAX_TAG)?;
         let (target, start) =
             self.caller.plan(api::StartProcessRequest { sandbox: self.id().into(), ..request }).await?;
-        self.caller.service.call(target, Call::Start(guest::Start { follow: true, tag, ..start }), None).await
+        self.caller.call_guest(target, Call::Start(guest::Start { follow: true, tag, ..start }), None).await
     }
 
     /// As [`start`](Self::start), from now on.

@@ -99,7 +99,7 @@ impl Caller {
         self.once(request, async |caller, request| {
             let (target, start) = caller.plan(request).await?;
             process(
-                caller.service.call(target.clone(), Call::Start(start), None).await?.try_next().await?,
+                caller.call_guest(target.clone(), Call::Start(start), None).await?.try_next().await?,
                 &target,
             )
         })
@@ -206,13 +206,12 @@ impl Caller {
         let timeout_ms = Some(start.timeout_ms).filter(|timeout| *timeout > 0);
         let stdin = guest::Stdin { id: start.id.clone(), offset: Some(0), close: true };
         let mut replies = self
-            .service
-            .call(target.clone(), Call::Start(guest::Start { follow: true, ..start }), None)
+            .call_guest(target.clone(), Call::Start(guest::Start { follow: true, ..start }), None)
             .await?;
         process(replies.try_next().await?, &target)?;
         let feed = async {
             let Some(input) = input else { return Ok(()) };
-            match self.service.command(target, Call::Stdin(stdin), whole(input)).await {
+            match self.command(target, Call::Stdin(stdin), whole(input)).await {
                 // A program need not read all of its input.
                 Err(fault) if !matches!(fault.code, Code::StdinClosed | Code::ProcessNotFound) => Err(fault),
                 _ => Ok(()),
@@ -231,7 +230,7 @@ impl Caller {
 
     pub async fn list_processes(self, request: api::SandboxRef) -> Result<api::ProcessList> {
         let target = self.current(&request.sandbox).await?;
-        let replies = self.service.call(target.clone(), Call::List(guest::Empty {}), None).await?;
+        let replies = self.call_guest(target.clone(), Call::List(guest::Empty {}), None).await?;
         Ok(api::ProcessList {
             // The others are the node's own.
             processes: replies
@@ -276,7 +275,7 @@ impl Caller {
 
     async fn attach(&self, target: &Target, id: &str, offset: u64) -> Result<Replies> {
         let read = Call::Read(guest::Read { id: id.into(), offset, from_end: false });
-        let mut replies = self.service.call(target.clone(), read, None).await?;
+        let mut replies = self.call_guest(target.clone(), read, None).await?;
         process(replies.try_next().await?, target).map(|_| replies)
     }
 
@@ -292,8 +291,7 @@ impl Caller {
         body: super::ByteStream,
     ) -> Result<api::Empty> {
         let (target, id) = self.process(&request.sandbox, &request.process).await?;
-        self.service
-            .command(
+        self.command(
                 target,
                 Call::Stdin(guest::Stdin { id, offset: request.offset, close: request.close }),
                 Some(body),
@@ -305,8 +303,7 @@ impl Caller {
         self.need(Role::Member)?;
         let signal = check::within("signal", request.signal, 1..=64)?;
         let (target, id) = self.process(&request.sandbox, &request.process).await?;
-        self.service
-            .command(target, Call::Signal(guest::Signal { id, signal, if_running: false }), None)
+        self.command(target, Call::Signal(guest::Signal { id, signal, if_running: false }), None)
             .await
     }
 
@@ -314,7 +311,7 @@ impl Caller {
         self.need(Role::Member)?;
         let size = Some(size(request.columns, request.rows)?);
         let (target, id) = self.process(&request.sandbox, &request.process).await?;
-        self.service.command(target, Call::Resize(guest::Resize { id, size }), None).await
+        self.command(target, Call::Resize(guest::Resize { id, size }), None).await
     }
 
     async fn current(&self, sandbox: &str) -> Result<Target> {

@@ -4,6 +4,7 @@ use crate::Result;
 use aws_lc_rs::{
     aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey},
     hmac, rand,
+    signature::{Ed25519KeyPair, KeyPair},
 };
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use coppice_proto::Code;
@@ -14,6 +15,7 @@ const FORMAT: &str = "v1";
 pub struct Vault {
     wrapping: [u8; 32],
     signing: hmac::Key,
+    pub audit_key: Ed25519KeyPair,
 }
 
 /// The nonce, the AES-256-GCM ciphertext and its tag.
@@ -50,7 +52,12 @@ impl Vault {
             |purpose: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, master_key), purpose.as_bytes());
         let mut wrapping = [0; 32];
         wrapping.copy_from_slice(derive("coppice envelopes").as_ref());
-        Vault { wrapping, signing: hmac::Key::new(hmac::HMAC_SHA256, derive("coppice tokens").as_ref()) }
+        let audit_key = Ed25519KeyPair::from_seed_unchecked(derive("coppice audit").as_ref()).expect("a seed of 32 bytes");
+        Vault { wrapping, signing: hmac::Key::new(hmac::HMAC_SHA256, derive("coppice tokens").as_ref()), audit_key }
+    }
+
+    pub fn audit_public_key(&self) -> String {
+        hex::encode(self.audit_key.public_key())
     }
 
     /// It opens only with the same `context`, so editing the database cannot put it to another use.
@@ -77,6 +84,16 @@ impl Vault {
 
     pub fn open_bytes(&self, context: &str, sealed: Vec<u8>) -> Option<Vec<u8>> {
         open_raw(&self.key_for(context), context, sealed)
+    }
+
+    pub fn seal_message(&self, context: &str, message: &impl prost::Message) -> Result<String> {
+        Ok(BASE64_URL_SAFE_NO_PAD.encode(self.seal_bytes(context, message.encode_to_vec())?))
+    }
+
+    pub fn open_message<T: prost::Message + Default>(&self, context: &str, sealed: &str) -> Result<T> {
+        let opened = BASE64_URL_SAFE_NO_PAD.decode(sealed).ok().and_then(|bytes| self.open_bytes(context, bytes));
+        let message = opened.and_then(|bytes| T::decode(&*bytes).ok());
+        message.ok_or_else(|| Code::Internal.because("a stored call does not open with the master key"))
     }
 
     fn key_for(&self, context: &str) -> [u8; 32] {
