@@ -57,6 +57,7 @@ const KEYS: &[&str] = &[
     "gate.connections",
     "gate.requests_per_second",
     "gate.bytes_per_second",
+    "audit.retention",
     "oidc.issuer",
     "oidc.audience",
     "oidc.ca",
@@ -90,6 +91,7 @@ pub struct Config {
     pub node: Node,
     pub store: Store,
     pub gate: Gate,
+    pub audit: Audit,
     pub oidc: Oidc,
     pub telemetry: Telemetry,
 }
@@ -199,6 +201,20 @@ pub enum LogFormat {
 /// A size or time. One that is not text has no unit, and is refused for that.
 pub fn text(value: &Option<Value>) -> Option<&str> {
     value.as_ref().map(|value| value.as_str().unwrap_or_default())
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Audit {
+    retention: Option<Value>,
+}
+
+impl Audit {
+    pub fn retention(&self) -> Result<std::time::Duration> {
+        let time = units::duration(text(&self.retention).unwrap_or("90d")).map_err(|why| anyhow!("audit.retention: {why}"))?;
+        ensure!((1..=36_500 * 86_400).contains(&time.as_secs()), "audit.retention must be from 1s to 36500d");
+        Ok(time)
+    }
 }
 
 impl Node {

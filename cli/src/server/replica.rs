@@ -81,6 +81,7 @@ async fn start(data: &DataDir, config: Config) -> Result<Replica> {
         scratch: data.join("collection"),
         store: store.settings.clone(),
         gc_interval: store.gc_interval,
+        audit_retention: config.audit.retention()?,
         oidc,
         nodes: Nodes::Fleet(fleet),
     })

@@ -37,7 +37,7 @@ impl Server {
             "server.listen can be \"off\" only for `coppice server`"
         );
         let (api, oidc) = (Api::listen(&config.server, config.tls).await?, api::oidc(config.oidc)?);
-        let mut listeners = Listeners::default();
+        let (mut listeners, audit_retention) = (Listeners::default(), config.audit.retention()?);
         let telemetry = telemetry::serve(&config.telemetry, &mut listeners).await?;
         raise_file_limit()?;
 
@@ -75,6 +75,7 @@ impl Server {
             scratch: data.join("collection"),
             store: store.settings.clone(),
             gc_interval: store.gc_interval,
+            audit_retention,
             oidc,
             nodes: Nodes::Local { socket: node_socket.clone() },
         };

@@ -84,6 +84,16 @@ impl control_server::Control for Control {
         Ok(Response::new(self.0.take_report(&node, report).await?))
     }
 
+    async fn consult(&self, request: Request<Question>) -> Answer<node::Answer> {
+        let (node, question) = self.open(request)?;
+        let Some(question::Kind::Tools(asked)) = question.kind else {
+            return Ok(Response::new(self.0.answer(Some(&node), None, question).await?));
+        };
+        let user = self.0.tool_user_on(&node, &question.sandbox, &question.process).await?;
+        let reply = Some(super::mcp::answer_message(user.clone(), asked).await?);
+        Ok(Response::new(node::Answer { reply, grant: Some(user.latest_grant().await?), ..Default::default() }))
+    }
+
     async fn get_secret(&self, request: Request<SecretRequest>) -> Answer<Secret> {
         let (node, request) = self.open(request)?;
         Ok(Response::new(self.0.secret_for_gate(&node, request).await?))

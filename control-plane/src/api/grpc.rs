@@ -19,10 +19,15 @@ type Answers<T> = BoxStream<'static, Result<T, Status>>;
 
 impl Grpc {
     async fn open<T>(&self, request: Request<T>) -> Result<(Caller, T), Fault> {
+        let (caller, message) = self.open_for_tools(request).await?;
+        Ok((caller.unless_agent()?, message))
+    }
+
+    async fn open_for_tools<T>(&self, request: Request<T>) -> Result<(Caller, T), Fault> {
         let (metadata, _, message) = request.into_parts();
         let headers = metadata.into_headers();
         Ok((
-            self.0.authenticate(headers.get("authorization").map(|it| it.as_bytes()), &headers).await?,
+            self.0.authenticate_for_tools(headers.get("authorization").map(|it| it.as_bytes()), &headers).await?,
             message,
         ))
     }
@@ -142,7 +147,34 @@ face! {
     set_secret(SetSecretRequest) -> Secret;
     list_secrets(ListSecretsRequest) -> SecretList;
     delete_secret(SecretRef) -> Empty;
+    check_grant(CheckGrantRequest) -> Verdict;
+    list_grant_changes(SandboxRef) -> GrantChangeList;
+    revoke_grant(RevokeGrantRequest) -> Grant;
+    get_spending(SandboxRef) -> Spending;
+    clear_history(ClearHistoryRequest) -> Empty;
+    commit(SandboxRef) -> CommitResult;
+    get_policy(PolicyRef) -> Policy;
+    set_policy(SetPolicyRequest) -> Policy;
+    list_policies(Empty) -> PolicyList;
+    revoke_policy(PolicyRef) -> Policy;
+    test_policy(TestPolicyRequest) -> PolicyTest;
+    get_prices(Empty) -> Prices;
+    set_prices(Prices) -> Prices;
+    list_approvals(ListApprovalsRequest) -> ApprovalList;
+    get_approval(ApprovalRef) -> Approval;
+    approve(ReviewRequest) -> Approval;
+    deny(ReviewRequest) -> Approval;
+    get_webhook(Empty) -> Webhook;
+    set_webhook(SetWebhookRequest) -> Webhook;
+    set_tool_server(SetToolServerRequest) -> ToolServer;
+    list_tool_servers(Empty) -> ToolServerList;
+    get_tool_server(ToolServerRef) -> ToolServer;
+    accept_tool_server(AcceptToolServerRequest) -> ToolServer;
+    delete_tool_server(ToolServerRef) -> Empty;
     list_decisions(ListDecisionsRequest) -> DecisionList;
+    explain_decision(DecisionRef) -> Explanation;
+    compensate(DecisionRef) -> ToolResult;
+    verify_audit(VerifyAuditRequest) -> AuditVerification;
     {
         type ReadOutputStream = Answers<ProcessEvent>;
         type ReadFileStream = Answers<Bytes>;
@@ -150,6 +182,22 @@ face! {
         type ForwardStream = Answers<Bytes>;
         type ReadBuildStream = Answers<BuildEvent>;
         type ReadEventsStream = Answers<Event>;
+        type ExportAuditStream = Answers<Bytes>;
+
+        async fn list_tools(&self, request: Request<ListToolsRequest>) -> Answer<ToolList> {
+            let (caller, request) = self.open_for_tools(request).await?;
+            Ok(Response::new(caller.list_tools(request).await?))
+        }
+
+        async fn call_tool(&self, request: Request<CallToolRequest>) -> Answer<ToolResult> {
+            let (caller, request) = self.open_for_tools(request).await?;
+            Ok(Response::new(caller.call_tool(request).await?))
+        }
+
+        async fn export_audit(&self, request: Request<ExportAuditRequest>) -> Answer<Answers<Bytes>> {
+            let (caller, request) = self.open(request).await?;
+            download(caller.export_audit(request).await?)
+        }
 
         async fn read_events(&self, request: Request<ReadEventsRequest>) -> Answer<Answers<Event>> {
             let (caller, request) = self.open(request).await?;

@@ -5,6 +5,7 @@ mod e2b;
 mod grpc;
 mod ingress;
 mod listener;
+mod mcp;
 mod observe;
 mod rest;
 

@@ -1,6 +1,6 @@
 //! Who a caller is, and what that one may do: its role, its ceiling and its team's request rate.
 
-use super::{Caller, Service, check, sandboxes::from_json, sha256};
+use super::{ApiCall, Caller, Service, check, sandboxes::from_json, sha256, tools::MACHINE_PREFIX};
 use crate::{Result, SECOND, catalog::KeyRow, now};
 use coppice_policy::Grant;
 use coppice_proto::{Code, Fault};
@@ -12,16 +12,18 @@ pub(super) const OPERATORS: &str = "default";
 /// A replica takes this fraction of a second's requests from the catalog at once.
 const RATE_BATCHES: i64 = 20;
 
-/// Each may do all that those before it may.
+/// Each may do all that those before it may, but that only an agent, a member or an admin calls tools.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Role {
+    Agent,
     Viewer,
     Approver,
     Member,
     Admin,
 }
 
-const ROLES: [(Role, &str); 4] = [
+const ROLES: [(Role, &str); 5] = [
+    (Role::Agent, "agent"),
     (Role::Viewer, "viewer"),
     (Role::Approver, "approver"),
     (Role::Member, "member"),
@@ -35,7 +37,7 @@ impl FromStr for Role {
         let found = ROLES.into_iter().find(|it| it.1 == text).map(|it| it.0);
         found.ok_or_else(|| {
             check::invalid(format!(
-                "a role is admin, member, approver or viewer, not {}",
+                "a role is admin, member, approver, viewer or agent, not {}",
                 check::quoted(text)
             ))
         })
@@ -58,7 +60,12 @@ pub(super) fn check_current(key: &KeyRow) -> Result<()> {
 
 impl Service {
     /// Takes the value of `Authorization`, and the other headers.
-    pub(crate) async fn authenticate(
+    pub(crate) async fn authenticate(self: &Arc<Self>, authorization: Option<&[u8]>, headers: &HeaderMap) -> Result<Caller> {
+        self.authenticate_for_tools(authorization, headers).await?.unless_agent()
+    }
+
+    /// The same, and an agent's key will do.
+    pub(crate) async fn authenticate_for_tools(
         self: &Arc<Self>,
         authorization: Option<&[u8]>,
         headers: &HeaderMap,
@@ -84,15 +91,25 @@ impl Service {
         self.spend_request(&key).await?;
         let (team, role, ceiling) =
             (key.team.clone(), key.role.parse()?, key.ceiling.as_deref().map(from_json));
+        let call = ApiCall::made_by(self, &team, &key.id);
         let (access, idempotency_key) =
             (Arc::new(Access { key, role, ceiling }), header("idempotency-key").map(sha256));
-        Ok(Caller { service: self.clone(), team, access, idempotency_key })
+        Ok(Caller { service: self.clone(), team, access, idempotency_key, call })
     }
 
     /// For the holder of a token that the service has signed, once that has been checked.
     pub(super) fn acting_for(self: &Arc<Self>, team: &str) -> Caller {
-        let access = Arc::new(Access { key: KeyRow::default(), role: Role::Member, ceiling: None });
-        Caller { service: self.clone(), team: team.into(), access, idempotency_key: None }
+        self.acting_as(team, Role::Member)
+    }
+
+    /// For the machines of tool servers.
+    pub(super) fn acting_as_admin(self: &Arc<Self>, team: &str) -> Caller {
+        self.acting_as(team, Role::Admin)
+    }
+
+    fn acting_as(self: &Arc<Self>, team: &str, role: Role) -> Caller {
+        let access = Arc::new(Access { key: KeyRow::default(), role, ceiling: None });
+        Caller { service: self.clone(), team: team.into(), access, idempotency_key: None, call: ApiCall::default() }
     }
 
     async fn spend_request(&self, key: &KeyRow) -> Result<()> {
@@ -123,6 +140,29 @@ impl Caller {
         Err(Code::PermissionDenied.because(format!("that takes the role {needed}, and this key's is {own}")))
     }
 
+    pub(crate) fn unless_agent(self) -> Result<Caller> {
+        match self.access.role {
+            Role::Agent => Err(Code::PermissionDenied.because("an agent's key can only list and call tools")),
+            _ => Ok(self),
+        }
+    }
+
+    /// For what widens the whole team's reach.
+    pub(super) fn need_no_ceiling(&self) -> Result<()> {
+        match self.access.ceiling {
+            Some(_) => Err(Code::PermissionDenied.because("that takes a key with no ceiling")),
+            None => Ok(()),
+        }
+    }
+
+    /// Whoever acts in a tool server's machine decides what its tools do for everyone.
+    pub(super) fn need_right_to(&self, name: Option<&str>) -> Result<()> {
+        if name.is_some_and(|name| name.starts_with(MACHINE_PREFIX)) && (self.access.role != Role::Admin || self.access.ceiling.is_some()) {
+            return Err(Code::PermissionDenied.because(format!("sandboxes called {MACHINE_PREFIX}NAME run tool servers, and are only for admins")));
+        }
+        Ok(())
+    }
+
     pub(super) fn is_operator(&self) -> bool {
         self.access.role == Role::Admin
             && self.access.key.team_name == OPERATORS
@@ -146,8 +186,8 @@ impl Caller {
     }
 
     /// Whoever can run a command in a sandbox has its grant.
-    pub(super) fn need_control(&self, grant_json: &str) -> Result<()> {
-        self.need(Role::Member)?;
+    pub(super) fn need_control(&self, name: Option<&str>, grant_json: &str) -> Result<()> {
+        self.need(Role::Member).and(self.need_right_to(name))?;
         match &self.access.ceiling {
             Some(ceiling) if ceiling.is_widened_by(&from_json(grant_json)) => {
                 Err(Code::GrantTooWide.because("the sandbox's grant allows more than this key's ceiling"))

@@ -46,7 +46,7 @@ impl Caller {
     pub async fn expose(self, request: api::ExposeRequest) -> Result<api::Exposure> {
         self.need(Role::Member)?;
         let (row, service) = (self.sandbox(&request.sandbox).await?, &self.service);
-        self.need_control(&row.spec.grant_json)?;
+        self.need_control(row.spec.name.as_deref(), &row.spec.grant_json)?;
         let (port, ttl) =
             (check_port(request.port)?, check::ttl(request.ttl_seconds.unwrap_or(DEFAULT_TOKEN_SECONDS))?);
         if request.public == Some(false) && traffic(&row).public {

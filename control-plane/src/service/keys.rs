@@ -4,6 +4,7 @@ use super::{
     Caller,
     access::{OPERATORS, Role},
     check,
+    govern::{Delegation, Holder},
     grants::read_grant,
     paging,
     sandboxes::{from_json, to_json},
@@ -12,9 +13,12 @@ use super::{
 use crate::{
     Result,
     catalog::{Catalog, KeyRow},
-    now, rfc3339,
+    micros, now, rfc3339, words,
 };
+use coppice_policy::Grant;
 use coppice_proto::{Code, Id, api};
+
+const AGENT_SECONDS: u64 = 3600;
 
 pub(super) fn random_hex() -> Result<String> {
     let mut bytes = [0; 20];
@@ -57,17 +61,21 @@ impl From<KeyRow> for api::Key {
             expires_at: row.expires_at.map(rfc3339),
             revoked_at: row.revoked_at.map(rfc3339),
             secret: None,
+            history: words(&row.history),
         }
     }
 }
 
 impl Caller {
     pub async fn create_key(self, request: api::CreateKeyRequest) -> Result<api::Key> {
-        self.need(Role::Admin)?;
+        self.need(if request.sandbox.is_some() { Role::Member } else { Role::Admin })?;
         let (team, own) = (self.team_named(request.team.as_deref()).await?, &self.access.key);
         check::name(Some(&request.name))?;
-        let role = request.role.unwrap_or_else(|| "member".into());
-        role.parse::<Role>()?;
+        let role = request.role.clone().unwrap_or_else(|| if request.sandbox.is_some() { "agent" } else { "member" }.into());
+        let is_agent = role.parse::<Role>()? == Role::Agent;
+        if request.sandbox.is_some() && (!is_agent || request.claim.is_some() || team.id != self.team) {
+            return Err(check::invalid("a key that is delegated from a sandbox is an agent's, in the same team, with no claim"));
+        }
         if let Some(claim) = &request.claim {
             // A claim that other teams' people have would lock them out, or draw them in.
             self.need_operator()?;
@@ -79,8 +87,13 @@ impl Caller {
                 check::invalid("a key for a claim needs oidc.issuer in the server's configuration")
             })?;
         }
-        let ceiling = request.ceiling.map(|grant| self.under_ceiling(read_grant(grant)?)).transpose()?;
-        let asked = request.ttl_seconds.map(check::key_ttl).transpose()?.map(|ttl| now() + ttl);
+        let delegation = self.delegation_for(&request).await?;
+        if is_agent && delegation.is_none() {
+            return Err(check::invalid("an agent's key needs a ceiling, or a sandbox to be delegated from"));
+        }
+        let seconds = request.ttl_seconds.or(request.sandbox.as_ref().map(|_| AGENT_SECONDS));
+        let asked = seconds.map(check::key_ttl).transpose()?.map(|ttl| now() + ttl);
+        let end = delegation.as_ref().filter(|_| is_agent).and_then(|it| it.grant.expires_at()).map(micros);
         let key = KeyRow {
             id: Id::random("ky").to_string(),
             team: team.id,
@@ -88,19 +101,38 @@ impl Caller {
             name: request.name,
             claim: request.claim,
             role,
-            ceiling: ceiling.as_ref().map(to_json).or_else(|| own.ceiling.clone()),
+            ceiling: delegation.as_ref().map(|it| to_json(&it.grant)),
+            history: delegation.as_ref().map(|it| it.history().into()).unwrap_or_default(),
             created_at: now(),
-            expires_at: asked.into_iter().chain(own.expires_at).min(),
+            expires_at: asked.into_iter().chain(own.expires_at).chain(end).min(),
             ..KeyRow::default()
         };
         let secret = key.claim.is_none().then(new_secret).transpose()?;
         // A team's keys must not end when an operator's is replaced.
         let made_by = (key.team == self.team).then_some(&*own.id);
+        self.call.describe(format_args!("key {}, role {}", key.id, key.role));
+        let delegation = delegation.unwrap_or_default();
+        self.service.enrol(&[&key.id], &delegation).await?;
         self.service
             .catalog
             .insert_key(&key, secret.as_ref().map(|it| sha256(it.as_bytes())).as_deref(), made_by)
             .await?;
-        Ok(api::Key { secret, ..key.into() })
+        // If this fails, nobody has the secret.
+        self.service.confirm(&delegation).await.map(|()| api::Key { secret, ..key.into() })
+    }
+
+    /// `None` for a key that is to have no ceiling.
+    async fn delegation_for(&self, request: &api::CreateKeyRequest) -> Result<Option<Delegation>> {
+        let Some(sandbox) = &request.sandbox else {
+            let ceiling = request.ceiling.clone().map(|grant| self.under_ceiling(read_grant(grant)?)).transpose()?;
+            let Some(ceiling) = ceiling.or_else(|| self.access.ceiling.clone()) else { return Ok(None) };
+            return self.delegate_own(ceiling).await.map(Some);
+        };
+        let sandbox = Holder::from(self.started_sandbox(sandbox).await?);
+        if sandbox.is_uncommitted() {
+            return Err(check::invalid("a key's calls would not wait for a commit, so none is delegated from a speculative branch"));
+        }
+        self.delegate_from(sandbox, request.ceiling.clone()).await.map(Some)
     }
 
     pub async fn list_keys(self, request: api::ListKeysRequest) -> Result<api::KeyList> {
@@ -114,13 +146,24 @@ impl Caller {
         Ok(api::KeyList { keys: rows.into_iter().map(Into::into).collect(), next_page_token })
     }
 
-    pub async fn revoke_key(self, request: api::KeyRef) -> Result<api::Empty> {
-        self.need(Role::Admin)?;
+    pub(super) async fn key(&self, id: &str) -> Result<KeyRow> {
         // Not quoted, since the secret itself is the likely mistake.
         let missing = || Code::KeyNotFound.because("no key has that id; `coppice key ls` lists them");
-        let found =
-            if check::is_name(&request.key) { self.service.catalog.key(&request.key).await? } else { None };
-        let key = found.filter(|key| key.team == self.team || self.is_operator()).ok_or_else(missing)?;
-        self.service.catalog.revoke_key(&key.id).await.map(|()| api::Empty {})
+        let found = if check::is_name(id) { self.service.catalog.key(id).await? } else { None };
+        found.filter(|key| key.team == self.team || self.is_operator()).ok_or_else(missing)
+    }
+
+    pub async fn revoke_key(self, request: api::KeyRef) -> Result<api::Empty> {
+        self.need(Role::Admin)?;
+        let (id, service) = (self.key(&request.key).await?.id, self.service.clone());
+        self.call.describe(format_args!("key {id}"));
+        let revoke = async move {
+            let mut told = Ok(api::Empty {});
+            for cascade in service.catalog.revoke_key(&id, &to_json(&Grant::default())).await? {
+                told = service.cascade(&cascade).await.and(told);
+            }
+            told
+        };
+        self.service.change(revoke).await
     }
 }

@@ -16,7 +16,7 @@ impl Caller {
         let paused_ttl =
             request.paused_ttl_seconds.filter(|it| *it > 0).map(check::paused_ttl).transpose()?;
         let (sandbox, catalog) = (self.sandbox(&request.sandbox).await?.spec, &self.service.catalog);
-        let id = self.need_control(&sandbox.grant_json).map(|()| sandbox.id)?;
+        let id = self.need_control(sandbox.name.as_deref(), &sandbox.grant_json).map(|()| sandbox.id)?;
         if request.paused_ttl_seconds.is_some() {
             catalog.set_paused_ttl(&id, paused_ttl).await?;
         }

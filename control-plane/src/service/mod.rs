@@ -2,15 +2,16 @@
 //! valid key produces.
 
 mod access;
+mod audit;
 mod authority;
 mod blobs;
 mod build;
 pub mod check;
-mod decisions;
 mod diff;
 mod drafts;
 mod files;
 mod fleet;
+mod govern;
 mod grants;
 mod guest;
 mod history;
@@ -34,10 +35,12 @@ mod snapshots;
 mod store;
 mod team;
 mod templates;
+mod tools;
 mod upkeep;
 mod vault;
 mod volumes;
 
+pub use audit::{ApiCall, verify_export};
 pub use drafts::Draft;
 pub use fleet::{Fleet, LOCAL, Nodes};
 pub use guest::{ByteStream, Replies, unexpected};
@@ -48,6 +51,7 @@ pub use oidc::Oidc;
 pub use records::Records;
 pub use sandboxes::DEFAULT_SHAPE;
 pub use templates::Tag;
+pub use tools::{ToolRequest, ToolUser};
 pub use vault::store_key;
 
 use crate::{Result, catalog::Catalog};
@@ -81,6 +85,7 @@ pub struct Config {
     pub store: Settings,
     /// The time between collections of the store.
     pub gc_interval: Option<Duration>,
+    pub audit_retention: Duration,
     pub oidc: Option<Oidc>,
     pub nodes: Nodes,
 }
@@ -95,6 +100,7 @@ pub struct Service {
     scratch: PathBuf,
     store: Settings,
     opened_store: OnceCell<Arc<coppice_store::Store>>,
+    audit_retention: Duration,
     oidc: Option<oidc::Issuer>,
     nodes: Nodes,
     view: fleet::View,
@@ -128,6 +134,7 @@ pub struct Caller {
     team: String,
     access: Arc<access::Access>,
     idempotency_key: Option<String>,
+    call: ApiCall,
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
@@ -146,6 +153,7 @@ impl Service {
             scratch: config.scratch,
             store: config.store,
             opened_store: Default::default(),
+            audit_retention: config.audit_retention,
             oidc: config.oidc.map(Into::into),
             nodes: config.nodes,
             view: Default::default(),

@@ -1,15 +1,15 @@
 //! Making, finding, changing and deleting sandboxes.
 
-use super::{Caller, Service, check, paging};
+use super::{Caller, Service, check, govern::united, paging};
 use crate::service::access::Role;
 use crate::{
     Result, SECOND,
     catalog::{Lineage, NewSandbox, SandboxRow, Slot},
-    rfc3339,
+    rfc3339, words,
 };
 use coppice_proto::{
     Code, Fault, Id, api,
-    node::{SandboxId, Shape, SnapshotKey, Spec, State, create_request::Source},
+    node::{SandboxId, Shape, SnapshotKey, Spec, Standing, State, create_request::Source},
 };
 use serde::{Serialize, de::DeserializeOwned};
 use std::collections::BTreeMap;
@@ -47,6 +47,8 @@ impl From<SandboxRow> for api::Sandbox {
             traffic,
             paused_ttl,
             placement,
+            parent,
+            branch,
             ..
         } = row.spec;
         let Shape { cpus, memory_bytes, disk_bytes } = lineage.shape();
@@ -61,6 +63,9 @@ impl From<SandboxRow> for api::Sandbox {
             copy: index < copied_slots,
         };
         api::Sandbox {
+            history: words(&lineage.history),
+            parent,
+            branch,
             volumes: (0..).zip(lineage.slots()).map(mount).collect(),
             id,
             name,
@@ -101,6 +106,7 @@ impl From<&NewSandbox> for Spec {
             grant,
             memory_request_bytes,
             leased: leased == 1,
+            standing: Some(Standing { history: words(&lineage.history), branch: sandbox.branch.clone().unwrap_or_default(), awaited: Vec::new() }),
             ..lineage.spec(copied_slots as usize)
         }
     }
@@ -116,7 +122,7 @@ impl Caller {
     }
 
     async fn create(self, request: api::CreateSandboxRequest) -> Result<api::Sandbox> {
-        check::name(request.name.as_deref())?;
+        check::name(request.name.as_deref()).and(self.need_right_to(request.name.as_deref()))?;
         check::labels(&request.labels)?;
         check::env(&request.env)?;
         let ttl = check::ttl(request.ttl_seconds.unwrap_or(DEFAULT_TTL_SECONDS))?;
@@ -129,8 +135,12 @@ impl Caller {
         if traffic.resumes && on_expiry == "pause_disk" {
             return Err(check::invalid("traffic resumes only a sandbox that is paused with its RAM"));
         }
-        let grant_json = to_json(&self.issue_grant(request.grant.clone().unwrap_or_default()).await?);
-        let id = Id::random("sb").to_string();
+        let delegation = match &request.parent {
+            Some(parent) => self.delegate_from(self.started_sandbox(parent).await?.into(), request.grant.clone()).await?,
+            None => self.delegate_own(self.issue_grant(request.grant.clone().unwrap_or_default()).await?).await?,
+        };
+        let (id, (branch, branched_from)) = (Id::random("sb").to_string(), delegation.branch(false));
+        self.call.is_about(&id);
         let (mut lineage, from) = match &request.snapshot {
             Some(snapshot) => self.source_snapshot(&id, snapshot, &request).await?,
             None if request.cold_boot => {
@@ -138,6 +148,7 @@ impl Caller {
             }
             None => self.source_template(&id, &request).await?,
         };
+        lineage.history = united(&lineage.history, delegation.history());
         let copied_slots = lineage.slots().len() as i64;
         lineage.volumes = to_json(&self.add_slots(lineage.slots(), &request.volumes).await?);
         let mut env: BTreeMap<_, _> = from_json(&lineage.env);
@@ -159,7 +170,10 @@ impl Caller {
             lineage,
             copied_slots,
             labels,
-            grant_json,
+            grant_json: to_json(&delegation.grant),
+            parent: delegation.parent.as_ref().map(|it| it.id.clone()),
+            branch,
+            branched_from,
             ttl,
             on_expiry,
             traffic: to_json(&traffic),
@@ -167,7 +181,7 @@ impl Caller {
             leased: placement.restore.into(),
             placement: to_json(&placement),
         };
-        Ok(self.service.start_all(&[new], from, request.cold_boot, None).await?.remove(0).into())
+        Ok(self.service.start_all(&[new], &delegation, from, request.cold_boot, None).await?.remove(0).into())
     }
 
     async fn source_snapshot(
@@ -217,6 +231,7 @@ impl Caller {
             disk_bytes: shape.disk_bytes as i64,
             env: to_json(&config.env),
             volumes: "[]".into(),
+            history: String::new(),
         };
         Ok((lineage, Source::Template(self.service.locate(&template).await?)))
     }
@@ -228,6 +243,7 @@ impl Caller {
             None
         };
         found
+            .inspect(|row| self.call.is_about(&row.spec.id))
             .ok_or_else(|| Code::SandboxNotFound.because(format!("no sandbox {}", check::quoted(id_or_name))))
     }
 
@@ -235,7 +251,7 @@ impl Caller {
     pub(super) async fn started_sandbox(&self, id_or_name: &str) -> Result<SandboxRow> {
         self.need(Role::Member)?;
         let row = self.committed_sandbox(id_or_name).await?;
-        self.need_control(&row.spec.grant_json).map(|()| row)
+        self.need_control(row.spec.name.as_deref(), &row.spec.grant_json).map(|()| row)
     }
 
     pub(super) async fn committed_sandbox(&self, id_or_name: &str) -> Result<SandboxRow> {
@@ -287,7 +303,8 @@ impl Caller {
 
     pub async fn delete_sandbox(self, request: api::SandboxRef) -> Result<api::Empty> {
         self.need(Role::Member)?;
-        let (id, service) = (self.sandbox(&request.sandbox).await?.spec.id, self.service.clone());
+        let (NewSandbox { id, name, .. }, service) = (self.sandbox(&request.sandbox).await?.spec, self.service.clone());
+        self.need_right_to(name.as_deref())?;
         self.service.change(async move { service.delete(&id).await }).await.map(|()| api::Empty {})
     }
 

@@ -10,7 +10,7 @@ use crate::service::access::Role;
 use crate::{
     Result, SECOND,
     catalog::{NewSandbox, SecretRow},
-    now, rfc3339,
+    now, rfc3339, words,
 };
 use coppice_policy::{AwsKey, Grant, HostPattern, Scheme};
 use coppice_proto::{Code, api, node};
@@ -41,10 +41,6 @@ pub(super) fn context(row: &SecretRow) -> String {
     format!("secret\n{}\n{}\n{}\n{}\n{}", row.team, row.name, row.hosts, row.scheme, row.allow_plaintext)
 }
 
-fn list(text: &str) -> Vec<String> {
-    text.split_whitespace().map(String::from).collect()
-}
-
 /// Each secret that the grant names, with the hosts that it is named for and whether a header rule does that.
 fn named_by(grant: &Grant) -> impl Iterator<Item = (&str, &HostPattern, bool)> {
     let of_rules =
@@ -66,8 +62,8 @@ fn default_variables(name: &str, scheme: &Scheme) -> String {
 impl From<SecretRow> for api::Secret {
     fn from(row: SecretRow) -> Self {
         api::Secret {
-            hosts: list(&row.hosts),
-            env: list(&row.env),
+            hosts: words(&row.hosts),
+            env: words(&row.env),
             name: row.name,
             version: row.version as u64,
             scheme: row.scheme,
@@ -148,6 +144,7 @@ impl Caller {
     }
 
     pub(super) async fn store_secret(self, mut row: SecretRow, contents: Contents) -> Result<api::Secret> {
+        self.call.describe(format_args!("secret {}", row.name));
         row.sealed = self.service.vault.seal(&context(&row), &contents)?;
         let service = self.service.clone();
         let store = async move {
@@ -172,6 +169,7 @@ impl Caller {
     pub async fn delete_secret(self, request: api::SecretRef) -> Result<api::Empty> {
         self.need(Role::Member)?;
         let (row, service) = (self.service.secret(&self.team, &request.name).await?, self.service.clone());
+        self.call.describe(format_args!("secret {}", row.name));
         let delete = async move {
             service.catalog.delete_secret(&row.team, &row.name).await?;
             service.forget_secrets(&row.team).await;
@@ -184,7 +182,7 @@ impl Caller {
     pub(super) async fn check_secrets_of(&self, grant: &Grant) -> Result<()> {
         for (name, host, in_rule) in Vec::from_iter(named_by(grant)) {
             let row = self.service.secret(&self.team, name).await?;
-            let listed = list(&row.hosts);
+            let listed: Vec<_> = words(&row.hosts);
             let why = match (&*row.scheme, in_rule) {
                 ("rules", false) => "is only for header rules".into(),
                 ("sigv4", true) => "is an AWS key, which no header rule can send".into(),
@@ -211,7 +209,7 @@ impl Caller {
         for name in named_by(grant).map(|it| it.0).collect::<BTreeSet<_>>() {
             let row = self.service.catalog.find_secret(&self.team, name).await?;
             variables
-                .extend(row.iter().flat_map(|row| list(&row.env)).map(|name| (name, PLACEHOLDER.into())));
+                .extend(row.iter().flat_map(|row| words::<Vec<_>>(&row.env)).map(|name| (name, PLACEHOLDER.into())));
         }
         Ok(variables)
     }
@@ -272,7 +270,12 @@ impl Service {
             .ok_or_else(|| {
                 Code::PermissionDenied.because("that node has no sandbox whose grant names that secret")
             })?;
-        let (mut row, mut contents) = self.open_secret(&team, &request.name).await?;
+        self.usable_secret(&team, &request.name).await
+    }
+
+    /// A login's token is renewed first, if that is due.
+    pub(super) async fn usable_secret(self: &Arc<Self>, team: &str, name: &str) -> Result<node::Secret> {
+        let (mut row, mut contents) = self.open_secret(team, name).await?;
         match contents.renewal.as_mut().filter(|renewal| renewal.is_due()) {
             // A slow provider must not hold up requests while the old token is good.
             Some(renewal) if renewal.expires_at - now() > GATE_LIFETIME => {
@@ -288,7 +291,7 @@ impl Service {
         }
         let left = contents.renewal.map_or(GATE_LIFETIME, |it| it.due_at.min(it.expires_at) - now());
         Ok(node::Secret {
-            hosts: list(&row.hosts),
+            hosts: words(&row.hosts),
             scheme: row.scheme,
             value: contents.value,
             allow_plaintext: row.allow_plaintext == 1,

@@ -4,15 +4,14 @@ use super::{
     Caller, Service, check,
     fleet::{Client, Restart, refusal},
     paging,
-    sandboxes::{from_json, to_json},
+    sandboxes::to_json,
 };
 use crate::service::access::Role;
 use crate::{
     Result,
-    catalog::{NewSandbox, NewSnapshot, Origin, SandboxRow, SnapshotRow},
-    now, rfc3339,
+    catalog::{Lineage, NewSandbox, NewSnapshot, Origin, SandboxRow, SnapshotRow},
+    now, rfc3339, words,
 };
-use coppice_policy::Grant;
 use coppice_proto::{
     Code, Id, api,
     node::{Shape, SnapshotKey, SnapshotRequest, State, create_request::Source},
@@ -20,7 +19,6 @@ use coppice_proto::{
 use std::{sync::Arc, time::Duration};
 
 const MAX_FORKS: u32 = 64;
-const MAX_EFFECTS: i64 = 1000;
 const NEVER_DURABLE: [Code; 2] = [Code::SnapshotNotFound, Code::SnapshotDamaged];
 const STORE_RETRY: Duration = Duration::from_secs(3);
 
@@ -35,6 +33,7 @@ impl From<SnapshotRow> for api::Snapshot {
             origin: row.origin,
             durable: row.state == "durable",
             stored_bytes: row.stored_bytes as u64,
+            history: words(&row.lineage.history),
             template: row.lineage.template,
             cpus,
             memory_bytes,
@@ -100,36 +99,37 @@ impl Caller {
         let count = check::within("count", request.count.unwrap_or(1), 1..=MAX_FORKS)?;
         let (ttl, parent) =
             (request.ttl_seconds.map(check::ttl).transpose()?, self.started_sandbox(&request.sandbox).await?);
-        let mut grant: Grant = from_json(&parent.spec.grant_json);
-        if let Some(asked) = request.grant {
-            let too_wide = |why| {
-                Code::GrantTooWide
-                    .because(format!("a fork's grant may allow no more than its parent's: {why}"))
-            };
-            grant = grant.narrow_to(self.issue_grant(asked).await?).map_err(too_wide)?;
-        }
+        let delegation = self.delegate_from(parent.clone().into(), request.grant).await?;
         self.need_storage().await?;
         let key =
             self.service.capture(&parent, NewSnapshot { origin: Origin::Fork, ..Default::default() }).await?;
 
+        // Read again, since it may have got a label while it waited for the snapshot.
+        let history = self.service.row(&parent.spec.id).await.map(|row| row.spec.lineage.history);
+        let history = history.inspect_err(|_| self.service.settle_later(key.id.clone()))?;
+        let (branch, branched_from) = delegation.branch(request.speculative);
         let child = |_| NewSandbox {
+            lineage: Lineage { history: history.clone(), ..parent.spec.lineage.clone() },
+            parent: Some(parent.spec.id.clone()),
+            branch: branch.clone(),
+            branched_from: branched_from.clone(),
             id: Id::random("sb").to_string(),
             name: None,
             ttl: ttl.unwrap_or(parent.spec.ttl),
-            grant_json: to_json(&grant),
+            grant_json: to_json(&delegation.grant),
             copied_slots: parent.spec.lineage.slots().len() as i64,
             ..parent.spec.clone()
         };
         let children: Vec<_> = (0..count).map(child).collect();
         let started =
-            self.service.start_all(&children, Source::Snapshot(key.clone()), false, Some(&parent.node)).await;
+            self.service.start_all(&children, &delegation, Source::Snapshot(key.clone()), false, Some(&parent.node)).await;
         // Only now, since a durable snapshot that no sandbox is at can be collected.
         self.service.settle_later(key.id.clone());
         Ok(api::ForkResult { sandboxes: started?.into_iter().map(Into::into).collect(), snapshot: key.id })
     }
 
     pub async fn rewind(self, request: api::RewindRequest) -> Result<api::RewindResult> {
-        let (SandboxRow { spec: sandbox, node: last_node, .. }, snapshot) =
+        let (SandboxRow { spec: sandbox, node: last_node, grant_revision, .. }, snapshot) =
             (self.started_sandbox(&request.sandbox).await?, self.snapshot(&request.snapshot).await?);
         if snapshot.lineage.family != sandbox.lineage.family {
             return Err(check::invalid(format!(
@@ -144,13 +144,19 @@ impl Caller {
         let (service, id) = (self.service.clone(), sandbox.id.clone());
         let rewind = async move {
             let _alone = service.lock(id.clone()).await?;
-            service.restart(&id, &how).await.and(service.row(&id).await)
+            let marked = service.mark(&id, &snapshot.lineage.history).await?;
+            if marked.revision != grant_revision {
+                service.tell_node(&marked).await?;
+            }
+            service.restart(&id, &how).await?;
+            if marked.is_uncommitted() {
+                service.catalog.drop_calls_since(&id, snapshot.created_at).await?;
+            }
+            service.row(&id).await
         };
         let row = self.service.change(rewind).await?;
         self.service.copy_spools(vec![last_node, row.node.clone()]).await?;
-        let effects =
-            self.service.catalog.effects_since(&sandbox.id, snapshot.created_at, MAX_EFFECTS).await?;
-        let effects_not_undone = effects.into_iter().rev().map(Into::into).collect();
+        let effects_not_undone = self.effects_since(&sandbox.id, snapshot.created_at).await?;
         Ok(api::RewindResult { sandbox: Some(row.into()), effects_not_undone })
     }
 
@@ -169,7 +175,7 @@ impl Caller {
         } else {
             None
         };
-        found.ok_or_else(|| {
+        found.inspect(|row| self.call.describe(format_args!("snapshot {}", row.id))).ok_or_else(|| {
             Code::SnapshotNotFound.because(format!("no snapshot {}", check::quoted(id_or_name)))
         })
     }

@@ -18,6 +18,7 @@ const DAY: i64 = 86_400 * SECOND;
 const IDEMPOTENCY_WINDOW: i64 = DAY;
 const EVENTS_LAST: i64 = 7 * DAY;
 const USAGE_LASTS: i64 = 400 * DAY;
+const HELD_LAST: i64 = 7 * DAY;
 const PAUSES_AT_ONCE: usize = 4;
 
 impl Service {
@@ -31,6 +32,8 @@ impl Service {
         }
         self.beat().await?;
         self.refresh_view().await?;
+        // While it is still clear whether this is the spool that the catalog knows.
+        self.copy_own_spool().await?;
         if let Ok(fleet) = self.fleet() {
             tokio::spawn(self.clone().keep_beating(fleet.node_timeout));
             self.claim_store().await?;
@@ -51,6 +54,8 @@ impl Service {
         self.every(MEND_TICK, "mend", Service::mend);
         self.every(SWEEP_TICK, "sweep uploads", Service::sweep_shared_blobs);
         self.every(TIDY_TICK, "tidy", Service::tidy);
+        self.every(EXPIRY_TICK, "tend deferred calls", |it| async move { it.tend_held().await.and(it.tell_webhooks().await) });
+        self.every(SWEEP_TICK.min(self.audit_retention), "forget old records", Service::forget);
         if let Some(interval) = gc_interval {
             self.every(interval, "collect the store", move |it| it.collect_if_due(interval));
         }
@@ -93,6 +98,7 @@ impl Service {
     async fn mend(self: Arc<Self>) -> Result<()> {
         self.find_the_dead().await?;
         self.clear_orphans().await?;
+        self.resume_cascades().await?;
         for id in self.catalog.adopt_snapshots().await? {
             self.settle_later(id);
         }
@@ -146,6 +152,12 @@ impl Service {
 
     pub(super) async fn local_outage(&self) -> Result<Option<String>> {
         Ok(self.node(LOCAL).await?.info(node::Empty {}).await?.into_inner().store_outage)
+    }
+
+    async fn forget(self: Arc<Self>) -> Result<()> {
+        self.catalog.forget_held_before(now() - HELD_LAST).await?;
+        while self.catalog.forget_holders(now() - DAY).await? > 0 {}
+        self.forget_old_records().await
     }
 
     async fn tidy(self: Arc<Self>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The REST face: one table of routes, from which both the router and its OpenAPI description come.
 
 mod fleet;
+mod govern;
 mod routes;
 mod wire;
 
@@ -9,10 +10,10 @@ pub use wire::{Failure, body, query};
 use crate::Service;
 use axum::{
     Router,
-    extract::State,
+    extract::{Request, State},
     http::{HeaderMap, Method},
     response::IntoResponse,
-    routing::get,
+    routing::{any, get},
 };
 use coppice_proto::{Code, api::*};
 use routes::Routes;
@@ -29,6 +30,11 @@ pub fn router(service: Arc<Service>) -> Router {
     processes(&mut routes);
     files(&mut routes);
     gate(&mut routes);
+    govern::grants(&mut routes);
+    govern::policy(&mut routes);
+    govern::approvals(&mut routes);
+    govern::tools(&mut routes);
+    govern::audit(&mut routes);
     fleet::teams(&mut routes);
     fleet::nodes(&mut routes);
     let (router, description) = routes.finish();
@@ -40,6 +46,10 @@ pub fn router(service: Arc<Service>) -> Router {
             get(async |service: State<Arc<Service>>| service.ready().await.map(|()| "ok\n").map_err(Failure)),
         )
         .route("/metrics", get(async |call: Call| call.caller.metrics().await.map_err(Failure)))
+        .route("/mcp", any(async |call: Call, request: Request| {
+            let user = call.caller.tool_user().await.map_err(Failure)?;
+            Ok::<_, Failure>(super::mcp::answer(user, request).await)
+        }))
         .fallback(async |headers: HeaderMap| {
             super::e2b::no_route(&headers).unwrap_or_else(|| {
                 Failure(Code::RouteNotFound.because("no such route; /api/v1/openapi.json lists them"))
@@ -242,12 +252,6 @@ fn files(routes: &mut Routes) {
 }
 
 fn gate(routes: &mut Routes) {
-    routes.at(Method::GET, "/sandboxes/{id}/grant", "GetGrant", |call, NoInput| {
-        call.caller.get_grant(SandboxRef { sandbox: call.id })
-    });
-    routes.at(Method::PUT, "/sandboxes/{id}/grant", "SetGrant", |call, Json(request)| {
-        call.caller.set_grant(SetGrantRequest { sandbox: call.id, ..request })
-    });
     routes.at(Method::POST, "/sandboxes/{id}/expose", "Expose", |call, Json(request)| {
         call.caller.expose(ExposeRequest { sandbox: call.id, ..request })
     });
@@ -270,8 +274,5 @@ fn gate(routes: &mut Routes) {
         .at(Method::GET, "/secrets", "ListSecrets", |call, Query(request)| call.caller.list_secrets(request));
     routes.at(Method::DELETE, "/secrets/{id}", "DeleteSecret", |call, NoInput| {
         call.caller.delete_secret(SecretRef { name: call.id })
-    });
-    routes.at(Method::GET, "/audit", "ListDecisions", |call, Query(request)| {
-        call.caller.list_decisions(request)
     });
 }

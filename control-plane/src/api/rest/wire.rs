@@ -7,7 +7,7 @@ use crate::{
 };
 use axum::{
     body::Body,
-    extract::{FromRequestParts, RawPathParams, Request},
+    extract::{FromRequestParts, MatchedPath, RawPathParams, Request},
     http::{HeaderValue, StatusCode, Uri, header, request::Parts},
     response::{IntoResponse, Response},
 };
@@ -22,6 +22,8 @@ use serde_json::{Value, json};
 use std::sync::Arc;
 use utoipa::{IntoParams, ToSchema};
 
+/// The routes that an agent's key opens.
+const FOR_TOOLS: [&str; 3] = ["/mcp", "/api/v1/tools", "/api/v1/tools/{id}/call"];
 const NDJSON: &str = "application/x-ndjson";
 
 /// The caller, and the variables of the route's path.
@@ -39,7 +41,9 @@ impl FromRequestParts<Arc<Service>> for Call {
         service: &Arc<Service>,
     ) -> std::result::Result<Call, Failure> {
         let header = |name| parts.headers.get(name).map(HeaderValue::as_bytes);
-        let caller = service.authenticate(header("authorization"), &parts.headers).await.map_err(Failure)?;
+        let caller = service.authenticate_for_tools(header("authorization"), &parts.headers).await.map_err(Failure)?;
+        let is_for_tools = parts.extensions.get::<MatchedPath>().is_some_and(|it| FOR_TOOLS.contains(&it.as_str()));
+        let caller = if is_for_tools { caller } else { caller.unless_agent().map_err(Failure)? };
         let variables = RawPathParams::from_request_parts(parts, service)
             .await
             .map_err(|error| Failure(Code::InvalidArgument.because(error)))?;

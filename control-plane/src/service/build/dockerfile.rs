@@ -249,7 +249,7 @@ impl<'a> Walk<'a> {
                 // These are left out of the digest, so that a wider grant or a larger disk reruns nothing.
                 if let builder::step::Action::Run(run) = &mut action {
                     run.env = work.placeholders.clone().into_iter().chain(run.env.clone()).collect();
-                    (run.disk_bytes, run.trust_gate) = (work.disk_for(from), work.grant.may_inspect());
+                    (run.disk_bytes, run.trust_gate) = (work.disk_for(from), work.is_inspected);
                 }
                 let (order, since) = (
                     Order {

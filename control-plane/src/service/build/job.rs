@@ -49,6 +49,8 @@ pub(super) struct Work<'a> {
     pub request: &'a api::CreateBuildRequest,
     pub grant: &'a Grant,
     pub placeholders: BTreeMap<String, String>,
+    /// Its gate may open TLS.
+    pub is_inspected: bool,
     pub build: &'a Running,
 }
 
@@ -138,6 +140,9 @@ impl Job {
             check_input(&caller, &request)?,
             caller.issue_grant(request.grant.clone().unwrap_or_default()).await?,
         );
+        if grant.needs_ledger() {
+            return Err(Code::InvalidGrant.because("a build's grant cannot have a budget, an approval or marks, nor get them from its key's ceiling"));
+        }
         Ok(Job { caller, request, input, grant, boots, after: Vec::new() })
     }
 
@@ -233,7 +238,9 @@ impl Job {
     /// Returns the template's id.
     async fn make(&self, build: &Running) -> Result<String> {
         let Job { caller, request, grant, .. } = self;
-        let work = Work { caller, request, grant, placeholders: caller.placeholders_of(grant).await?, build };
+        let has_policy = !caller.service.current_policy(&caller.team).await?.is_empty();
+        let is_inspected = grant.may_inspect() || (has_policy && !grant.allow.is_empty());
+        let work = Work { caller, request, grant, is_inspected, placeholders: caller.placeholders_of(grant).await?, build };
         let built = match &self.input {
             Input::Image(reference) => work.pull(reference).await?,
             Input::Layers(config, layers) => work.load(config.as_ref(), layers).await?,

@@ -2,7 +2,7 @@
 //! sandboxes that are placed on it.
 
 use super::{Nodes, decode, encode};
-use crate::{Result, Service};
+use crate::{Result, Service, service::govern::Holder};
 use coppice_proto::{
     Code, Fault, PUBLIC_SCOPE,
     node::{self, NodeReport, Orders, State, Status, Welcome},
@@ -17,6 +17,7 @@ use std::{
 
 /// A node that cannot be cut off says at once what matters, so it need not say much else.
 const LOCAL_INTERVAL: Duration = Duration::from_secs(20);
+const POLICIES_AT_ONCE: usize = 16;
 const MAX_REPORT: usize = 256 << 10;
 
 pub(super) fn removed(node: &str) -> Fault {
@@ -70,6 +71,12 @@ impl Service {
         if row.report_all == 1 {
             return Ok(Orders { report_all: true, ..Orders::default() });
         }
+        let policies = self.catalog.policies_after(report.policies_upto as i64, POLICIES_AT_ONCE as i64).await?;
+        let policies = Vec::from_iter(policies.into_iter().map(Into::into));
+        // Its gates get no lease until it has them all.
+        if policies.len() == POLICIES_AT_ONCE {
+            return Ok(Orders { report_all: true, policies, ..Orders::default() });
+        }
         self.view.take(&row);
         let mut orders =
             self.reconcile(node, description.is_some(), statuses, &grants.into_iter().collect()).await?;
@@ -90,6 +97,7 @@ impl Service {
                 Ok(())
             });
         }
+        orders.policies = policies;
         orders.authority =
             Some(self.authority.lock().clone()).filter(|it| it.version > report.authority_version);
         let millis = |span: Duration| span.as_millis() as u64;
@@ -139,11 +147,7 @@ impl Service {
             if placed.grant_revision as u64 > grants.get(&status.id).copied().unwrap_or(0)
                 && let Some(row) = self.catalog.sandbox_of_any_team(&status.id).await?
             {
-                orders.grants.push(node::Grant {
-                    sandbox: status.id,
-                    json: row.spec.grant_json,
-                    revision: row.grant_revision as u64,
-                });
+                orders.grants.push(Holder::from(row).message());
             }
         }
         for placed in Vec::from_iter(unseen.into_values().filter(|it| it.is_expected == 1)) {

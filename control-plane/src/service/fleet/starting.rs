@@ -9,7 +9,7 @@ use crate::{
     Result, Service,
     catalog::{NewSandbox, SandboxRow, SnapshotRow},
     now, rfc3339,
-    service::sandboxes::from_json,
+    service::{govern::{Delegation, Holder}, sandboxes::from_json},
 };
 use coppice_proto::{
     Code, Fault, api, guest,
@@ -71,6 +71,7 @@ impl Service {
     pub(in crate::service) async fn start_all(
         self: &Arc<Self>,
         sandboxes: &[NewSandbox],
+        delegation: &Delegation,
         from: Source,
         cold_boot: bool,
         near: Option<&str>,
@@ -86,7 +87,9 @@ impl Service {
         let started = async {
             let node = |at: usize| seats.as_ref().map_or("", |seats| &*seats[at].node);
             let rows: Vec<_> = sandboxes.iter().enumerate().map(|(at, new)| (new, node(at))).collect();
+            self.enrol(&Vec::from_iter(sandboxes.iter().map(|new| &*new.id)), delegation).await?;
             self.catalog.insert_sandboxes(&rows, &head).await?;
+            self.confirm(delegation).await?;
             let epoch = seats.is_some().then_some(1);
             let seats = match seats {
                 Some(seats) => seats,
@@ -98,7 +101,12 @@ impl Service {
                 creates.push(self.create_on(seat, epoch, request, snapshot.as_ref(), (&need, deadline)));
             }
             let committed = self.catalog.commit_sandboxes(&try_join_all(creates).await?).await?;
-            committed.ok_or_else(deleted_early)
+            let rows = committed.ok_or_else(deleted_early)?;
+            // Its grant has changed while its node had yet to hear of it.
+            for row in Vec::from_iter(rows.iter().filter(|row| row.grant_revision > 0).cloned()) {
+                self.tell_node(&row.into()).await?;
+            }
+            Result::Ok(rows)
         };
         let fault = match started.await {
             Ok(rows) => return Ok(rows),
@@ -258,7 +266,7 @@ impl Service {
             // Any later change of grant finds the sandbox on this node.
             let latest = self.row(id).await?;
             if latest.grant_revision > 0 {
-                self.send_grant(node, id, latest.spec.grant_json, latest.grant_revision).await?;
+                self.tell_node(&latest.into()).await?;
             }
             self.ask_restart(&row, how, assigned.revision).await
         };
@@ -308,8 +316,8 @@ impl Service {
             fault,
             epoch: row.epoch as u64,
         };
-        let spec =
-            Spec { grant_revision: row.grant_revision as u64, epoch: row.epoch as u64, ..(&row.spec).into() };
+        let grant = Holder::from(row.clone()).message();
+        let spec = Spec { grant_revision: grant.revision, standing: grant.standing, epoch: row.epoch as u64, ..(&row.spec).into() };
         let mut node = self.node(&row.node).await?;
         let status =
             node.assign(Record { spec: Some(spec), status: Some(status), log, ..Record::default() }).await?;

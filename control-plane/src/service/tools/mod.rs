@@ -1,0 +1,13 @@
+//! Tools: the MCP servers that a team has registered, and calls to them along the gate's path.
+
+mod call;
+mod local;
+mod offer;
+mod registry;
+mod remote;
+mod session;
+mod user;
+
+pub(super) use local::MACHINE_PREFIX;
+pub(super) use user::read_arguments;
+pub use user::{ToolRequest, ToolUser};

@@ -1,0 +1,68 @@
+//! Talking to a tool server of either kind. An error is a sentence on why there is no answer.
+
+use super::{
+    local::Pipe,
+    offer::{Server, offer_of},
+    remote::Remote,
+};
+use crate::{Service, service::sandboxes::to_json};
+use coppice_gate::MAX_DEFERRED;
+use coppice_policy::Arguments;
+use rmcp::model::CallToolRequestParams;
+use serde_json::{Value, json};
+use std::{sync::Arc, time::Duration};
+
+pub const MAX_PAGES: usize = 32;
+const LIST_WAIT: Duration = Duration::from_secs(60);
+const CALL_WAIT: Duration = Duration::from_secs(300);
+
+pub enum Session {
+    Remote(Remote),
+    Local(Pipe),
+}
+
+pub async fn within<T>(patience: Duration, work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
+    tokio::time::timeout(patience, work).await.map_err(|_| format!("no answer in {} s", patience.as_secs()))?
+}
+
+impl Service {
+    /// Asks what the server offers now, and notes that in `server` and the catalog.
+    pub(super) async fn open_session(self: &Arc<Self>, server: &mut Server) -> Result<Session, String> {
+        let session = match server.spec.url {
+            Some(_) => Session::Remote(within(LIST_WAIT, Remote::open(self, server)).await?),
+            None => Session::Local(Pipe::open(self, server).await.map_err(|fault| fault.message)?),
+        };
+        let listed = async {
+            match &session {
+                Session::Remote(remote) => remote.list().await,
+                Session::Local(pipe) => pipe.list().await,
+            }
+        };
+        let offered = offer_of(within(LIST_WAIT, listed).await?);
+        if offered != server.offered {
+            let text = Some(to_json(&offered)).filter(|it| it.len() <= MAX_DEFERRED).ok_or("its tools take over 4 MiB")?;
+            self.catalog.note_offer(&server.row, &text).await.map_err(|fault| fault.message)?;
+            server.offered = offered;
+        }
+        Ok(session)
+    }
+}
+
+impl Session {
+    /// MCP's `CallToolResult`, with only its content and whether that is an error.
+    pub async fn call(&self, tool: &str, arguments: Arguments) -> Result<Value, String> {
+        let params = CallToolRequestParams::new(tool.to_owned()).with_arguments(arguments);
+        let called = async {
+            match self {
+                Session::Remote(remote) => remote.call(params).await,
+                Session::Local(pipe) => pipe.request("tools/call", json!(params)).await,
+            }
+        };
+        let called: rmcp::model::CallToolResult = within(CALL_WAIT, called).await?;
+        let mut result = json!({ "content": called.content, "isError": called.is_error.unwrap_or(false) });
+        if let Some(structured) = called.structured_content {
+            result["structuredContent"] = structured;
+        }
+        Some(result).filter(|it| it.to_string().len() <= MAX_DEFERRED).ok_or_else(|| "its result is over 4 MiB".into())
+    }
+}
