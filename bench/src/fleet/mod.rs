@@ -5,7 +5,7 @@ mod node;
 mod reports;
 mod router;
 
-use crate::judge;
+use crate::{judge, judge_least};
 use clients::Clients;
 use coppice_tests::{Postgres, RUNTIME, cluster::Cluster, run, until};
 use node::Node;
@@ -77,11 +77,7 @@ pub fn measure() {
     assert_eq!(nodes.iter().map(|it| it.count()).sum::<usize>(), clients.made(), "the nodes' sandboxes");
 
     judge(&format!("create latency at {large} live beside {}", large / 10), many / few, 1.5);
-    let ratio = creates / f64::midpoint(before, after);
-    println!(
-        "creates per second beside pgbench: {ratio:.3}x against at least 0.2x, {}",
-        if ratio >= 0.2 { "met" } else { "MISSED" }
-    );
+    judge_least("creates per second beside pgbench", creates / f64::midpoint(before, after), 0.2);
 }
 
 fn start_nodes(cluster: &Cluster) -> Vec<Arc<Node>> {

@@ -3,7 +3,7 @@
 
 pub mod fed;
 
-use crate::judge;
+use crate::{judge, judge_least};
 use coppice_tests::{Child, run, until};
 use rustix::process::{Resource, Rlimit};
 use std::{env, fs, net::TcpStream, process::Command};
@@ -13,6 +13,7 @@ const GATE_PORT: u16 = 9001;
 const PASSING_PORT: u16 = 9002;
 const NGINX_PORT: u16 = 9003;
 const MITMPROXY_PORT: u16 = 9004;
+const FULL_PORT: u16 = 9005;
 const SECRET: &str = "sk-0123456789abcdefghijklmnopqrstuvwxyzABCDEFGH";
 const ROUNDS: usize = 3;
 const IDLE: usize = 1000;
@@ -131,6 +132,20 @@ pub fn measure() {
         );
     }
     compare();
+    compare_mediation();
+}
+
+fn median(mut samples: Vec<[f64; 2]>) -> [f64; 2] {
+    samples.sort_by(|a, b| a[0].total_cmp(&b[0]));
+    samples[samples.len() / 2]
+}
+
+fn compare_mediation() {
+    let gate = start_gate();
+    let (single, full) = (0..2 * ROUNDS + 1).map(|_| [GATE_PORT, FULL_PORT].map(|port| load(&gate, port, "-c64", "/")).into()).unzip();
+    let [[single, single_cpu], [full, full_cpu]] = [single, full].map(median);
+    println!("One allow rule: {single:.0}/s ({single_cpu:.0} µs); 100 rules, policy, history and budget: {full:.0}/s ({full_cpu:.0} µs)");
+    judge_least("Full mediation over one rule", full / single, 0.8);
 }
 
 fn compare() {
@@ -173,19 +188,13 @@ fn compare() {
                 .zip(&mut samples)
                 .for_each(|((proxy, port), taken)| taken.push(load(proxy, *port, options, path)));
         }
-        let medians = samples.map(|mut taken| {
-            taken.sort_by(|a, b| a[0].total_cmp(&b[0]));
-            taken[ROUNDS / 2]
-        });
+        let medians = samples.map(median);
         let cells = medians.map(|[rate, cpu]| format!("{rate:.0} ({cpu:.0})")).join(" | ");
         let [nginx, mitmproxy] = [1, 2].map(|peer| medians[0][0] / medians[peer][0]);
         println!("| {what} | {cells} | {nginx:.2}x | {mitmproxy:.1}x |");
         ratios.push([nginx, mitmproxy]);
     }
     for (peer, ratio, least) in [("nginx", ratios[0][0], 0.7), ("mitmproxy", ratios[0][1], 10.0)] {
-        println!(
-            "Reads over {peer}: {ratio:.2}x against at least {least}x, {}",
-            if ratio >= least { "met" } else { "MISSED" }
-        );
+        judge_least(&format!("Reads over {peer}"), ratio, least);
     }
 }
