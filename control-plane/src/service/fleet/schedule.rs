@@ -91,8 +91,8 @@ impl Need {
         Ok(())
     }
 
-    /// `None` if the node would not do even when empty.
-    fn score(&self, node: &Candidate, load: &Load) -> Option<f64> {
+    /// `None` if the node would not do even when empty, or is no better than `rival`.
+    fn score(&self, node: &Candidate, load: &Load, rival: f64) -> Option<f64> {
         let is_near = self.near.as_ref() == Some(&node.id);
         let suits = node.is_up
             && (!node.is_draining || (is_near && self.may_return))
@@ -101,25 +101,31 @@ impl Need {
             && self.platform.as_ref().is_none_or(|platform| *platform == node.platform);
         let Description { memory_bytes, cpus, .. } = node.description;
         let free = memory_bytes.saturating_sub(load.reserved_bytes).min(load.available_bytes);
-        let terms = [
-            (is_near, NEAR),
-            (self.family.is_none() && load.starting == 0 && node.warm.contains(&self.template), WARM),
-            (node.recent.contains(&self.template), HAS_CHUNKS),
-            (self.family.as_ref().is_some_and(|family| node.recent.contains(family)), HAS_CHUNKS),
-            (!is_near, -BUSY * load.starting as f64 / f64::from(cpus.max(1))),
-            (node.store_outage.is_some() && !is_near, -OUTAGE),
-            (node.is_draining, -CLOSED),
-        ];
-        suits.then(|| {
+        let score = |has: &dyn Fn(&HashSet<String>, &String) -> bool| {
+            let terms = [
+                (is_near, NEAR),
+                (self.family.is_none() && load.starting == 0 && has(&node.warm, &self.template), WARM),
+                (has(&node.recent, &self.template), HAS_CHUNKS),
+                (self.family.as_ref().is_some_and(|family| has(&node.recent, family)), HAS_CHUNKS),
+                (!is_near, -BUSY * load.starting as f64 / f64::from(cpus.max(1))),
+                (node.store_outage.is_some() && !is_near, -OUTAGE),
+                (node.is_draining, -CLOSED),
+            ];
             free as f64 / memory_bytes as f64 + terms.iter().filter(|it| it.0).map(|it| it.1).sum::<f64>()
-        })
+        };
+        // Searching the sets is most of the cost, and few nodes could win even if they had it all.
+        let could_win = suits && score(&|set, _| !set.is_empty()) > rival;
+        could_win.then(|| score(&|set, id| set.contains(id))).filter(|score| *score > rival)
     }
 
     fn best(&self, nodes: &[&Candidate], loads: &[Load], fits: impl Fn(usize) -> bool) -> Option<usize> {
-        let scores = (0..nodes.len())
-            .filter(|at| fits(*at))
-            .filter_map(|at| Some((at, self.score(nodes[at], &loads[at])?)));
-        scores.max_by(|a, b| a.1.total_cmp(&b.1)).map(|it| it.0)
+        let (mut best, mut rival) = (None, f64::NEG_INFINITY);
+        for at in (0..nodes.len()).rev().filter(|at| fits(*at)) {
+            if let Some(score) = self.score(nodes[at], &loads[at], rival) {
+                (best, rival) = (Some(at), score);
+            }
+        }
+        best
     }
 
     /// The node of each sandbox, which is then counted in `loads`. A node with nothing available takes none.
