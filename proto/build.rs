@@ -73,7 +73,8 @@ const JSON: &str = "CheckGrantRequest.arguments CallToolRequest.arguments Decisi
     Tool.input_schema ToolChange.accepted ToolChange.offered ToolResult.result ToolServerSpec.grant ToolStep.args";
 
 /// The parts of grants and tools' terms, which leave out of their JSON what has not been set.
-const SPARSE: &str = "Bound Budget Condition Grant HistoryRule Limits Price Rule ToolServerSpec ToolStep ToolTerms";
+const SPARSE: &str =
+    "Bound Budget Condition Grant HistoryRule Limits Price Rule ToolServerSpec ToolStep ToolTerms";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=coppice");
@@ -110,7 +111,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             r#"#[serde(deserialize_with = "crate::not_empty")]"#,
         );
     }
-    builder = builder.field_attribute(".coppice.v1.Bound.one_of", r#"#[serde(deserialize_with = "crate::not_empty")]"#);
+    builder = builder
+        .field_attribute(".coppice.v1.Bound.one_of", r#"#[serde(deserialize_with = "crate::not_empty")]"#);
     for field in JSON.split(' ') {
         let attribute = r#"#[serde(with = "crate::json_text")] #[schema(value_type = Option<Object>)]"#;
         builder = builder.field_attribute(format!(".coppice.v1.{field}"), attribute);

@@ -39,7 +39,10 @@ fn judge(target: &str, ratio: f64, limit: f64) {
 }
 
 fn judge_least(target: &str, ratio: f64, least: f64) {
-    println!("{target}: {ratio:.3}x against at least {least}x, {}", if ratio >= least { "met" } else { "MISSED" });
+    println!(
+        "{target}: {ratio:.3}x against at least {least}x, {}",
+        if ratio >= least { "met" } else { "MISSED" }
+    );
 }
 
 fn run(sandbox: &Sandbox<'_>, command: &str) {

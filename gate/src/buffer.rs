@@ -38,10 +38,13 @@ impl Room {
     /// `None` if it is longer than `most`, breaks off or is too slow. Either way `body` can still be sent.
     pub async fn gather(&self, body: &mut Body, most: usize) -> Option<Bytes> {
         let size = body.size_hint().exact().map_or(most, |it| it as usize);
-        let mut room = timeout(BODY_WAIT, self.0.clone().acquire_many_owned(Some(size).filter(|it| *it <= most)? as u32))
-            .await
-            .ok()?
-            .ok()?;
+        let mut room = timeout(
+            BODY_WAIT,
+            self.0.clone().acquire_many_owned(Some(size).filter(|it| *it <= most)? as u32),
+        )
+        .await
+        .ok()?
+        .ok()?;
         let (mut bytes, mut failure) = (Vec::new(), None);
         let reading = async {
             while bytes.len() <= size && failure.is_none() {

@@ -24,7 +24,8 @@ pub struct Charter {
 
 impl Charter {
     pub fn new(team: &str, holder: &str, grant: Grant) -> Charter {
-        let digest = blake3::hash(&serde_json::to_vec(&(team, &grant)).unwrap_or_default()).to_hex()[..32].into();
+        let digest =
+            blake3::hash(&serde_json::to_vec(&(team, &grant)).unwrap_or_default()).to_hex()[..32].into();
         let mandate = Mandate { holder: holder.into(), grant, ..Mandate::default() };
         Charter { team: team.into(), mandate, revision: 0, digest, awaited: Vec::new() }
     }
@@ -32,7 +33,8 @@ impl Charter {
     pub fn read(team: &str, grant: &node::Grant) -> serde_json::Result<Charter> {
         let mut charter = Charter::new(team, &grant.sandbox, serde_json::from_str(&grant.json)?);
         let node::Standing { history, branch, awaited } = grant.standing.clone().unwrap_or_default();
-        (charter.mandate.history, charter.mandate.branch) = (history.into_iter().collect(), Branch::named(&branch));
+        (charter.mandate.history, charter.mandate.branch) =
+            (history.into_iter().collect(), Branch::named(&branch));
         Ok(Charter { revision: grant.revision, awaited, ..charter })
     }
 
@@ -62,7 +64,9 @@ impl Policies {
         }
         let parsed = tokio::task::spawn_blocking(move || Policy::parse(&text, version).ok()).await;
         let policy = parsed.ok().flatten().unwrap_or_else(|| {
-            tracing::error!("version {version} of the policy of team {team} cannot be read, so it denies all");
+            tracing::error!(
+                "version {version} of the policy of team {team} cannot be read, so it denies all"
+            );
             Policy::broken(version)
         });
         self.of(&team).send_if_modified(|known| {
@@ -139,7 +143,9 @@ impl Gate {
                 return objection;
             }
             let left = basis.charter.mandate.grant.expires_at().and_then(|end| end.duration_since(now).ok());
-            let changed = async { tokio::select! { _ = charters.changed() => {}, _ = policies.changed() => {} } };
+            let changed = async {
+                tokio::select! { _ = charters.changed() => {}, _ = policies.changed() => {} }
+            };
             let _ = tokio::time::timeout(left.unwrap_or(Duration::MAX).min(self.lease.left()), changed).await;
         }
     }

@@ -95,7 +95,9 @@ async fn route(destination: &Arc<Destination>, mut guest: Guest) -> io::Result<(
         Protocol::Tls(Some(name)) if !destination.goes_by(name) => {
             return Err(refuse(destination, Denial::HostMismatch).await);
         }
-        Protocol::Tls(name) if !is_worth_opening && !destination.needs_inspection(name.as_ref()) => name.clone(),
+        Protocol::Tls(name) if !is_worth_opening && !destination.needs_inspection(name.as_ref()) => {
+            name.clone()
+        }
         // Plain HTTP costs nothing to read. Its `Host` can then be checked, and its records say what was asked.
         Protocol::Tls(_) | Protocol::Http1 | Protocol::Http2 => {
             drop(early);
@@ -147,7 +149,10 @@ async fn dial(destination: &Arc<Destination>, name: Option<Host>) -> io::Result<
     };
     let ((cleared, charge), held) = paid.map_err(|refusal| io::Error::other(refusal.objection.denial))?;
     let dialled = gate.node.upstream.dial(&cleared, &destination.host, destination.port).await;
-    gate.conclude(&cleared.decision, &*dialled.as_ref().map_or_else(io::Error::to_string, |_| "connected".into()));
+    gate.conclude(
+        &cleared.decision,
+        &*dialled.as_ref().map_or_else(io::Error::to_string, |_| "connected".into()),
+    );
     if dialled.is_err() {
         charge.refund();
     }

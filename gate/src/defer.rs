@@ -1,11 +1,7 @@
 //! Calls that must wait for an approver or a commit. The control plane keeps and runs them, and the gate
 //! only queues one and fetches its reply.
 
-use crate::{
-    Action, Gate, Refusal,
-    audit::Outcome,
-    ledger::PATIENCE,
-};
+use crate::{Action, Gate, Refusal, audit::Outcome, ledger::PATIENCE};
 use coppice_policy::{Deferral, Denial};
 use coppice_proto::{
     Id,
@@ -60,7 +56,11 @@ impl Action {
 
 impl Gate {
     /// The decision and the reply. `None` if the call is allowed and repeats nothing.
-    pub(crate) async fn defer(&self, mut action: Action, postponed: Postponed) -> Result<Option<(Id, HttpMessage)>, Refusal> {
+    pub(crate) async fn defer(
+        &self,
+        mut action: Action,
+        postponed: Postponed,
+    ) -> Result<Option<(Id, HttpMessage)>, Refusal> {
         let (Postponed { why, target, digest, call, model, wait }, id) = (postponed, Id::random("d"));
         self.meters.await_turn().await;
         let deferral = node::Deferral {
@@ -70,7 +70,11 @@ impl Gate {
             effect: action.effect().name().into(),
             digest,
             target,
-            call: Some(HeldCall { intent: action.record.intent.clone(), process: action.record.process.clone(), ..call }),
+            call: Some(HeldCall {
+                intent: action.record.intent.clone(),
+                process: action.record.process.clone(),
+                ..call
+            }),
             cost: action.cost(model),
         };
         let approval = match self.consult(Kind::Defer(deferral), "", PATIENCE).await.map(|it| it.approval) {

@@ -2,7 +2,9 @@
 //! or the policy changes.
 
 use crate::{Action, Gate, charter::Basis, names::Addresses};
-use coppice_policy::{Deferral, Denial, HeaderRule, Host, Http, Labels, Mandate, Permit, Policy, Request, Ruling, Verdict};
+use coppice_policy::{
+    Deferral, Denial, HeaderRule, Host, Http, Labels, Mandate, Permit, Policy, Request, Ruling, Verdict,
+};
 use hyper::{Method, Uri};
 use parking_lot::Mutex;
 use std::{sync::Arc, time::SystemTime};
@@ -35,7 +37,13 @@ fn added(permit: &Permit) -> Added {
 pub(crate) enum Use {
     /// Bytes that the gate does not read, under this TLS server name.
     Bare(Option<Host>),
-    Request { named: Host, method: Method, uri: Uri, upgrade: bool, overridden: bool },
+    Request {
+        named: Host,
+        method: Method,
+        uri: Uri,
+        upgrade: bool,
+        overridden: bool,
+    },
 }
 
 /// A use that lasts until this is dropped.
@@ -48,7 +56,13 @@ impl Drop for Held {
 }
 
 impl Destination {
-    pub fn new(gate: Arc<Gate>, host: Host, port: u16, process: Option<String>, addresses: Addresses) -> Arc<Destination> {
+    pub fn new(
+        gate: Arc<Gate>,
+        host: Host,
+        port: u16,
+        process: Option<String>,
+        addresses: Addresses,
+    ) -> Arc<Destination> {
         Arc::new(Destination { gate, host, port, process, addresses, uses: Mutex::default() })
     }
 
@@ -81,10 +95,15 @@ impl Destination {
 
     /// Only a use that is allowed is held. The charter is read under the lock, so that a use is either decided
     /// by a new one or checked by [`revoked`](Self::revoked).
-    pub fn decide(self: &Arc<Self>, used: Use, action: &mut Action) -> Result<(Permit, Result<Held, Deferral>), Denial> {
+    pub fn decide(
+        self: &Arc<Self>,
+        used: Use,
+        action: &mut Action,
+    ) -> Result<(Permit, Result<Held, Deferral>), Denial> {
         let mut uses = self.uses.lock();
         action.basis = self.gate.basis();
-        let ruling = self.judge(&action.basis.charter.mandate, &action.basis.policy, &used, SystemTime::now());
+        let ruling =
+            self.judge(&action.basis.charter.mandate, &action.basis.policy, &used, SystemTime::now());
         action.rest_on(ruling.grounds);
         let permit = match ruling.verdict {
             Verdict::Allow(permit) => permit,
@@ -100,23 +119,28 @@ impl Destination {
         Ok((permit, Ok(Held(self.clone(), index))))
     }
 
-    pub fn hold_bare(self: &Arc<Self>, name: Option<Host>, action: &mut Action) -> Result<(Permit, Held), Denial> {
+    pub fn hold_bare(
+        self: &Arc<Self>,
+        name: Option<Host>,
+        action: &mut Action,
+    ) -> Result<(Permit, Held), Denial> {
         let (permit, held) = self.decide(Use::Bare(name), action)?;
         Ok((permit, held.map_err(|_| Denial::CannotDefer)?))
     }
 
     /// Returns once the connection, or a use of it, is no longer allowed.
     pub async fn revoked(&self) -> Denial {
-        let objection = |basis: &Basis, it: &Allowed, now| {
-            match self.judge(&basis.mandate_before(&it.brought), &basis.policy, &it.used, now).verdict {
-                Verdict::Allow(permit) => {
-                    let is_same = [Added::default(), added(&permit)].contains(&it.added)
-                        && basis.new_among(&permit.demands.marks).is_subset(&it.marks);
-                    (!is_same).then_some(Denial::RequestNotGranted)
-                }
-                Verdict::Defer(..) => Some(Denial::CannotDefer),
-                Verdict::Deny(objection) => Some(objection.denial),
+        let objection = |basis: &Basis, it: &Allowed, now| match self
+            .judge(&basis.mandate_before(&it.brought), &basis.policy, &it.used, now)
+            .verdict
+        {
+            Verdict::Allow(permit) => {
+                let is_same = [Added::default(), added(&permit)].contains(&it.added)
+                    && basis.new_among(&permit.demands.marks).is_subset(&it.marks);
+                (!is_same).then_some(Denial::RequestNotGranted)
             }
+            Verdict::Defer(..) => Some(Denial::CannotDefer),
+            Verdict::Deny(objection) => Some(objection.denial),
         };
         let ruled_out = self.gate.until_ruled_out(|basis, now| {
             let closed = self.check_open(basis, now).err();

@@ -65,12 +65,21 @@ impl Node {
         errand: Errand<'_>,
         request: Request<Bytes>,
     ) -> Result<Response<Body>, FetchError> {
-        let route = route_of(request.uri()).filter(|it| it.tls.is_some() || errand.allow_plaintext).ok_or(FetchError::Url)?;
+        let route = route_of(request.uri())
+            .filter(|it| it.tls.is_some() || errand.allow_plaintext)
+            .ok_or(FetchError::Url)?;
         let entry = route.host.with_port(route.port).parse().map_err(|_| FetchError::Url)?;
-        let charter = Charter::new(errand.team, errand.build, Grant { allow: vec![entry], ..Grant::default() });
+        let charter =
+            Charter::new(errand.team, errand.build, Grant { allow: vec![entry], ..Grant::default() });
         let gate = Gate::new(self.clone(), charter, Box::new(|_| Box::pin(async { None }))).unpoliced();
-        gate.note(|it| (it.secret, it.secret_version) = errand.secret.map(|(name, version)| (name.into(), version)).unzip());
-        match timeout(PATIENCE, Arc::new(gate).send(route, request)).await.map_err(|_| FetchError::Failed(late()))? {
+        gate.note(|it| {
+            (it.secret, it.secret_version) =
+                errand.secret.map(|(name, version)| (name.into(), version)).unzip()
+        });
+        match timeout(PATIENCE, Arc::new(gate).send(route, request))
+            .await
+            .map_err(|_| FetchError::Failed(late()))?
+        {
             Ok(response) => Ok(response),
             Err(Failure::Refused(refusal)) => Err(refusal.objection.denial.into()),
             Err(failure) => Err(FetchError::Failed(failure.to_string())),
@@ -86,12 +95,21 @@ pub fn route_of(uri: &Uri) -> Option<Route> {
         _ => return None,
     };
     let host: Host = uri.authority().filter(|it| !it.as_str().contains('@'))?.host().parse().ok()?;
-    Some(Route { tls: tls.then(|| host.clone()), host, port: uri.port_u16().unwrap_or(default_port), http2: false })
+    Some(Route {
+        tls: tls.then(|| host.clone()),
+        host,
+        port: uri.port_u16().unwrap_or(default_port),
+        http2: false,
+    })
 }
 
 impl Gate {
     /// Takes the path of a guest's request. Returns at the reply's head, or once the request is no longer allowed.
-    pub async fn send(self: &Arc<Self>, route: Route, mut request: Request<Bytes>) -> Result<Response<Body>, Failure> {
+    pub async fn send(
+        self: &Arc<Self>,
+        route: Route,
+        mut request: Request<Bytes>,
+    ) -> Result<Response<Body>, Failure> {
         let addresses = self.addresses_of(&route.host).await?;
         let destination = Destination::new(self.clone(), route.host, route.port, None, addresses);
         let opened = Opened::new(destination.clone(), route.tls, route.http2);

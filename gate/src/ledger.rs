@@ -88,10 +88,20 @@ fn is_one_request(cost: &Cost) -> bool {
 
 impl Gate {
     /// Any change of grant or standing in the answer is in force when this returns.
-    pub(crate) async fn consult(&self, kind: Kind, process: &str, patience: Duration) -> Result<Answer, Objection> {
+    pub(crate) async fn consult(
+        &self,
+        kind: Kind,
+        process: &str,
+        patience: Duration,
+    ) -> Result<Answer, Objection> {
         let ledger = self.ledger.as_ref().ok_or(Denial::LedgerUnavailable)?;
-        let question = Question { sandbox: self.charter().mandate.holder.clone(), kind: Some(kind), process: process.into() };
-        let mut answer = timeout(patience, ledger(question)).await.ok().flatten().ok_or(Denial::LedgerUnavailable)?;
+        let question = Question {
+            sandbox: self.charter().mandate.holder.clone(),
+            kind: Some(kind),
+            process: process.into(),
+        };
+        let mut answer =
+            timeout(patience, ledger(question)).await.ok().flatten().ok_or(Denial::LedgerUnavailable)?;
         if let Some(grant) = answer.grant.take() {
             self.take(Charter::read(&self.team, &grant).map_err(|_| Denial::LedgerUnavailable)?);
         }
@@ -113,7 +123,9 @@ impl Gate {
             let reservation = match action.cost(model) {
                 None => Reservation::default(),
                 Some(cost) if is_one_request(&cost) => self.reserve_request(&action.basis.charter).await?,
-                Some(cost) => self.reservation(Box::pin(self.consult(Kind::Reserve(cost), "", PATIENCE)).await?.ticket),
+                Some(cost) => {
+                    self.reservation(Box::pin(self.consult(Kind::Reserve(cost), "", PATIENCE)).await?.ticket)
+                }
             };
             let labels = Vec::from_iter(action.basis.new_among(&marks));
             if !labels.is_empty() {
@@ -140,7 +152,8 @@ impl Gate {
             return Ok(Reservation::default());
         }
         let cost = Cost { requests: prepaid.appetite.max(1), ..Cost::default() };
-        let Answer { ticket, requests, .. } = Box::pin(self.consult(Kind::Reserve(cost), "", PATIENCE)).await?;
+        let Answer { ticket, requests, .. } =
+            Box::pin(self.consult(Kind::Reserve(cost), "", PATIENCE)).await?;
         let give_back = |mut reservation: Reservation, unused_requests| match unused_requests {
             0 => reservation.0 = None,
             _ => reservation.settle(Settlement { unused_requests, ..Settlement::default() }),
@@ -150,7 +163,8 @@ impl Gate {
         let last = std::mem::replace(&mut *prepaid, next);
         give_back(self.reservation(last.ticket), last.left);
 
-        let (block, rest, own) = (self.block.clone(), Charge(self.reservation(ticket.clone())), ticket.clone());
+        let (block, rest, own) =
+            (self.block.clone(), Charge(self.reservation(ticket.clone())), ticket.clone());
         tokio::spawn(async move {
             sleep(BLOCK_LIFETIME).await;
             let (mut prepaid, mut rest) = (block.0.lock().await, rest);

@@ -79,7 +79,10 @@ impl Usage {
     }
 
     fn open(&mut self, bracket: u8) {
-        if self.key == b"usage" && self.taking.is_none() && (self.depth == 1 || (self.depth == 2 && self.in_envelope)) {
+        if self.key == b"usage"
+            && self.taking.is_none()
+            && (self.depth == 1 || (self.depth == 2 && self.in_envelope))
+        {
             self.taking = Some((vec![bracket], self.depth));
         }
         if self.depth == 1 {
@@ -95,7 +98,8 @@ impl Usage {
         let Some((text, _)) = self.taking.take_if(|it| it.1 == depth) else { return };
         let usage: Value = serde_json::from_slice(&text).unwrap_or_default();
         let count = |pointers: &[&str]| pointers.iter().filter_map(|it| usage.pointer(it)?.as_u64()).max();
-        let (input, output) = (count(&["/input_tokens", "/prompt_tokens"]), count(&["/output_tokens", "/completion_tokens"]));
+        let (input, output) =
+            (count(&["/input_tokens", "/prompt_tokens"]), count(&["/output_tokens", "/completion_tokens"]));
         if input.or(output).is_none() {
             return;
         }
@@ -121,13 +125,19 @@ mod tests {
     #[test]
     fn usage_is_found_however_it_arrives_and_only_where_the_provider_puts_it() {
         let cases = [
-            (r#"{"usage": {"prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}}"#, Some([5, 2, 4, 0])),
+            (
+                r#"{"usage": {"prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}}"#,
+                Some([5, 2, 4, 0]),
+            ),
             (
                 "event: a\ndata: {\"message\":{\"usage\":{\"input_tokens\":3,\"output_tokens\":1,\"cache_creation_input_tokens\":7}}}\n\n\
                  : it's \"fine\ndata: {\"usage\":{\"output_tokens\":8}}\n\n",
                 Some([3, 8, 0, 7]),
             ),
-            (r#"data: {"response":{"output":[],"usage":{"input_tokens":6,"output_tokens":1}}}"#, Some([6, 1, 0, 0])),
+            (
+                r#"data: {"response":{"output":[],"usage":{"input_tokens":6,"output_tokens":1}}}"#,
+                Some([6, 1, 0, 0]),
+            ),
             (r#"{"content":[{"input":{"usage":{"input_tokens":1}}}],"usage":null}"#, None),
             (r#"{"text":"\"},\"usage\":{\"input_tokens\":1}","delta":{"usage":{"input_tokens":1}}}"#, None),
         ];
@@ -143,10 +153,17 @@ mod tests {
 
     #[test]
     fn a_request_that_could_be_read_two_ways_has_no_bound() {
-        let most = |body: &str| most_of("/v1/chat/completions", body.as_bytes()).map(|it| (it.output_tokens, it.choices));
-        assert_eq!(most(r#"{"model":"m","max_tokens":1,"max_completion_tokens":9,"n":3}"#), Some((Some(9), 3)));
+        let most = |body: &str| {
+            most_of("/v1/chat/completions", body.as_bytes()).map(|it| (it.output_tokens, it.choices))
+        };
+        assert_eq!(
+            most(r#"{"model":"m","max_tokens":1,"max_completion_tokens":9,"n":3}"#),
+            Some((Some(9), 3))
+        );
         assert_eq!(most(r#"{"model":"m","max_tokens":0}"#), Some((None, 1)));
-        for body in [r#"{"model":"m","max_tokens":1,"max_tokens":9}"#, r#"{"model":"m","background":true}"#, "{}"] {
+        for body in
+            [r#"{"model":"m","max_tokens":1,"max_tokens":9}"#, r#"{"model":"m","background":true}"#, "{}"]
+        {
             assert_eq!(most(body), None, "{body}");
         }
     }

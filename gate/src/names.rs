@@ -66,7 +66,8 @@ impl Gate {
 
     async fn look_up(&self, name: &str) -> Result<Addresses, Refusal> {
         let mut action = self.action("resolve", name);
-        let ruling = action.basis.charter.mandate.decide_lookup(&action.basis.policy, name, SystemTime::now());
+        let ruling =
+            action.basis.charter.mandate.decide_lookup(&action.basis.policy, name, SystemTime::now());
         action.rest_on(ruling.grounds);
         let cleared = match ruling.verdict {
             Verdict::Allow(lookup) | Verdict::Defer(lookup, _) => self.clear(action, lookup).await?,

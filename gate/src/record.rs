@@ -24,7 +24,8 @@ pub struct Action {
 impl Action {
     pub(crate) fn rest_on(&mut self, Grounds { effect, is_public, secret, rules }: Grounds) {
         let record = &mut self.record;
-        (record.effect, record.public, record.entry_secret, record.rules) = (effect, is_public, secret, rules);
+        (record.effect, record.public, record.entry_secret, record.rules) =
+            (effect, is_public, secret, rules);
     }
 
     pub(crate) fn effect(&self) -> Effect {
@@ -140,7 +141,12 @@ impl Gate {
             ..record
         };
         let span = self.observe(id, &decision);
-        let record = Record { id: id.to_string(), team: self.team.clone(), decision: Some(decision), ..Record::default() };
+        let record = Record {
+            id: id.to_string(),
+            team: self.team.clone(),
+            decision: Some(decision),
+            ..Record::default()
+        };
         (span, self.node.spool.write(record, Some(&charter)))
     }
 

@@ -25,7 +25,12 @@ pub struct ToolLeave {
 
 impl Gate {
     /// `wait` is for a call that is deferred. One that has been released has none.
-    pub async fn decide_tool(&self, mut action: Action, call: &ToolCall, wait: Option<Duration>) -> Result<ToolStep, Refusal> {
+    pub async fn decide_tool(
+        &self,
+        mut action: Action,
+        call: &ToolCall,
+        wait: Option<Duration>,
+    ) -> Result<ToolStep, Refusal> {
         (action.record.arguments, action.record.usd) = (Some(cut_arguments(&call.arguments)), call.amount);
         let ruling = action.basis.charter.mandate.decide_tool(&action.basis.policy, call, SystemTime::now());
         action.rest_on(ruling.grounds);
@@ -41,8 +46,10 @@ impl Gate {
             if arguments.len() > MAX_DEFERRED {
                 return Err(self.refuse(action, Denial::CannotDefer).await);
             }
-            let (digest, tool_version) =
-                (digest([call.name.as_bytes(), arguments.as_bytes()]), action.record.tool_version.unwrap_or(0));
+            let (digest, tool_version) = (
+                digest([call.name.as_bytes(), arguments.as_bytes()]),
+                action.record.tool_version.unwrap_or(0),
+            );
             let held = HeldCall { tool: call.name.clone(), arguments, tool_version, ..HeldCall::default() };
             let postponed = Postponed { why, target: target(), digest, call: held, model: None, wait };
             if let Some((decision, reply)) = self.defer(action.clone(), postponed).await? {
@@ -53,7 +60,12 @@ impl Gate {
     }
 
     /// Runs `send` once the call is paid for and on record, for as long as it stays allowed.
-    pub async fn send_tool<T>(&self, leave: ToolLeave, call: &ToolCall, send: impl Future<Output = T>) -> Result<(Id, T), Refusal> {
+    pub async fn send_tool<T>(
+        &self,
+        leave: ToolLeave,
+        call: &ToolCall,
+        send: impl Future<Output = T>,
+    ) -> Result<(Id, T), Refusal> {
         let ToolLeave { action, permit } = leave;
         let (brought, marks) = (action.basis.new_among(&permit.demands.marks), permit.demands.marks.clone());
         let (cleared, _charge) = self.pay_and_clear(action, permit, marks, None).await?;

@@ -84,10 +84,8 @@ async fn boot(runtime: &Arc<Runtime>, template: &Template, shape: Shape, booted:
     let source = Source { snapshot: template.disk.clone().unwrap_or_default(), shape, ..Source::default() };
     let spec = template.warmup.as_ref().and_then(|it| it.spec.as_ref());
     let identity = spec.map_or_else(|| anonymous(runtime), |spec| runtime.identity(spec, 0));
-    let gate = spec
-        .filter(|spec| !spec.grant.is_empty())
-        .map(|spec| grant::gate(runtime, spec))
-        .transpose()?;
+    let gate =
+        spec.filter(|spec| !spec.grant.is_empty()).map(|spec| grant::gate(runtime, spec)).transpose()?;
     let mut machine = start_helper(runtime, Attached::to(runtime, source).await?, gate, &identity).await?;
     if let Some(warmup) = &template.warmup {
         (machine, ()) = machine.use_link(async |link| warmup::run(link, warmup).await).await?;

@@ -34,7 +34,12 @@ pub fn gate(runtime: &Runtime, spec: &Spec) -> Result<Arc<Gate>> {
 }
 
 fn first_grant(spec: &Spec) -> Grant {
-    Grant { sandbox: spec.id.clone(), json: spec.grant.clone(), revision: spec.grant_revision, standing: spec.standing.clone() }
+    Grant {
+        sandbox: spec.id.clone(),
+        json: spec.grant.clone(),
+        revision: spec.grant_revision,
+        standing: spec.standing.clone(),
+    }
 }
 
 fn gate_knowing(runtime: &Runtime, spec: &Spec, grant: &Grant, known: Known) -> Result<Gate> {
@@ -52,7 +57,12 @@ impl Keeper {
         let saved = record::load_grant(folder).filter(|saved| saved.revision > spec.grant_revision);
         let known = Known::default();
         let gate = gate_knowing(runtime, spec, &saved.unwrap_or_else(|| first_grant(spec)), known.clone())?;
-        Ok(Keeper { gate: gate.governed(ledger(runtime)).into(), known, folder: folder.into(), setting: Mutex::default() })
+        Ok(Keeper {
+            gate: gate.governed(ledger(runtime)).into(),
+            known,
+            folder: folder.into(),
+            setting: Mutex::default(),
+        })
     }
 
     pub fn revision(&self) -> u64 {

@@ -365,7 +365,8 @@ fn runtime(config: &Config, pager: &Arc<Supervisor>, vmm: Arc<dyn Vmm>) -> Resul
         kernel: config.kernel.clone(),
         pager: pager.clone(),
         gate: config.gate.clone(),
-        control: ControlClient::with_interceptor(config.control.clone(), sender).max_decoding_message_size(16 * coppice_proto::MAX_MESSAGE),
+        control: ControlClient::with_interceptor(config.control.clone(), sender)
+            .max_decoding_message_size(16 * coppice_proto::MAX_MESSAGE),
         contact,
         description,
         authority_version: config.authority_version.into(),

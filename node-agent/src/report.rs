@@ -77,8 +77,14 @@ impl Node {
     /// Returns once a report has been answered, and goes on reporting.
     pub async fn report(&self) -> Result<()> {
         let (node, answered_at) = (self.clone(), Instant::now());
-        let mut reporter =
-            Reporter { node, interval: FIRST_INTERVAL, all_at: None, answered_at, complaint: None, policies_upto: 0 };
+        let mut reporter = Reporter {
+            node,
+            interval: FIRST_INTERVAL,
+            all_at: None,
+            answered_at,
+            complaint: None,
+            policies_upto: 0,
+        };
         reporter.insist().await?;
         let runtime = self.runtime.clone();
         tokio::spawn(async move {

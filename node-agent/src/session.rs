@@ -118,7 +118,8 @@ async fn egress(mut stream: Stream, gate: Arc<Gate>) -> io::Result<()> {
         }
         Some(egress::Kind::Connect(to)) => {
             // Boxed, so that a stream which says nothing costs little.
-            Box::pin(gate.serve(&to.host, to.port.try_into().map_err(io::Error::other)?, &to.process, stream)).await
+            Box::pin(gate.serve(&to.host, to.port.try_into().map_err(io::Error::other)?, &to.process, stream))
+                .await
         }
         None => {}
     }

@@ -4,7 +4,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, ser::Error};
 use serde_json::Value;
 
 pub fn serialize<S: Serializer>(text: &Option<String>, serializer: S) -> Result<S::Ok, S::Error> {
-    text.as_deref().map(serde_json::from_str::<Value>).transpose().map_err(Error::custom)?.serialize(serializer)
+    text.as_deref()
+        .map(serde_json::from_str::<Value>)
+        .transpose()
+        .map_err(Error::custom)?
+        .serialize(serializer)
 }
 
 pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {

@@ -15,11 +15,17 @@ const LEDGER_DELAY: Duration = Duration::from_millis(2);
 /// `entry` among other entries, a history rule and a budget, and a policy with as many statements. A tenth of
 /// each are about the host that is asked, and so must be looked at closely.
 fn mediation(entry: Value) -> (Value, String) {
-    let host = |at: usize| if at.is_multiple_of(10) { "localhost".into() } else { format!("host-{at}.example") };
+    let host =
+        |at: usize| if at.is_multiple_of(10) { "localhost".into() } else { format!("host-{at}.example") };
     let other = |at| json!({ "host": host(at), "ports": [UPSTREAM_PORT], "methods": ["PUT"], "paths": [format!("/area-{at}/**")] });
     let allow: Value = (1..RULES).map(other).chain([entry]).collect();
     let history = json!([{ "after": "private", "host": "public", "then": "deny" }]);
-    let forbid = |at| format!("forbid (principal, action, resource == Host::{:?}) when {{ context.path like \"/area-{at}/*\" }};", host(at));
+    let forbid = |at| {
+        format!(
+            "forbid (principal, action, resource == Host::{:?}) when {{ context.path like \"/area-{at}/*\" }};",
+            host(at)
+        )
+    };
     let policy = (1..RULES).map(forbid).chain(["permit (principal, action, resource);".into()]).collect();
     (json!({ "allow": allow, "history": history, "budget": { "requests": 1_u64 << 40 } }), policy)
 }
@@ -62,7 +68,11 @@ pub fn serve() {
     };
     let (full, text) = mediation(entry.clone());
     let gates = [
-        (PASSING_PORT, hosts[1], gate("plain", json!({ "allow": [{ "host": hosts[1], "ports": [UPSTREAM_PORT] }] }))),
+        (
+            PASSING_PORT,
+            hosts[1],
+            gate("plain", json!({ "allow": [{ "host": hosts[1], "ports": [UPSTREAM_PORT] }] })),
+        ),
         (FULL_PORT, hosts[0], gate("full", full)),
         // Last, since the bench waits for this port.
         (GATE_PORT, hosts[0], gate("plain", json!({ "allow": [entry] }))),

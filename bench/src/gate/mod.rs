@@ -142,9 +142,13 @@ fn median(mut samples: Vec<[f64; 2]>) -> [f64; 2] {
 
 fn compare_mediation() {
     let gate = start_gate();
-    let (single, full) = (0..2 * ROUNDS + 1).map(|_| [GATE_PORT, FULL_PORT].map(|port| load(&gate, port, "-c64", "/")).into()).unzip();
+    let (single, full) = (0..2 * ROUNDS + 1)
+        .map(|_| [GATE_PORT, FULL_PORT].map(|port| load(&gate, port, "-c64", "/")).into())
+        .unzip();
     let [[single, single_cpu], [full, full_cpu]] = [single, full].map(median);
-    println!("One allow rule: {single:.0}/s ({single_cpu:.0} µs); 100 rules, policy, history and budget: {full:.0}/s ({full_cpu:.0} µs)");
+    println!(
+        "One allow rule: {single:.0}/s ({single_cpu:.0} µs); 100 rules, policy, history and budget: {full:.0}/s ({full_cpu:.0} µs)"
+    );
     judge_least("Full mediation over one rule", full / single, 0.8);
 }
 

@@ -211,7 +211,8 @@ pub struct Audit {
 
 impl Audit {
     pub fn retention(&self) -> Result<std::time::Duration> {
-        let time = units::duration(text(&self.retention).unwrap_or("90d")).map_err(|why| anyhow!("audit.retention: {why}"))?;
+        let time = units::duration(text(&self.retention).unwrap_or("90d"))
+            .map_err(|why| anyhow!("audit.retention: {why}"))?;
         ensure!((1..=36_500 * 86_400).contains(&time.as_secs()), "audit.retention must be from 1s to 36500d");
         Ok(time)
     }

@@ -91,7 +91,11 @@ impl control_server::Control for Control {
         };
         let user = self.0.tool_user_on(&node, &question.sandbox, &question.process).await?;
         let reply = Some(super::mcp::answer_message(user.clone(), asked).await?);
-        Ok(Response::new(node::Answer { reply, grant: Some(user.latest_grant().await?), ..Default::default() }))
+        Ok(Response::new(node::Answer {
+            reply,
+            grant: Some(user.latest_grant().await?),
+            ..Default::default()
+        }))
     }
 
     async fn get_secret(&self, request: Request<SecretRequest>) -> Answer<Secret> {

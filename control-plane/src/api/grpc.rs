@@ -27,7 +27,9 @@ impl Grpc {
         let (metadata, _, message) = request.into_parts();
         let headers = metadata.into_headers();
         Ok((
-            self.0.authenticate_for_tools(headers.get("authorization").map(|it| it.as_bytes()), &headers).await?,
+            self.0
+                .authenticate_for_tools(headers.get("authorization").map(|it| it.as_bytes()), &headers)
+                .await?,
             message,
         ))
     }

@@ -10,11 +10,13 @@ use hyper::Request;
 use rmcp::{
     ErrorData, RoleServer, ServerHandler,
     model::{
-        CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
-        PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool,
+        CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
+        ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool,
     },
     service::RequestContext,
-    transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager},
+    transport::streamable_http_server::{
+        StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
+    },
 };
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
@@ -31,7 +33,11 @@ struct Tools {
 
 fn error(fault: Fault) -> ErrorData {
     let data = Some(json!({ "code": fault.code.name() }));
-    if fault.code.http_status() < 500 { ErrorData::invalid_request(fault.message, data) } else { ErrorData::internal_error(fault.message, data) }
+    if fault.code.http_status() < 500 {
+        ErrorData::invalid_request(fault.message, data)
+    } else {
+        ErrorData::internal_error(fault.message, data)
+    }
 }
 
 fn result_of(called: api::ToolResult) -> CallToolResult {
@@ -48,18 +54,30 @@ fn result_of(called: api::ToolResult) -> CallToolResult {
 
 impl ServerHandler for Tools {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().build()).with_server_info(Implementation::new("coppice", env!("CARGO_PKG_VERSION")))
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+            .with_server_info(Implementation::new("coppice", env!("CARGO_PKG_VERSION")))
     }
 
-    async fn list_tools(&self, _: Option<PaginatedRequestParams>, _: RequestContext<RoleServer>) -> Result<ListToolsResult, ErrorData> {
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
         let tool = |it: api::Tool| {
-            let schema: serde_json::Map<_, _> = serde_json::from_str(&it.input_schema.unwrap_or_default()).unwrap_or_default();
+            let schema: serde_json::Map<_, _> =
+                serde_json::from_str(&it.input_schema.unwrap_or_default()).unwrap_or_default();
             Tool::new(it.name, it.description, schema)
         };
-        Ok(ListToolsResult::with_all_items(self.user.list().await.map_err(error)?.into_iter().map(tool).collect()))
+        Ok(ListToolsResult::with_all_items(
+            self.user.list().await.map_err(error)?.into_iter().map(tool).collect(),
+        ))
     }
 
-    async fn call_tool(&self, params: CallToolRequestParams, context: RequestContext<RoleServer>) -> Result<CallToolResponse, ErrorData> {
+    async fn call_tool(
+        &self,
+        params: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
         let meta = |name| context.meta.0.0.get(name);
         let request = ToolRequest {
             tool: params.name.into(),
@@ -77,9 +95,11 @@ pub async fn answer(user: ToolUser, request: Request<Body>) -> Response {
     let tools = Tools { user, gone: CancellationToken::new() };
     let _asking = tools.gone.clone().drop_guard();
     // A page that has no key gets nothing, whatever name it came by.
-    let config = StreamableHttpServerConfig::default().disable_allowed_hosts().with_legacy_session_mode(false);
+    let config =
+        StreamableHttpServerConfig::default().disable_allowed_hosts().with_legacy_session_mode(false);
     let config = config.with_json_response(true).with_max_request_body_bytes(MAX_DEFERRED + ENVELOPE);
-    let service = StreamableHttpService::new(move || Ok(tools.clone()), NeverSessionManager::default().into(), config);
+    let service =
+        StreamableHttpService::new(move || Ok(tools.clone()), NeverSessionManager::default().into(), config);
     let (head, body) = service.handle(request).await.into_parts();
     let Ok(body) = body.collect().await;
     Response::from_parts(head, body.to_bytes().into())
@@ -89,8 +109,15 @@ pub async fn answer(user: ToolUser, request: Request<Body>) -> Response {
 pub async fn answer_message(user: ToolUser, asked: HttpMessage) -> Result<HttpMessage, Fault> {
     let request = message::to_request(asked).map_err(|error| Code::InvalidArgument.because(error))?;
     if request.uri().path().trim_end_matches('/') != "/mcp" {
-        return Ok(HttpMessage { status: 404, body: Bytes::from_static(b"The tools are at /mcp.\n"), ..HttpMessage::default() });
+        return Ok(HttpMessage {
+            status: 404,
+            body: Bytes::from_static(b"The tools are at /mcp.\n"),
+            ..HttpMessage::default()
+        });
     }
     let (head, body) = answer(user, request.map(Body::from)).await.into_parts();
-    Ok(message::of_reply(&head, body.collect().await.map_err(|error| Code::Internal.because(error))?.to_bytes()))
+    Ok(message::of_reply(
+        &head,
+        body.collect().await.map_err(|error| Code::Internal.because(error))?.to_bytes(),
+    ))
 }

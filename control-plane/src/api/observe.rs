@@ -37,13 +37,17 @@ pub async fn api(request: Request, next: Next) -> Response {
 
 /// These change nothing, or have a record of another kind.
 fn is_unrecorded(verb: &str, pattern: &str) -> bool {
-    let rpcs = ["Get", "List", "Read", "Check", "Test", "Explain", "Verify", "Export", "Diff", "CallTool", "Resize"];
+    let rpcs =
+        ["Get", "List", "Read", "Check", "Test", "Explain", "Verify", "Export", "Diff", "CallTool", "Resize"];
     rpcs.iter().any(|start| verb.starts_with(start))
-        || ["/check", "/test", "/verify", "/diff", "/call", "/resize", "/mcp"].iter().any(|end| pattern.ends_with(end))
+        || ["/check", "/test", "/verify", "/diff", "/call", "/resize", "/mcp"]
+            .iter()
+            .any(|end| pattern.ends_with(end))
 }
 
 fn status_of(response: &Response) -> u16 {
-    let code = response.headers().get("coppice-error-code").and_then(|it| it.to_str().ok()).and_then(Code::named);
+    let code =
+        response.headers().get("coppice-error-code").and_then(|it| it.to_str().ok()).and_then(Code::named);
     code.map_or(response.status().as_u16(), Code::http_status)
 }
 

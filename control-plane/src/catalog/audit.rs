@@ -49,7 +49,13 @@ fn number(number: i64) -> Cell {
 fn cells_of(outcome: Outcome) -> [Cell; 5] {
     let count = |count: Option<u64>| Cell::Number(count.map(|it| it as i64));
     let compensation = Cell::Text(outcome.compensation.map(|it| it.to_string()));
-    [Cell::Text(outcome.text), Cell::Text(outcome.input_digest), count(outcome.input_bytes), count(outcome.tokens), compensation]
+    [
+        Cell::Text(outcome.text),
+        Cell::Text(outcome.input_digest),
+        count(outcome.input_bytes),
+        count(outcome.tokens),
+        compensation,
+    ]
 }
 
 impl Copying {
@@ -65,8 +71,12 @@ impl Copying {
     async fn insert(&mut self, into: &str, ending: &str, mut rows: Vec<Vec<Cell>>) -> Result<()> {
         while let Some(width) = rows.first().map(Vec::len) {
             let count = 1 << rows.len().min(ROWS_AT_ONCE).ilog2();
-            let tuple = |row| Vec::from_iter((1..=width).map(|at| format!("${}", row * width + at))).join(", ");
-            let sql = format!("INSERT INTO {into} VALUES ({}) {ending}", Vec::from_iter((0..count).map(tuple)).join("), ("));
+            let tuple =
+                |row| Vec::from_iter((1..=width).map(|at| format!("${}", row * width + at))).join(", ");
+            let sql = format!(
+                "INSERT INTO {into} VALUES ({}) {ending}",
+                Vec::from_iter((0..count).map(tuple)).join("), (")
+            );
             let cells = Vec::from_iter(rows.split_off(rows.len() - count).into_iter().flatten());
             self.execute(sql, cells).await?;
         }
@@ -75,25 +85,57 @@ impl Copying {
 
     /// Locks the team's chain. `first` is that of a team which has none.
     pub async fn chain(&mut self, first: &ChainRow) -> Result<ChainRow> {
-        let lock = query_as("INSERT INTO chains VALUES ($1, 0, $2, $3, 0, $2, $4) ON CONFLICT (team) DO UPDATE SET team = $1 RETURNING *");
-        let lock = lock.bind(&first.team).bind(&first.start_hash).bind(&first.start_signature).bind(&first.end_signature);
+        let lock = query_as(
+            "INSERT INTO chains VALUES ($1, 0, $2, $3, 0, $2, $4) ON CONFLICT (team) DO UPDATE SET team = $1 RETURNING *",
+        );
+        let lock = lock
+            .bind(&first.team)
+            .bind(&first.start_hash)
+            .bind(&first.start_signature)
+            .bind(&first.end_signature);
         Ok(lock.fetch_all(&mut *self.transaction).await.map_err(database)?.remove(0))
     }
 
     /// The last of the lines is at the chain's end.
     pub async fn append(&mut self, chain: &ChainRow, lines: Vec<String>) -> Result<()> {
         let positions = chain.end_position + 1 - lines.len() as i64..;
-        let rows = positions.zip(lines).map(|(position, line)| vec![text(&chain.team), number(position), Cell::Text(Some(line))]);
-        self.insert("audit", "ON CONFLICT (team, position) DO UPDATE SET line = excluded.line", rows.collect()).await?;
-        let sql = "UPDATE chains SET end_position = $2, end_hash = $3, end_signature = $4 WHERE team = $1".into();
-        self.execute(sql, [text(&chain.team), number(chain.end_position), text(&chain.end_hash), text(&chain.end_signature)]).await
+        let rows = positions
+            .zip(lines)
+            .map(|(position, line)| vec![text(&chain.team), number(position), Cell::Text(Some(line))]);
+        self.insert(
+            "audit",
+            "ON CONFLICT (team, position) DO UPDATE SET line = excluded.line",
+            rows.collect(),
+        )
+        .await?;
+        let sql =
+            "UPDATE chains SET end_position = $2, end_hash = $3, end_signature = $4 WHERE team = $1".into();
+        self.execute(
+            sql,
+            [
+                text(&chain.team),
+                number(chain.end_position),
+                text(&chain.end_hash),
+                text(&chain.end_signature),
+            ],
+        )
+        .await
     }
 
     pub async fn index_decisions(&mut self, team: &str, decisions: Vec<Indexed>) -> Result<()> {
         let row = |Indexed { id, position, created_at, decision: it, outcome }| {
             let own = [
-                text(&id), text(team), number(position), text(&self.spool), text(&it.sandbox), number(created_at), text(&it.kind),
-                text(&it.verdict), Cell::Text(it.effect.map(|it| it.name().into())), Cell::Text(it.approval), number((!it.marks.is_empty()).into()),
+                text(&id),
+                text(team),
+                number(position),
+                text(&self.spool),
+                text(&it.sandbox),
+                number(created_at),
+                text(&it.kind),
+                text(&it.verdict),
+                Cell::Text(it.effect.map(|it| it.name().into())),
+                Cell::Text(it.approval),
+                number((!it.marks.is_empty()).into()),
             ];
             own.into_iter().chain(cells_of(outcome)).collect()
         };
@@ -112,7 +154,12 @@ impl Copying {
     }
 
     pub async fn index_grant(&mut self, team: &str, digest: &str, position: i64) -> Result<()> {
-        self.insert("grant_records", "ON CONFLICT DO NOTHING", vec![vec![text(team), text(digest), number(position)]]).await
+        self.insert(
+            "grant_records",
+            "ON CONFLICT DO NOTHING",
+            vec![vec![text(team), text(digest), number(position)]],
+        )
+        .await
     }
 
     pub async fn commit(self) -> Result<()> {
@@ -128,26 +175,52 @@ impl Catalog {
     }
 
     /// `None` if another replica has copied from there meanwhile.
-    pub async fn begin_copy(&self, spool: &str, from: i64, (to, hash): (i64, &str)) -> Result<Option<Copying>> {
+    pub async fn begin_copy(
+        &self,
+        spool: &str,
+        from: i64,
+        (to, hash): (i64, &str),
+    ) -> Result<Option<Copying>> {
         let mut transaction = self.pool.begin().await.map_err(database)?;
         let advance = query(
             "INSERT INTO spools VALUES ($1, $3, $4) ON CONFLICT (node) DO UPDATE SET read_upto = $3, hash = $4 WHERE spools.read_upto = $2",
         );
-        let advanced = advance.bind(spool).bind(from).bind(to).bind(hash).execute(&mut *transaction).await.map_err(database)?;
+        let advanced = advance
+            .bind(spool)
+            .bind(from)
+            .bind(to)
+            .bind(hash)
+            .execute(&mut *transaction)
+            .await
+            .map_err(database)?;
         Ok((advanced.rows_affected() == 1).then(|| Copying { transaction, spool: spool.into() }))
     }
 
     pub async fn chain(&self, team: &str) -> Result<Option<ChainRow>> {
-        query_as("SELECT * FROM chains WHERE team = $1").bind(team).fetch_optional(&self.pool).await.map_err(database)
+        query_as("SELECT * FROM chains WHERE team = $1")
+            .bind(team)
+            .fetch_optional(&self.pool)
+            .await
+            .map_err(database)
     }
 
     pub async fn chains(&self) -> Result<Vec<ChainRow>> {
-        query_as("SELECT * FROM chains WHERE start_position < end_position").fetch_all(&self.pool).await.map_err(database)
+        query_as("SELECT * FROM chains WHERE start_position < end_position")
+            .fetch_all(&self.pool)
+            .await
+            .map_err(database)
     }
 
     /// Each with its position, from after one up to the other.
-    pub async fn audit_lines(&self, team: &str, [after, upto]: [i64; 2], limit: i64) -> Result<Vec<(i64, String)>> {
-        let list = query_as("SELECT position, line FROM audit WHERE team = $1 AND position > $2 AND position <= $3 ORDER BY position LIMIT $4");
+    pub async fn audit_lines(
+        &self,
+        team: &str,
+        [after, upto]: [i64; 2],
+        limit: i64,
+    ) -> Result<Vec<(i64, String)>> {
+        let list = query_as(
+            "SELECT position, line FROM audit WHERE team = $1 AND position > $2 AND position <= $3 ORDER BY position LIMIT $4",
+        );
         list.bind(team).bind(after).bind(upto).bind(limit).fetch_all(&self.pool).await.map_err(database)
     }
 

@@ -47,28 +47,55 @@ macro_rules! select {
 /// An empty `$2` stands for the whole team, which has an index of its own.
 macro_rules! of {
     ($sandbox:expr, $rest:literal) => {
-        query_as(if $sandbox.is_some() { select!("sandbox = $2 AND ", $rest) } else { select!("$2 = '' AND ", $rest) })
+        query_as(if $sandbox.is_some() {
+            select!("sandbox = $2 AND ", $rest)
+        } else {
+            select!("$2 = '' AND ", $rest)
+        })
     };
 }
 
 impl Catalog {
-    pub async fn list_decisions(&self, team: &str, filter: Filter<'_>, page: &Page) -> Result<Vec<DecisionRow>> {
+    pub async fn list_decisions(
+        &self,
+        team: &str,
+        filter: Filter<'_>,
+        page: &Page,
+    ) -> Result<Vec<DecisionRow>> {
         let list = of!(
             filter.sandbox,
             "(created_at, id) > ($3, $4) AND kind = COALESCE($5, kind) AND verdict = COALESCE($6, verdict) ORDER BY created_at, id LIMIT $7"
         );
-        let list = list.bind(team).bind(filter.sandbox.unwrap_or_default()).bind(page.after.0).bind(&page.after.1);
-        list.bind(filter.kind).bind(filter.verdict).bind(page.limit).fetch_all(&self.pool).await.map_err(database)
+        let list =
+            list.bind(team).bind(filter.sandbox.unwrap_or_default()).bind(page.after.0).bind(&page.after.1);
+        list.bind(filter.kind)
+            .bind(filter.verdict)
+            .bind(page.limit)
+            .fetch_all(&self.pool)
+            .await
+            .map_err(database)
     }
 
     /// Newest first, of those from `since` on that come before the page's place.
-    pub async fn latest_decisions(&self, team: &str, sandbox: Option<&str>, which: Latest, since: i64, page: &Page) -> Result<Vec<DecisionRow>> {
+    pub async fn latest_decisions(
+        &self,
+        team: &str,
+        sandbox: Option<&str>,
+        which: Latest,
+        since: i64,
+        page: &Page,
+    ) -> Result<Vec<DecisionRow>> {
         let list = of!(
             sandbox,
             "created_at >= $3 AND (created_at, id) < ($4, $5) AND ($6 = 0 OR ($6 = 1 AND verdict = 'allow' AND effect <> 'read') \
              OR ($6 = 2 AND input_digest IS NOT NULL) OR ($6 = 3 AND leaves_marks = 1)) ORDER BY created_at DESC, id DESC LIMIT $7"
         );
-        let list = list.bind(team).bind(sandbox.unwrap_or_default()).bind(since).bind(page.after.0).bind(&page.after.1);
+        let list = list
+            .bind(team)
+            .bind(sandbox.unwrap_or_default())
+            .bind(since)
+            .bind(page.after.0)
+            .bind(&page.after.1);
         list.bind(which as i64).bind(page.limit).fetch_all(&self.pool).await.map_err(database)
     }
 

@@ -13,7 +13,10 @@ impl Catalog {
     /// With no text, it removes it.
     pub async fn put_document(&self, team: &str, name: &str, text: Option<&str>) -> Result<()> {
         let statement = match text {
-            Some(text) => query("INSERT INTO documents VALUES ($2, $3, $1) ON CONFLICT (team, name) DO UPDATE SET text = $1").bind(text),
+            Some(text) => query(
+                "INSERT INTO documents VALUES ($2, $3, $1) ON CONFLICT (team, name) DO UPDATE SET text = $1",
+            )
+            .bind(text),
             None => query("DELETE FROM documents WHERE team = $1 AND name = $2"),
         };
         self.run(statement.bind(team).bind(name)).await.map(drop)

@@ -36,9 +36,17 @@ pub struct CascadeRow {
 macro_rules! amend {
     ($holder:expr, $of_key:literal, $of_sandbox:literal) => {{
         let sql = if is_key($holder) {
-            concat!("UPDATE api_keys SET grant_revision = $2, ", $of_key, " WHERE id = $1 AND grant_revision = $2 - 1")
+            concat!(
+                "UPDATE api_keys SET grant_revision = $2, ",
+                $of_key,
+                " WHERE id = $1 AND grant_revision = $2 - 1"
+            )
         } else {
-            concat!("UPDATE sandboxes SET grant_revision = $2, ", $of_sandbox, " WHERE id = $1 AND grant_revision = $2 - 1")
+            concat!(
+                "UPDATE sandboxes SET grant_revision = $2, ",
+                $of_sandbox,
+                " WHERE id = $1 AND grant_revision = $2 - 1"
+            )
         };
         query(sql).bind($holder)
     }};
@@ -52,13 +60,21 @@ impl Catalog {
     }
 
     /// The same. The limits are its budget's.
-    pub async fn set_grant(&self, change: &ChangeRow, limits: Amounts<Option<u64>>, cascade: Option<&CascadeRow>) -> Result<bool> {
+    pub async fn set_grant(
+        &self,
+        change: &ChangeRow,
+        limits: Amounts<Option<u64>>,
+        cascade: Option<&CascadeRow>,
+    ) -> Result<bool> {
         let (holder, mut transaction) = (&*change.holder, self.pool.begin().await.map_err(database)?);
-        let set = amend!(holder, "ceiling = $3", "grant_json = $3").bind(change.revision).bind(&change.after_json);
+        let set =
+            amend!(holder, "ceiling = $3", "grant_json = $3").bind(change.revision).bind(&change.after_json);
         if set.execute(&mut *transaction).await.map_err(database)?.rows_affected() == 0 {
             return Ok(false);
         }
-        let keep = query("INSERT INTO grant_changes VALUES ($1, $2, $3, $4, $5, $6, $7)").bind(holder).bind(change.revision);
+        let keep = query("INSERT INTO grant_changes VALUES ($1, $2, $3, $4, $5, $6, $7)")
+            .bind(holder)
+            .bind(change.revision);
         let keep = keep.bind(change.created_at).bind(&change.made_by).bind(change.widens);
         let forget = query(
             "DELETE FROM grant_changes WHERE holder = $1 AND revision <= \
@@ -82,13 +98,17 @@ impl Catalog {
     }
 
     pub(super) fn insert_cascade(&self, cascade: &CascadeRow) -> Statement {
-        let insert = query("INSERT INTO cascades VALUES ($1, $2, $3, $4, $5)").bind(&cascade.holder).bind(cascade.revision);
+        let insert = query("INSERT INTO cascades VALUES ($1, $2, $3, $4, $5)")
+            .bind(&cascade.holder)
+            .bind(cascade.revision);
         insert.bind(&cascade.grant_json).bind(&self.replica).bind(now())
     }
 
     /// Those of dead replicas, and those that were begun before `stale`.
     pub async fn stalled_cascades(&self, stale: i64) -> Result<Vec<CascadeRow>> {
-        let list = query_as("SELECT * FROM cascades WHERE created_at < $1 OR replica NOT IN (SELECT id FROM replicas)");
+        let list = query_as(
+            "SELECT * FROM cascades WHERE created_at < $1 OR replica NOT IN (SELECT id FROM replicas)",
+        );
         list.bind(stale).fetch_all(&self.pool).await.map_err(database)
     }
 

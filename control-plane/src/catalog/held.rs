@@ -78,12 +78,18 @@ impl Catalog {
 
     /// The latest first.
     pub async fn awaited_targets(&self, holder: &str, limit: i64) -> Result<Vec<String>> {
-        let list = query_scalar("SELECT target FROM held WHERE holder = $1 AND collected = 0 ORDER BY created_at DESC LIMIT $2");
+        let list = query_scalar(
+            "SELECT target FROM held WHERE holder = $1 AND collected = 0 ORDER BY created_at DESC LIMIT $2",
+        );
         list.bind(holder).bind(limit).fetch_all(&self.pool).await.map_err(database)
     }
 
     pub async fn held_request(&self, id: &str) -> Result<String> {
-        query_scalar("SELECT request FROM held WHERE id = $1").bind(id).fetch_one(&self.pool).await.map_err(database)
+        query_scalar("SELECT request FROM held WHERE id = $1")
+            .bind(id)
+            .fetch_one(&self.pool)
+            .await
+            .map_err(database)
     }
 
     /// Returns its reply, if it has one.
@@ -92,7 +98,13 @@ impl Catalog {
         Ok(collect.bind(id).fetch_all(&self.pool).await.map_err(database)?.pop().flatten())
     }
 
-    pub async fn list_held(&self, team: &str, state: Option<&str>, holder: Option<&str>, page: &Page) -> Result<Vec<HeldRow>> {
+    pub async fn list_held(
+        &self,
+        team: &str,
+        state: Option<&str>,
+        holder: Option<&str>,
+        page: &Page,
+    ) -> Result<Vec<HeldRow>> {
         let list = query_as(select!(
             "team = $1 AND state = COALESCE($2, state) AND holder = COALESCE($3, holder) AND (place, id) > ($4, $5) \
              ORDER BY place, id LIMIT $6"
@@ -103,12 +115,20 @@ impl Catalog {
 
     /// Those that have not ended, oldest first.
     pub async fn open_calls_of(&self, holder: &str) -> Result<Vec<HeldRow>> {
-        let list = query_as(select!("holder = $1 AND state IN ('pending', 'held', 'released', 'running') ORDER BY created_at"));
+        let list = query_as(select!(
+            "holder = $1 AND state IN ('pending', 'held', 'released', 'running') ORDER BY created_at"
+        ));
         list.bind(holder).fetch_all(&self.pool).await.map_err(database)
     }
 
     /// Returns false unless it was pending, and in time.
-    pub async fn review_held(&self, id: &str, state: &str, approver: &str, comment: Option<&str>) -> Result<bool> {
+    pub async fn review_held(
+        &self,
+        id: &str,
+        state: &str,
+        approver: &str,
+        comment: Option<&str>,
+    ) -> Result<bool> {
         let review = query(
             "UPDATE held SET state = $2, approver = $3, comment = $4 WHERE id = $1 AND state = 'pending' AND deadline > $5",
         );
@@ -130,7 +150,14 @@ impl Catalog {
     }
 
     /// For one that was running. A `reason` is that for which it waits again.
-    pub async fn end_run(&self, id: &str, state: &str, reason: Option<&str>, outcome: Option<&str>, reply: Option<&str>) -> Result<()> {
+    pub async fn end_run(
+        &self,
+        id: &str,
+        state: &str,
+        reason: Option<&str>,
+        outcome: Option<&str>,
+        reply: Option<&str>,
+    ) -> Result<()> {
         let end = query(
             "UPDATE held SET state = $2, reason = COALESCE($3, reason), outcome = $4, reply = $5, replica = NULL \
              WHERE id = $1 AND state IN ('running', 'unknown')",
@@ -140,13 +167,18 @@ impl Catalog {
 
     /// Moves calls on as time, branches and dead replicas require. Returns the holders that have one released.
     pub async fn advance_held(&self) -> Result<Vec<String>> {
-        let any = query_scalar("SELECT id FROM held WHERE state IN ('pending', 'held', 'released', 'running') LIMIT 1");
+        let any = query_scalar(
+            "SELECT id FROM held WHERE state IN ('pending', 'held', 'released', 'running') LIMIT 1",
+        );
         if any.fetch_optional(&self.pool).await.map_err(database)?.is_none_or(|_: String| false) {
             return Ok(Vec::new());
         }
         for statement in [
-            query("UPDATE held SET state = 'expired' WHERE state IN ('pending', 'held') AND deadline <= $1").bind(now()),
-            query("UPDATE held SET state = 'unknown' WHERE state = 'running' AND replica NOT IN (SELECT id FROM replicas)"),
+            query("UPDATE held SET state = 'expired' WHERE state IN ('pending', 'held') AND deadline <= $1")
+                .bind(now()),
+            query(
+                "UPDATE held SET state = 'unknown' WHERE state = 'running' AND replica NOT IN (SELECT id FROM replicas)",
+            ),
             query(
                 "UPDATE held SET state = 'dropped', collected = 1 WHERE state IN ('pending', 'held') AND effect <> 'read' \
                  AND EXISTS (SELECT 1 FROM sandboxes WHERE id = holder AND branch = 'abandoned')",
@@ -158,7 +190,10 @@ impl Catalog {
         ] {
             self.run(statement).await?;
         }
-        query_scalar("SELECT DISTINCT holder FROM held WHERE state = 'released'").fetch_all(&self.pool).await.map_err(database)
+        query_scalar("SELECT DISTINCT holder FROM held WHERE state = 'released'")
+            .fetch_all(&self.pool)
+            .await
+            .map_err(database)
     }
 
     pub async fn calls_to_tell_of(&self, limit: i64) -> Result<Vec<HeldRow>> {
@@ -177,7 +212,9 @@ impl Catalog {
     }
 
     pub async fn forget_held_before(&self, deadline: i64) -> Result<()> {
-        let forget = query("DELETE FROM held WHERE state IN ('done', 'denied', 'expired', 'dropped', 'unknown') AND deadline < $1");
+        let forget = query(
+            "DELETE FROM held WHERE state IN ('done', 'denied', 'expired', 'dropped', 'unknown') AND deadline < $1",
+        );
         self.run(forget.bind(deadline)).await.map(drop)
     }
 }

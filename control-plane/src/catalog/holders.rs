@@ -23,7 +23,8 @@ pub struct AccountRow {
 
 impl AccountRow {
     pub fn limits(&self) -> Amounts<Option<u64>> {
-        [self.max_requests, self.max_tokens, self.max_usd, self.max_irreversible].map(|it| it.map(|it| it as u64))
+        [self.max_requests, self.max_tokens, self.max_usd, self.max_irreversible]
+            .map(|it| it.map(|it| it as u64))
     }
 
     pub fn spent(&self) -> Amounts<u64> {
@@ -31,7 +32,9 @@ impl AccountRow {
     }
 
     pub fn left(&self) -> Amounts<u64> {
-        std::array::from_fn(|at| self.limits()[at].map_or(u64::MAX, |limit| limit.saturating_sub(self.spent()[at])))
+        std::array::from_fn(|at| {
+            self.limits()[at].map_or(u64::MAX, |limit| limit.saturating_sub(self.spent()[at]))
+        })
     }
 }
 
@@ -60,11 +63,17 @@ macro_rules! charge {
 
 impl Catalog {
     /// Comes before their own rows, so that a cascade which finds one of those finds this.
-    pub async fn insert_holders(&self, ids: &[&str], parent: Option<&str>, limits: Amounts<Option<u64>>) -> Result<()> {
+    pub async fn insert_holders(
+        &self,
+        ids: &[&str],
+        parent: Option<&str>,
+        limits: Amounts<Option<u64>>,
+    ) -> Result<()> {
         let mut transaction = self.pool.begin().await.map_err(database)?;
         let root = query("INSERT INTO holders (id, created_at) VALUES ($1, $2) ON CONFLICT DO NOTHING");
         let root = parent.map(|parent| root.bind(parent).bind(now()));
-        for statement in Vec::from_iter(root.into_iter().chain(ids.iter().map(|id| put(id, parent, limits)))) {
+        for statement in Vec::from_iter(root.into_iter().chain(ids.iter().map(|id| put(id, parent, limits))))
+        {
             statement.execute(&mut *transaction).await.map_err(database)?;
         }
         transaction.commit().await.map_err(database)
@@ -81,16 +90,27 @@ impl Catalog {
     }
 
     pub async fn children_of(&self, holder: &str) -> Result<Vec<String>> {
-        query_scalar("SELECT id FROM holders WHERE parent = $1").bind(holder).fetch_all(&self.pool).await.map_err(database)
+        query_scalar("SELECT id FROM holders WHERE parent = $1")
+            .bind(holder)
+            .fetch_all(&self.pool)
+            .await
+            .map_err(database)
     }
 
     /// Charges all of them, in the order of a line, or none. Returns false if one cannot bear it, unless `is_owed`.
-    pub async fn charge(&self, accounts: &[AccountRow], amounts: Amounts<i64>, is_owed: bool) -> Result<bool> {
+    pub async fn charge(
+        &self,
+        accounts: &[AccountRow],
+        amounts: Amounts<i64>,
+        is_owed: bool,
+    ) -> Result<bool> {
         let _turn = self.burst_turn().await;
         let mut transaction = self.pool.begin().await.map_err(database)?;
         for account in accounts {
-            let charge = query(charge!("requests" "$2" "tokens" "$3" "usd" "$4" "irreversible" "$5")).bind(&account.id);
-            let charge = amounts.into_iter().fold(charge, |charge, it| charge.bind(it)).bind(i64::from(is_owed));
+            let charge = query(charge!("requests" "$2" "tokens" "$3" "usd" "$4" "irreversible" "$5"))
+                .bind(&account.id);
+            let charge =
+                amounts.into_iter().fold(charge, |charge, it| charge.bind(it)).bind(i64::from(is_owed));
             if charge.execute(&mut *transaction).await.map_err(database)?.rows_affected() == 0 {
                 return Ok(false);
             }
@@ -106,7 +126,8 @@ impl Catalog {
              AND NOT EXISTS (SELECT 1 FROM holders AS heir WHERE heir.parent = holders.id)",
         );
         let forgotten = self.run(forget.bind(time)).await?;
-        let changes = query("DELETE FROM grant_changes WHERE NOT EXISTS (SELECT 1 FROM holders WHERE id = holder)");
+        let changes =
+            query("DELETE FROM grant_changes WHERE NOT EXISTS (SELECT 1 FROM holders WHERE id = holder)");
         self.run(changes).await.map(|_| forgotten)
     }
 }

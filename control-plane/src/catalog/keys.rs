@@ -42,7 +42,13 @@ impl Catalog {
         );
         let insert = insert.bind(&key.id).bind(&key.team).bind(&key.name).bind(&key.claim).bind(&key.role);
         self.run(
-            insert.bind(&key.ceiling).bind(key.created_at).bind(key.expires_at).bind(sha256).bind(made_by).bind(&key.history),
+            insert
+                .bind(&key.ceiling)
+                .bind(key.created_at)
+                .bind(key.expires_at)
+                .bind(sha256)
+                .bind(made_by)
+                .bind(&key.history),
         )
         .await
         .map(drop)
@@ -84,9 +90,14 @@ impl Catalog {
              UPDATE api_keys SET revoked_at = $2, grant_revision = grant_revision + 1 \
              WHERE id IN (SELECT id FROM line) AND revoked_at IS NULL RETURNING id",
         );
-        let revoked: Vec<String> = revoke.bind(id).bind(now()).fetch_all(&mut *transaction).await.map_err(database)?;
+        let revoked: Vec<String> =
+            revoke.bind(id).bind(now()).fetch_all(&mut *transaction).await.map_err(database)?;
         // It is the last change that any of them has.
-        let cascades = Vec::from_iter(revoked.into_iter().map(|holder| CascadeRow { holder, revision: i64::MAX, grant_json: nothing.into() }));
+        let cascades = Vec::from_iter(revoked.into_iter().map(|holder| CascadeRow {
+            holder,
+            revision: i64::MAX,
+            grant_json: nothing.into(),
+        }));
         for cascade in &cascades {
             for statement in [self.insert_cascade(cascade), super::held::drop_calls(&cascade.holder, 0)] {
                 statement.execute(&mut *transaction).await.map_err(database)?;

@@ -32,23 +32,23 @@ mod volumes;
 
 pub use audit::{ChainRow, Copying, Indexed};
 pub use decisions::{DecisionRow, Filter, Latest};
-pub use grants::{CascadeRow, ChangeRow, Standing};
-pub use held::HeldRow;
-pub use holders::{AccountRow, Amounts};
-pub use policies::PolicyRow;
-pub use tools::ToolServerRow;
 pub use dialect::Database;
 pub use drafts::DraftRow;
+pub use grants::{CascadeRow, ChangeRow, Standing};
+pub use held::HeldRow;
 pub use history::EventRow;
+pub use holders::{AccountRow, Amounts};
 pub use keys::KeyRow;
 pub use nodes::NodeRow;
 pub use placements::Placed;
+pub use policies::PolicyRow;
 pub use sandboxes::{Lineage, NewSandbox, SandboxRow};
 pub use secrets::SecretRow;
 pub use snapshots::{NewSnapshot, Origin, SnapshotRow};
 pub use steps::StepRow;
 pub use teams::TeamRow;
 pub use templates::{NameRow, PoolRow, TemplateRow};
+pub use tools::ToolServerRow;
 pub use uploads::UploadRow;
 pub use volumes::{Slot, VolumeRow};
 

@@ -361,7 +361,7 @@ impl Catalog {
         commit.bind(id).bind(branched_from).fetch_all(&self.pool).await.map_err(database)
     }
 
-        pub async fn set_public(&self, id: &str, port: u16, public: bool) -> Result<()> {
+    pub async fn set_public(&self, id: &str, port: u16, public: bool) -> Result<()> {
         let set = query(if public {
             "INSERT INTO public_ports (sandbox, port) SELECT id, $2 FROM sandboxes WHERE id = $1 ON CONFLICT DO NOTHING"
         } else {

@@ -47,7 +47,7 @@ impl Rig {
             Default::default();
         let (env, volumes) = ("{}".into(), "[]".into());
         let lineage = Lineage {
- history: String::new(),
+            history: String::new(),
             family,
             template,
             template_id,
@@ -61,7 +61,9 @@ impl Rig {
         };
         let (id, team, labels, ttl) = (id.into(), self.team.clone(), "{}".into(), 3600 * SECOND);
         NewSandbox {
- parent: None, branch: None, branched_from: None,
+            parent: None,
+            branch: None,
+            branched_from: None,
             id,
             team,
             name: None,

@@ -46,7 +46,9 @@ impl Catalog {
     }
 
     pub async fn delete_tool_server(&self, team: &str, name: &str) -> Result<()> {
-        self.run(query("DELETE FROM tool_servers WHERE team = $1 AND name = $2").bind(team).bind(name)).await.map(drop)
+        self.run(query("DELETE FROM tool_servers WHERE team = $1 AND name = $2").bind(team).bind(name))
+            .await
+            .map(drop)
     }
 
     /// Takes `span` of the tool's time, of which `saved` can be saved up. Returns whether it had that.

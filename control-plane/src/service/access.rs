@@ -60,7 +60,11 @@ pub(super) fn check_current(key: &KeyRow) -> Result<()> {
 
 impl Service {
     /// Takes the value of `Authorization`, and the other headers.
-    pub(crate) async fn authenticate(self: &Arc<Self>, authorization: Option<&[u8]>, headers: &HeaderMap) -> Result<Caller> {
+    pub(crate) async fn authenticate(
+        self: &Arc<Self>,
+        authorization: Option<&[u8]>,
+        headers: &HeaderMap,
+    ) -> Result<Caller> {
         self.authenticate_for_tools(authorization, headers).await?.unless_agent()
     }
 
@@ -109,7 +113,13 @@ impl Service {
 
     fn acting_as(self: &Arc<Self>, team: &str, role: Role) -> Caller {
         let access = Arc::new(Access { key: KeyRow::default(), role, ceiling: None });
-        Caller { service: self.clone(), team: team.into(), access, idempotency_key: None, call: ApiCall::default() }
+        Caller {
+            service: self.clone(),
+            team: team.into(),
+            access,
+            idempotency_key: None,
+            call: ApiCall::default(),
+        }
     }
 
     async fn spend_request(&self, key: &KeyRow) -> Result<()> {
@@ -157,8 +167,12 @@ impl Caller {
 
     /// Whoever acts in a tool server's machine decides what its tools do for everyone.
     pub(super) fn need_right_to(&self, name: Option<&str>) -> Result<()> {
-        if name.is_some_and(|name| name.starts_with(MACHINE_PREFIX)) && (self.access.role != Role::Admin || self.access.ceiling.is_some()) {
-            return Err(Code::PermissionDenied.because(format!("sandboxes called {MACHINE_PREFIX}NAME run tool servers, and are only for admins")));
+        if name.is_some_and(|name| name.starts_with(MACHINE_PREFIX))
+            && (self.access.role != Role::Admin || self.access.ceiling.is_some())
+        {
+            return Err(Code::PermissionDenied.because(format!(
+                "sandboxes called {MACHINE_PREFIX}NAME run tool servers, and are only for admins"
+            )));
         }
         Ok(())
     }

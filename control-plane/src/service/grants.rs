@@ -39,7 +39,8 @@ impl Caller {
 
     pub async fn set_grant(self, request: api::SetGrantRequest) -> Result<api::Grant> {
         let id = self.started_sandbox(&request.sandbox).await?.spec.id;
-        let grant = request.grant.ok_or_else(|| check::invalid("give a `grant`; an empty one allows nothing"))?;
+        let grant =
+            request.grant.ok_or_else(|| check::invalid("give a `grant`; an empty one allows nothing"))?;
         let mut grant = self.delegate_own(self.issue_grant(grant).await?).await?.grant;
         // A gate asks only about what its own grant limits.
         for account in self.service.accounts_of(&id).await?.iter().filter(|it| it.id != id) {
@@ -65,19 +66,34 @@ impl Caller {
         let id = self.started_sandbox(&request.sandbox).await?.spec.id;
         let mut bound = Grant::default();
         if let Some(change) = request.change {
-            let row = self.service.catalog.grant_changes(&id).await?.into_iter().find(|it| it.revision as u64 == change);
-            let missing = || check::invalid(format!("that grant has no change {change}; `coppice grant changes` lists them"));
+            let row = self
+                .service
+                .catalog
+                .grant_changes(&id)
+                .await?
+                .into_iter()
+                .find(|it| it.revision as u64 == change);
+            let missing = || {
+                check::invalid(format!(
+                    "that grant has no change {change}; `coppice grant changes` lists them"
+                ))
+            };
             bound = from_json(&row.ok_or_else(missing)?.before_json);
         }
         self.change_grant(id, move |own| own.within(&bound)).await
     }
 
-    async fn change_grant(self, id: String, change: impl Fn(&Grant) -> Grant + Send + Sync + 'static) -> Result<api::Grant> {
+    async fn change_grant(
+        self,
+        id: String,
+        change: impl Fn(&Grant) -> Grant + Send + Sync + 'static,
+    ) -> Result<api::Grant> {
         let (service, key, call) = (self.service.clone(), self.access.key.id.clone(), self.call.clone());
         let change = async move {
             let (holder, cascade) = service.store_grant(&id, &key, |own| Some(change(own)), true).await?;
             call.is_recorded();
-            let cascade = async { if let Some(cascade) = cascade { service.cascade(&cascade).await } else { Ok(()) } };
+            let cascade =
+                async { if let Some(cascade) = cascade { service.cascade(&cascade).await } else { Ok(()) } };
             let (told, cascaded) = tokio::join!(service.tell_node(&holder), cascade);
             told.and(cascaded).map(|()| from_json(&to_json(&holder.grant)))
         };
@@ -103,8 +119,20 @@ impl Service {
                 self.record_grant(&holder, &grant, by, "widened").await?;
             }
             let (before_json, after_json) = (to_json(&holder.grant), to_json(&grant));
-            let cascade = (leads && grant.is_widened_by(&holder.grant)).then(|| CascadeRow { holder: id.into(), revision, grant_json: after_json.clone() });
-            let row = ChangeRow { holder: id.into(), revision, created_at: now(), made_by: by.into(), widens: widens.into(), before_json, after_json };
+            let cascade = (leads && grant.is_widened_by(&holder.grant)).then(|| CascadeRow {
+                holder: id.into(),
+                revision,
+                grant_json: after_json.clone(),
+            });
+            let row = ChangeRow {
+                holder: id.into(),
+                revision,
+                created_at: now(),
+                made_by: by.into(),
+                widens: widens.into(),
+                before_json,
+                after_json,
+            };
             if !self.catalog.set_grant(&row, grant.budget.amounts(), cascade.as_ref()).await? {
                 continue;
             }
@@ -120,7 +148,10 @@ impl Service {
     }
 
     async fn record_grant(&self, holder: &Holder, grant: &Grant, by: &str, reason: &str) -> Result<()> {
-        let (hosts, tools) = (grant.allow.iter().map(|it| it.host.to_string()), grant.allow_tools.iter().map(|it| it.tool.to_string()));
+        let (hosts, tools) = (
+            grant.allow.iter().map(|it| it.host.to_string()),
+            grant.allow_tools.iter().map(|it| it.tool.to_string()),
+        );
         let decision = Decision {
             sandbox: holder.id.clone(),
             kind: "grant".into(),
@@ -130,7 +161,12 @@ impl Service {
             detail: Some(format!("by {by}")),
             ..Decision::default()
         };
-        self.record_act(&holder.team, decision, None, Some(&Charter::new(&holder.team, &holder.id, grant.clone())))?;
+        self.record_act(
+            &holder.team,
+            decision,
+            None,
+            Some(&Charter::new(&holder.team, &holder.id, grant.clone())),
+        )?;
         self.sync_records().await
     }
 }

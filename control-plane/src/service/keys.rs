@@ -71,10 +71,15 @@ impl Caller {
         self.need(if request.sandbox.is_some() { Role::Member } else { Role::Admin })?;
         let (team, own) = (self.team_named(request.team.as_deref()).await?, &self.access.key);
         check::name(Some(&request.name))?;
-        let role = request.role.clone().unwrap_or_else(|| if request.sandbox.is_some() { "agent" } else { "member" }.into());
+        let role = request
+            .role
+            .clone()
+            .unwrap_or_else(|| if request.sandbox.is_some() { "agent" } else { "member" }.into());
         let is_agent = role.parse::<Role>()? == Role::Agent;
         if request.sandbox.is_some() && (!is_agent || request.claim.is_some() || team.id != self.team) {
-            return Err(check::invalid("a key that is delegated from a sandbox is an agent's, in the same team, with no claim"));
+            return Err(check::invalid(
+                "a key that is delegated from a sandbox is an agent's, in the same team, with no claim",
+            ));
         }
         if let Some(claim) = &request.claim {
             // A claim that other teams' people have would lock them out, or draw them in.
@@ -124,13 +129,16 @@ impl Caller {
     /// `None` for a key that is to have no ceiling.
     async fn delegation_for(&self, request: &api::CreateKeyRequest) -> Result<Option<Delegation>> {
         let Some(sandbox) = &request.sandbox else {
-            let ceiling = request.ceiling.clone().map(|grant| self.under_ceiling(read_grant(grant)?)).transpose()?;
+            let ceiling =
+                request.ceiling.clone().map(|grant| self.under_ceiling(read_grant(grant)?)).transpose()?;
             let Some(ceiling) = ceiling.or_else(|| self.access.ceiling.clone()) else { return Ok(None) };
             return self.delegate_own(ceiling).await.map(Some);
         };
         let sandbox = Holder::from(self.started_sandbox(sandbox).await?);
         if sandbox.is_uncommitted() {
-            return Err(check::invalid("a key's calls would not wait for a commit, so none is delegated from a speculative branch"));
+            return Err(check::invalid(
+                "a key's calls would not wait for a commit, so none is delegated from a speculative branch",
+            ));
         }
         self.delegate_from(sandbox, request.ceiling.clone()).await.map(Some)
     }

@@ -292,19 +292,18 @@ impl Caller {
     ) -> Result<api::Empty> {
         let (target, id) = self.process(&request.sandbox, &request.process).await?;
         self.command(
-                target,
-                Call::Stdin(guest::Stdin { id, offset: request.offset, close: request.close }),
-                Some(body),
-            )
-            .await
+            target,
+            Call::Stdin(guest::Stdin { id, offset: request.offset, close: request.close }),
+            Some(body),
+        )
+        .await
     }
 
     pub async fn signal_process(self, request: api::SignalProcessRequest) -> Result<api::Empty> {
         self.need(Role::Member)?;
         let signal = check::within("signal", request.signal, 1..=64)?;
         let (target, id) = self.process(&request.sandbox, &request.process).await?;
-        self.command(target, Call::Signal(guest::Signal { id, signal, if_running: false }), None)
-            .await
+        self.command(target, Call::Signal(guest::Signal { id, signal, if_running: false }), None).await
     }
 
     pub async fn resize_terminal(self, request: api::ResizeTerminalRequest) -> Result<api::Empty> {

@@ -106,7 +106,11 @@ impl From<&NewSandbox> for Spec {
             grant,
             memory_request_bytes,
             leased: leased == 1,
-            standing: Some(Standing { history: words(&lineage.history), branch: sandbox.branch.clone().unwrap_or_default(), awaited: Vec::new() }),
+            standing: Some(Standing {
+                history: words(&lineage.history),
+                branch: sandbox.branch.clone().unwrap_or_default(),
+                awaited: Vec::new(),
+            }),
             ..lineage.spec(copied_slots as usize)
         }
     }
@@ -136,8 +140,12 @@ impl Caller {
             return Err(check::invalid("traffic resumes only a sandbox that is paused with its RAM"));
         }
         let delegation = match &request.parent {
-            Some(parent) => self.delegate_from(self.started_sandbox(parent).await?.into(), request.grant.clone()).await?,
-            None => self.delegate_own(self.issue_grant(request.grant.clone().unwrap_or_default()).await?).await?,
+            Some(parent) => {
+                self.delegate_from(self.started_sandbox(parent).await?.into(), request.grant.clone()).await?
+            }
+            None => {
+                self.delegate_own(self.issue_grant(request.grant.clone().unwrap_or_default()).await?).await?
+            }
         };
         let (id, (branch, branched_from)) = (Id::random("sb").to_string(), delegation.branch(false));
         self.call.is_about(&id);
@@ -303,7 +311,8 @@ impl Caller {
 
     pub async fn delete_sandbox(self, request: api::SandboxRef) -> Result<api::Empty> {
         self.need(Role::Member)?;
-        let (NewSandbox { id, name, .. }, service) = (self.sandbox(&request.sandbox).await?.spec, self.service.clone());
+        let (NewSandbox { id, name, .. }, service) =
+            (self.sandbox(&request.sandbox).await?.spec, self.service.clone());
         self.need_right_to(name.as_deref())?;
         self.service.change(async move { service.delete(&id).await }).await.map(|()| api::Empty {})
     }

@@ -208,8 +208,9 @@ impl Caller {
         let mut variables = BTreeMap::new();
         for name in named_by(grant).map(|it| it.0).collect::<BTreeSet<_>>() {
             let row = self.service.catalog.find_secret(&self.team, name).await?;
-            variables
-                .extend(row.iter().flat_map(|row| words::<Vec<_>>(&row.env)).map(|name| (name, PLACEHOLDER.into())));
+            variables.extend(
+                row.iter().flat_map(|row| words::<Vec<_>>(&row.env)).map(|name| (name, PLACEHOLDER.into())),
+            );
         }
         Ok(variables)
     }

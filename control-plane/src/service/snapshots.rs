@@ -121,8 +121,10 @@ impl Caller {
             ..parent.spec.clone()
         };
         let children: Vec<_> = (0..count).map(child).collect();
-        let started =
-            self.service.start_all(&children, &delegation, Source::Snapshot(key.clone()), false, Some(&parent.node)).await;
+        let started = self
+            .service
+            .start_all(&children, &delegation, Source::Snapshot(key.clone()), false, Some(&parent.node))
+            .await;
         // Only now, since a durable snapshot that no sandbox is at can be collected.
         self.service.settle_later(key.id.clone());
         Ok(api::ForkResult { sandboxes: started?.into_iter().map(Into::into).collect(), snapshot: key.id })

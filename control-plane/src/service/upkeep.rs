@@ -54,7 +54,9 @@ impl Service {
         self.every(MEND_TICK, "mend", Service::mend);
         self.every(SWEEP_TICK, "sweep uploads", Service::sweep_shared_blobs);
         self.every(TIDY_TICK, "tidy", Service::tidy);
-        self.every(EXPIRY_TICK, "tend deferred calls", |it| async move { it.tend_held().await.and(it.tell_webhooks().await) });
+        self.every(EXPIRY_TICK, "tend deferred calls", |it| async move {
+            it.tend_held().await.and(it.tell_webhooks().await)
+        });
         self.every(SWEEP_TICK.min(self.audit_retention), "forget old records", Service::forget);
         if let Some(interval) = gc_interval {
             self.every(interval, "collect the store", move |it| it.collect_if_due(interval));

@@ -52,8 +52,13 @@ impl Vault {
             |purpose: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, master_key), purpose.as_bytes());
         let mut wrapping = [0; 32];
         wrapping.copy_from_slice(derive("coppice envelopes").as_ref());
-        let audit_key = Ed25519KeyPair::from_seed_unchecked(derive("coppice audit").as_ref()).expect("a seed of 32 bytes");
-        Vault { wrapping, signing: hmac::Key::new(hmac::HMAC_SHA256, derive("coppice tokens").as_ref()), audit_key }
+        let audit_key = Ed25519KeyPair::from_seed_unchecked(derive("coppice audit").as_ref())
+            .expect("a seed of 32 bytes");
+        Vault {
+            wrapping,
+            signing: hmac::Key::new(hmac::HMAC_SHA256, derive("coppice tokens").as_ref()),
+            audit_key,
+        }
     }
 
     pub fn audit_public_key(&self) -> String {
@@ -91,7 +96,8 @@ impl Vault {
     }
 
     pub fn open_message<T: prost::Message + Default>(&self, context: &str, sealed: &str) -> Result<T> {
-        let opened = BASE64_URL_SAFE_NO_PAD.decode(sealed).ok().and_then(|bytes| self.open_bytes(context, bytes));
+        let opened =
+            BASE64_URL_SAFE_NO_PAD.decode(sealed).ok().and_then(|bytes| self.open_bytes(context, bytes));
         let message = opened.and_then(|bytes| T::decode(&*bytes).ok());
         message.ok_or_else(|| Code::Internal.because("a stored call does not open with the master key"))
     }

@@ -88,7 +88,8 @@ impl Spool {
     pub fn write(&self, record: Record, charter: Option<&Charter>) -> io::Result<()> {
         let mut tail = self.tail.lock();
         let (length, hash) = (tail.unwritten.len(), tail.hash);
-        let fresh = charter.filter(|it| tail.grants.get(&it.digest).is_none_or(|at| at.elapsed() > GRANT_EVERY));
+        let fresh =
+            charter.filter(|it| tail.grants.get(&it.digest).is_none_or(|at| at.elapsed() > GRANT_EVERY));
         let mut records = fresh.map(Charter::record).into_iter().chain([record]);
         records.try_for_each(|it| tail.push(it)).and_then(|()| tail.write()).inspect_err(|_| {
             tail.unwritten.truncate(length);
@@ -99,7 +100,8 @@ impl Spool {
     }
 
     pub fn outcome(&self, team: &str, decision: &str, outcome: Outcome) {
-        let record = Record { id: decision.into(), team: team.into(), outcome: Some(outcome), ..Record::default() };
+        let record =
+            Record { id: decision.into(), team: team.into(), outcome: Some(outcome), ..Record::default() };
         let mut tail = self.tail.lock();
         if tail.push(record).is_ok() && !std::mem::replace(&mut tail.is_write_due, true) {
             let tail = self.tail.clone();

@@ -21,7 +21,12 @@ impl Opened {
     pub(super) fn target(&self, request: &Request<Body>) -> String {
         let place = format!("{} {} {}", self.tls.is_some(), self.destination.host, self.destination.port);
         let named = request.headers().get(HOST).map_or(&[][..], HeaderValue::as_bytes);
-        digest([place.as_bytes(), named, request.method().as_str().as_bytes(), request.uri().to_string().as_bytes()])
+        digest([
+            place.as_bytes(),
+            named,
+            request.method().as_str().as_bytes(),
+            request.uri().to_string().as_bytes(),
+        ])
     }
 
     /// `None` if the request is allowed, and repeats no deferred one.
@@ -39,11 +44,14 @@ impl Opened {
             None => return Err(gate.refuse(action.clone(), Denial::CannotDefer).await),
         };
         let mut head = Request::new(()).into_parts().0;
-        (head.method, head.uri, head.headers) = (request.method().clone(), request.uri().clone(), request.headers().clone());
+        (head.method, head.uri, head.headers) =
+            (request.method().clone(), request.uri().clone(), request.headers().clone());
         let declared = permit.demands.declared_headers.iter().map(String::as_str);
         let (content_type, content_encoding) = (CONTENT_TYPE, CONTENT_ENCODING);
         let covered = [content_type.as_str(), content_encoding.as_str()].into_iter().chain(declared);
-        let values = covered.flat_map(|name| head.headers.get_all(name).iter().flat_map(|it| [name.as_bytes(), it.as_bytes()]));
+        let values = covered.flat_map(|name| {
+            head.headers.get_all(name).iter().flat_map(|it| [name.as_bytes(), it.as_bytes()])
+        });
         let digest = digest([target.as_bytes(), &body].into_iter().chain(values));
         let call = HeldCall {
             request: Some(message::of_request(&head, body)),
@@ -53,8 +61,11 @@ impl Opened {
             http2: self.http2,
             ..HeldCall::default()
         };
-        let answered = gate.defer(action.clone(), Postponed { why, target, digest, call, model, wait }).await?;
-        let reply = |(decision, reply)| message::to_reply(reply).map_err(|_| Refusal::new(decision, Denial::ReplyNotKept));
+        let answered =
+            gate.defer(action.clone(), Postponed { why, target, digest, call, model, wait }).await?;
+        let reply = |(decision, reply)| {
+            message::to_reply(reply).map_err(|_| Refusal::new(decision, Denial::ReplyNotKept))
+        };
         Ok(answered.map(reply).transpose()?.map(|reply| reply.map(whole)))
     }
 }
@@ -64,7 +75,12 @@ impl Gate {
     pub async fn release(self: &Arc<Self>, call: HeldCall) -> Result<HttpMessage, Refusal> {
         let read = || {
             let tls = call.server_name.as_deref().map(str::parse).transpose().ok()?;
-            let route = Route { host: call.host.parse().ok()?, port: call.port.try_into().ok()?, tls, http2: call.http2 };
+            let route = Route {
+                host: call.host.parse().ok()?,
+                port: call.port.try_into().ok()?,
+                tls,
+                http2: call.http2,
+            };
             Some((route, message::to_request(call.request.clone()?).ok()?))
         };
         let Some((route, request)) = read() else {

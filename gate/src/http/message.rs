@@ -11,7 +11,8 @@ use hyper::{
 /// The length is left to whoever sends it.
 fn listed(headers: &HeaderMap) -> Vec<Header> {
     let kept = headers.iter().filter(|(name, _)| ![CONTENT_LENGTH, TRANSFER_ENCODING].contains(name));
-    kept.map(|(name, value)| Header { name: name.to_string(), value: value.as_bytes().to_vec().into() }).collect()
+    kept.map(|(name, value)| Header { name: name.to_string(), value: value.as_bytes().to_vec().into() })
+        .collect()
 }
 
 pub fn of_request(head: &request::Parts, body: Bytes) -> HttpMessage {
@@ -20,7 +21,12 @@ pub fn of_request(head: &request::Parts, body: Bytes) -> HttpMessage {
 }
 
 pub fn of_reply(head: &response::Parts, body: Bytes) -> HttpMessage {
-    HttpMessage { status: head.status.as_u16().into(), headers: listed(&head.headers), body, ..HttpMessage::default() }
+    HttpMessage {
+        status: head.status.as_u16().into(),
+        headers: listed(&head.headers),
+        body,
+        ..HttpMessage::default()
+    }
 }
 
 pub fn to_request(message: HttpMessage) -> http::Result<Request<Bytes>> {
@@ -28,10 +34,18 @@ pub fn to_request(message: HttpMessage) -> http::Result<Request<Bytes>> {
     if !["GET", "HEAD"].contains(&&*message.method) {
         request = request.header(CONTENT_LENGTH, message.body.len());
     }
-    message.headers.iter().fold(request, |it, header| it.header(&header.name, &*header.value)).body(message.body)
+    message
+        .headers
+        .iter()
+        .fold(request, |it, header| it.header(&header.name, &*header.value))
+        .body(message.body)
 }
 
 pub fn to_reply(message: HttpMessage) -> http::Result<Response<Bytes>> {
     let reply = Response::builder().status(message.status as u16);
-    message.headers.iter().fold(reply, |it, header| it.header(&header.name, &*header.value)).body(message.body)
+    message
+        .headers
+        .iter()
+        .fold(reply, |it, header| it.header(&header.name, &*header.value))
+        .body(message.body)
 }

@@ -65,7 +65,8 @@ pub(crate) async fn serve(
     http2: bool,
     refusal: Option<Refusal>,
 ) -> io::Result<()> {
-    let opened = Arc::new(Opened { refusal, is_guests: true, ..Opened::new(destination.clone(), tls, http2) });
+    let opened =
+        Arc::new(Opened { refusal, is_guests: true, ..Opened::new(destination.clone(), tls, http2) });
     let service =
         hyper::service::service_fn(|request| opened.clone().answer(request).map(Ok::<_, Infallible>).boxed());
     if http2 {

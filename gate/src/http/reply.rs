@@ -42,7 +42,11 @@ impl Ending {
         self.charge.take().filter(|_| error.kind() != io::ErrorKind::Other).map(Charge::refund);
     }
 
-    pub fn watch(mut self, mut response: Response<Body>, kept: impl Send + Unpin + 'static) -> Response<Body> {
+    pub fn watch(
+        mut self,
+        mut response: Response<Body>,
+        kept: impl Send + Unpin + 'static,
+    ) -> Response<Body> {
         (self.outcome, self.given) = (response.status().as_str().into(), Some(Box::default()));
         if response.body().size_hint().exact().is_none_or(|length| length > SHORT) {
             self.gate.conclude(&self.decision, std::mem::take(&mut self.outcome));
@@ -62,7 +66,9 @@ impl Ending {
     fn finish(&mut self) {
         let Some((usage, input)) = self.usage.take() else { return };
         let output = self.given.as_ref().map_or(0, |it| it.count());
-        self.outcome.tokens = usage.tokens().map(|it| [it.input, it.output, it.cache_read, it.cache_write].into_iter().fold(0, u64::saturating_add));
+        self.outcome.tokens = usage.tokens().map(|it| {
+            [it.input, it.output, it.cache_read, it.cache_write].into_iter().fold(0, u64::saturating_add)
+        });
         self.settle(usage.tokens().unwrap_or(Tokens { input, output, estimated: true, ..Tokens::default() }));
     }
 }

@@ -90,9 +90,11 @@ impl Opened {
         let Destination { gate, host, port, .. } = &*self.destination;
         self.refusal.clone().map_or(Ok(()), Err)?;
         let mut action = self.destination.action("http");
-        (action.record.method, action.record.path) = (Some(cut(request.method().as_str())), Some(cut(request.uri().path())));
-        let [intent, wait] = ["coppice-intent", "coppice-wait"]
-            .map(|name| request.headers_mut().remove(name).map(|it| cut(&String::from_utf8_lossy(it.as_bytes()))));
+        (action.record.method, action.record.path) =
+            (Some(cut(request.method().as_str())), Some(cut(request.uri().path())));
+        let [intent, wait] = ["coppice-intent", "coppice-wait"].map(|name| {
+            request.headers_mut().remove(name).map(|it| cut(&String::from_utf8_lossy(it.as_bytes())))
+        });
         action.record.intent = intent.or(action.record.intent);
         let Some(slot) = gate.meters.take(Count::Requests) else { return Err(gate.shed(action).into()) };
 
@@ -106,12 +108,16 @@ impl Opened {
         if upgrade.is_some() {
             action.record.kind = "upgrade".into();
         }
-        let Decided { permit, held, named, model } = match self.decide(&mut request, &mut action, upgrade.is_some()).await {
-            Ok(decided) => decided,
-            Err(denial) => return Err(gate.refuse(action, denial).await.into()),
-        };
+        let Decided { permit, held, named, model } =
+            match self.decide(&mut request, &mut action, upgrade.is_some()).await {
+                Ok(decided) => decided,
+                Err(denial) => return Err(gate.refuse(action, denial).await.into()),
+            };
         let why = held.as_ref().err().copied();
-        if self.is_guests && upgrade.is_none() && (why.is_some() || action.may_repeat(|| self.target(&request))) {
+        if self.is_guests
+            && upgrade.is_none()
+            && (why.is_some() || action.may_repeat(|| self.target(&request)))
+        {
             let wait = wait_of(wait.and_then(|it| it.trim().parse().ok()));
             let postponed = self.postpone(&mut request, (&action, &permit, why), model.clone(), wait);
             if let Some(reply) = Box::pin(postponed).await? {
@@ -122,7 +128,8 @@ impl Opened {
         let mut marks = permit.demands.marks.clone();
         marks.extend(bare.iter().flat_map(|it| it.0.demands.marks.clone()));
         let in_use = Arc::new((slot, held.map_err(not_yet)?, bare));
-        let mut request = request.map(|body| if body.is_end_stream() { body } else { keeping(body, in_use.clone()) });
+        let mut request =
+            request.map(|body| if body.is_end_stream() { body } else { keeping(body, in_use.clone()) });
         let secret = self.secret_of(&permit, &named).await;
         let prepared = match &secret {
             Ok(Some(secret)) => secret.prepare(&gate.room, host, &mut request).await,
@@ -144,7 +151,8 @@ impl Opened {
         let ending = Ending::new(gate.clone(), cleared.decision.clone(), charge, model_input);
         let route = Route { host: host.clone(), port: *port, tls: self.tls.clone(), http2: self.http2 };
         let sent = async {
-            let echoes = prepared.as_ref().map(|prepared| prepared.add_to(&mut request)).transpose()?.flatten();
+            let echoes =
+                prepared.as_ref().map(|prepared| prepared.add_to(&mut request)).transpose()?.flatten();
             let mut response = gate.pool.send(&gate.node.upstream, &cleared, route, request).await?;
             if wire::pass_back(&mut response) {
                 let guest = upgrade.ok_or_else(|| io::Error::other("it switched protocols unasked"))?;
@@ -167,19 +175,30 @@ impl Opened {
     }
 
     /// Leaves the request as it is to be sent on.
-    async fn decide(&self, request: &mut Request<Body>, action: &mut Action, upgrade: bool) -> Result<Decided, Denial> {
+    async fn decide(
+        &self,
+        request: &mut Request<Body>,
+        action: &mut Action,
+        upgrade: bool,
+    ) -> Result<Decided, Denial> {
         let (asked, named) = head::read(request, &self.destination, self.tls.as_ref(), upgrade)?;
         let overridden = matches!(asked, Use::Request { overridden: true, .. });
         let (permit, held) = self.destination.decide(asked, action)?;
         wire::as_http1(request);
         wire::end_hop(request.headers_mut(), upgrade);
         let is_metered = permit.demands.meter && action.basis.charter.mandate.grant.budget.counts_models();
-        let model = if is_metered { Box::pin(self.measure(request, upgrade, overridden)).await? } else { None };
+        let model =
+            if is_metered { Box::pin(self.measure(request, upgrade, overridden)).await? } else { None };
         Ok(Decided { permit, held, named, model })
     }
 
     /// For a request to a model API. `None` if it uses nothing.
-    async fn measure(&self, request: &mut Request<Body>, upgrade: bool, overridden: bool) -> Result<Option<ModelCall>, Denial> {
+    async fn measure(
+        &self,
+        request: &mut Request<Body>,
+        upgrade: bool,
+        overridden: bool,
+    ) -> Result<Option<ModelCall>, Denial> {
         let path = request.uri().path().to_owned();
         if !is_model_call(&Http { method: request.method().as_str(), path: &path, upgrade, overridden }) {
             let is_free = (request.method().is_safe() || model::is_free(&path)) && !upgrade && !overridden;
@@ -225,7 +244,10 @@ async fn tunnel(guest: OnUpgrade, upstream: OnUpgrade, echoes: Option<Arc<Echoes
 
 pub(super) fn refused(refusal: &Refusal) -> Response<Body> {
     let is_busy = refusal.objection.denial == Denial::TooManyConnections;
-    error_response(if is_busy { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::FORBIDDEN }, &refusal.json())
+    error_response(
+        if is_busy { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::FORBIDDEN },
+        &refusal.json(),
+    )
 }
 
 fn error_response(status: StatusCode, body: &Value) -> Response<Body> {

@@ -18,7 +18,10 @@ pub(crate) async fn serve_tools(gate: &Gate, process: Option<String>, guest: Box
     let answer = |request| async {
         Ok::<_, Infallible>(gate.carry(request, &process).await.unwrap_or_else(|refusal| refused(&refusal)))
     };
-    let _ = http1::Builder::new().max_buf_size(BUFFER).serve_connection(TokioIo::new(guest), service_fn(answer)).await;
+    let _ = http1::Builder::new()
+        .max_buf_size(BUFFER)
+        .serve_connection(TokioIo::new(guest), service_fn(answer))
+        .await;
 }
 
 impl Gate {
@@ -26,7 +29,11 @@ impl Gate {
         self.ledger.is_some() && name.eq_ignore_ascii_case(TOOLS_HOST)
     }
 
-    async fn carry(&self, request: Request<Incoming>, process: &Option<String>) -> Result<Response<Body>, Refusal> {
+    async fn carry(
+        &self,
+        request: Request<Incoming>,
+        process: &Option<String>,
+    ) -> Result<Response<Body>, Refusal> {
         let action = self.action_at("connect", TOOLS_HOST, 80, process);
         let Some(_slot) = self.meters.take(Count::Requests) else { return Err(self.shed(action)) };
         let (head, mut body) = request.map(BodyExt::boxed_unsync).into_parts();
@@ -38,7 +45,8 @@ impl Gate {
             }
             let asked = Kind::Tools(message::of_request(&head, body));
             let reply = self.consult(asked, process.as_deref().unwrap_or_default(), PATIENCE).await?.reply;
-            let reply = message::to_reply(reply.unwrap_or_default()).map_err(|_| Denial::LedgerUnavailable)?;
+            let reply =
+                message::to_reply(reply.unwrap_or_default()).map_err(|_| Denial::LedgerUnavailable)?;
             Ok::<_, coppice_policy::Objection>(reply.map(whole))
         };
         match carried.await {

@@ -16,10 +16,7 @@ use hyper::{
 };
 use parking_lot::Mutex;
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
-use tokio::{
-    sync::OnceCell,
-    time::Instant,
-};
+use tokio::{sync::OnceCell, time::Instant};
 
 /// How long a gate goes on without a secret that it could not get.
 const RETRY: Duration = Duration::from_secs(1);
@@ -80,7 +77,10 @@ impl Secret {
     /// As the control plane gives it.
     pub fn read(secret: &coppice_proto::node::Secret) -> Option<Secret> {
         let hosts = secret.hosts.iter().filter_map(|host| host.parse().ok()).collect();
-        let (terms, lifetime) = (Terms { hosts, allow_plaintext: secret.allow_plaintext }, Duration::from_millis(secret.lifetime_ms));
+        let (terms, lifetime) = (
+            Terms { hosts, allow_plaintext: secret.allow_plaintext },
+            Duration::from_millis(secret.lifetime_ms),
+        );
         Secret::new(terms, &secret.scheme.parse().ok()?, &secret.value, secret.version, lifetime)
     }
 

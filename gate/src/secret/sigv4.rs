@@ -1,7 +1,10 @@
 //! AWS Signature Version 4. The guest signs with a placeholder, and the gate signs again with the key,
 //! for the region, service and headers that the guest chose.
 
-use crate::{buffer::{MAX_HELD, Room}, http::Body};
+use crate::{
+    buffer::{MAX_HELD, Room},
+    http::Body,
+};
 use aws_credential_types::Credentials;
 use aws_lc_rs::digest::{SHA256, digest};
 use aws_sigv4::{
@@ -15,10 +18,7 @@ use hyper::{
     Request,
     header::{AUTHORIZATION, HOST, TRANSFER_ENCODING},
 };
-use std::{
-    error::Error,
-    time::SystemTime,
-};
+use std::{error::Error, time::SystemTime};
 
 pub struct Plan {
     region: String,
@@ -29,10 +29,7 @@ pub struct Plan {
 
 impl Plan {
     /// `None` if the client did not sign the request, as for a public object or a presigned URL.
-    pub async fn read(
-        request: &mut Request<Body>,
-        room: &Room,
-    ) -> Result<Option<Plan>, Denial> {
+    pub async fn read(request: &mut Request<Body>, room: &Room) -> Result<Option<Plan>, Denial> {
         let Some(authorization) = request.headers().get(AUTHORIZATION) else { return Ok(None) };
         let parts = authorization.to_str().ok().and_then(parse);
         let (region, service, headers) = parts.ok_or(Denial::SignatureUnsupported)?;
@@ -42,7 +39,8 @@ impl Plan {
             Some(_) => return Err(Denial::SignatureUnsupported),
             None => {
                 // S3's clients state the hash, so theirs stream.
-                let bytes = room.gather(request.body_mut(), MAX_HELD).await.ok_or(Denial::SignatureUnsupported)?;
+                let bytes =
+                    room.gather(request.body_mut(), MAX_HELD).await.ok_or(Denial::SignatureUnsupported)?;
                 request.headers_mut().remove(TRANSFER_ENCODING);
                 hex::encode(digest(&SHA256, &bytes))
             }

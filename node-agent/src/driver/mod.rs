@@ -448,7 +448,9 @@ impl Driver {
     /// A template's snapshot means nothing to users.
     fn note_head(&self) {
         let head = self.status.head.as_ref().map(|it| it.id.clone());
-        self.gate.note(|it| it.snapshot = head.filter(|id| !id.is_empty() && !id.starts_with(coppice_proto::BOOTED_PREFIX)));
+        self.gate.note(|it| {
+            it.snapshot = head.filter(|id| !id.is_empty() && !id.starts_with(coppice_proto::BOOTED_PREFIX))
+        });
     }
 
     fn refusal(&self, code: Code) -> Fault {

@@ -46,10 +46,13 @@ pub fn router(service: Arc<Service>) -> Router {
             get(async |service: State<Arc<Service>>| service.ready().await.map(|()| "ok\n").map_err(Failure)),
         )
         .route("/metrics", get(async |call: Call| call.caller.metrics().await.map_err(Failure)))
-        .route("/mcp", any(async |call: Call, request: Request| {
-            let user = call.caller.tool_user().await.map_err(Failure)?;
-            Ok::<_, Failure>(super::mcp::answer(user, request).await)
-        }))
+        .route(
+            "/mcp",
+            any(async |call: Call, request: Request| {
+                let user = call.caller.tool_user().await.map_err(Failure)?;
+                Ok::<_, Failure>(super::mcp::answer(user, request).await)
+            }),
+        )
         .fallback(async |headers: HeaderMap| {
             super::e2b::no_route(&headers).unwrap_or_else(|| {
                 Failure(Code::RouteNotFound.because("no such route; /api/v1/openapi.json lists them"))

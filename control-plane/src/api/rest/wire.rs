@@ -41,8 +41,10 @@ impl FromRequestParts<Arc<Service>> for Call {
         service: &Arc<Service>,
     ) -> std::result::Result<Call, Failure> {
         let header = |name| parts.headers.get(name).map(HeaderValue::as_bytes);
-        let caller = service.authenticate_for_tools(header("authorization"), &parts.headers).await.map_err(Failure)?;
-        let is_for_tools = parts.extensions.get::<MatchedPath>().is_some_and(|it| FOR_TOOLS.contains(&it.as_str()));
+        let caller =
+            service.authenticate_for_tools(header("authorization"), &parts.headers).await.map_err(Failure)?;
+        let is_for_tools =
+            parts.extensions.get::<MatchedPath>().is_some_and(|it| FOR_TOOLS.contains(&it.as_str()));
         let caller = if is_for_tools { caller } else { caller.unless_agent().map_err(Failure)? };
         let variables = RawPathParams::from_request_parts(parts, service)
             .await

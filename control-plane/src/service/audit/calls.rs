@@ -61,7 +61,14 @@ impl Drop for Watch {
 
 fn act(method: &str, path: &str) -> Decision {
     let (kind, verdict, reason) = ("api".into(), "allow".into(), "authorized".into());
-    Decision { kind, verdict, reason, method: Some(method.into()), path: Some(cut(path)).filter(|it| !it.is_empty()), ..Decision::default() }
+    Decision {
+        kind,
+        verdict,
+        reason,
+        method: Some(method.into()),
+        path: Some(cut(path)).filter(|it| !it.is_empty()),
+        ..Decision::default()
+    }
 }
 
 impl ApiCall {
@@ -129,15 +136,31 @@ struct Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        self.caller.service.gate.spool.outcome(&self.caller.team, &self.decision, Outcome::default().giving(&self.given));
+        self.caller.service.gate.spool.outcome(
+            &self.caller.team,
+            &self.decision,
+            Outcome::default().giving(&self.given),
+        );
     }
 }
 
 impl Service {
-    pub(in crate::service) fn record_act(&self, team: &str, mut decision: Decision, outcome: Option<Outcome>, charter: Option<&Charter>) -> Result<Id> {
+    pub(in crate::service) fn record_act(
+        &self,
+        team: &str,
+        mut decision: Decision,
+        outcome: Option<Outcome>,
+        charter: Option<&Charter>,
+    ) -> Result<Id> {
         let id = Id::random("d");
         decision.grant = charter.map(|it| it.digest.clone());
-        let record = Record { id: id.to_string(), team: team.into(), decision: Some(decision), outcome, ..Record::default() };
+        let record = Record {
+            id: id.to_string(),
+            team: team.into(),
+            decision: Some(decision),
+            outcome,
+            ..Record::default()
+        };
         self.gate.spool.write(record, charter).map(|()| id).map_err(unwritable)
     }
 
@@ -158,7 +181,12 @@ impl Caller {
         Some(self.access.key.id.clone()).filter(|it| !it.is_empty())
     }
 
-    pub(in crate::service) async fn call_guest(&self, target: Target, call: Call, mut body: Option<ByteStream>) -> Result<Replies> {
+    pub(in crate::service) async fn call_guest(
+        &self,
+        target: Target,
+        call: Call,
+        mut body: Option<ByteStream>,
+    ) -> Result<Replies> {
         let Some(decision) = describe(&call) else { return self.service.call(target, call, body).await };
         let decision = Decision { sandbox: target.sandbox.clone(), key: self.key_id(), ..decision };
         let id = self.service.record_act(&self.team, decision, None, None)?;
@@ -176,7 +204,12 @@ impl Caller {
     }
 
     /// A call that has no reply but that it is done.
-    pub(in crate::service) async fn command(&self, target: Target, call: Call, body: Option<ByteStream>) -> Result<api::Empty> {
+    pub(in crate::service) async fn command(
+        &self,
+        target: Target,
+        call: Call,
+        body: Option<ByteStream>,
+    ) -> Result<api::Empty> {
         match self.call_guest(target, call, body).await?.try_next().await? {
             None => Ok(api::Empty {}),
             Some(_) => Err(unexpected()),

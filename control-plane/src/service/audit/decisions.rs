@@ -80,7 +80,11 @@ fn oldest_first(rows: Vec<DecisionRow>) -> Vec<api::Decision> {
 
 fn check_word(what: &str, word: Option<&str>, words: &str) -> Result<()> {
     match word.filter(|word| !words.split(' ').any(|it| it == *word)) {
-        Some(word) => Err(check::invalid(format!("a {what} is one of {}, not {}", words.replace(' ', ", "), check::quoted(word)))),
+        Some(word) => Err(check::invalid(format!(
+            "a {what} is one of {}, not {}",
+            words.replace(' ', ", "),
+            check::quoted(word)
+        ))),
         None => Ok(()),
     }
 }
@@ -97,11 +101,18 @@ impl Caller {
         let filter = Filter { sandbox: sandbox.as_deref(), kind, verdict };
         let mut rows = self.service.catalog.list_decisions(&self.team, filter, &page).await?;
         let next_page_token = paging::next_token(&mut rows, &page, |row| (row.created_at, &row.id));
-        Ok(api::DecisionList { decisions: rows.into_iter().map(|row| Recorded::from(row).into()).collect(), next_page_token })
+        Ok(api::DecisionList {
+            decisions: rows.into_iter().map(|row| Recorded::from(row).into()).collect(),
+            next_page_token,
+        })
     }
 
     /// Newest first, from before the page's place.
-    pub(in crate::service) async fn latest_decisions(&self, sandbox: Option<&str>, page: &Page) -> Result<Vec<Recorded>> {
+    pub(in crate::service) async fn latest_decisions(
+        &self,
+        sandbox: Option<&str>,
+        page: &Page,
+    ) -> Result<Vec<Recorded>> {
         if page.after.1.is_empty() {
             self.service.catch_up(sandbox).await?;
         }
@@ -109,13 +120,23 @@ impl Caller {
         Ok(rows.into_iter().map(Into::into).collect())
     }
 
-    pub(in crate::service) async fn effects_since(&self, sandbox: &str, time: i64) -> Result<Vec<api::Decision>> {
+    pub(in crate::service) async fn effects_since(
+        &self,
+        sandbox: &str,
+        time: i64,
+    ) -> Result<Vec<api::Decision>> {
         let (catalog, page) = (&self.service.catalog, before_all(MAX_EFFECTS));
-        catalog.latest_decisions(&self.team, Some(sandbox), Latest::Effects, time, &page).await.map(oldest_first)
+        catalog
+            .latest_decisions(&self.team, Some(sandbox), Latest::Effects, time, &page)
+            .await
+            .map(oldest_first)
     }
 
     pub(in crate::service) async fn recorded(&self, id: &str) -> Result<Recorded> {
-        let (missing, catalog) = (|| Code::DecisionNotFound.because(format!("no decision {}", check::quoted(id))), &self.service.catalog);
+        let (missing, catalog) = (
+            || Code::DecisionNotFound.because(format!("no decision {}", check::quoted(id))),
+            &self.service.catalog,
+        );
         if !check::is_name(id) {
             return Err(missing());
         }
@@ -129,22 +150,35 @@ impl Caller {
         let (it, service) = (self.recorded(&request.decision).await?, &self.service);
         let mut story = api::Explanation::default();
         if let Some(digest) = &it.decision.grant {
-            let grant = service.catalog.grant_record(&self.team, digest).await?.and_then(|line| from_json::<Line>(&line).record.grant);
+            let grant = service
+                .catalog
+                .grant_record(&self.team, digest)
+                .await?
+                .and_then(|line| from_json::<Line>(&line).record.grant);
             story.grant = grant.and_then(|grant| serde_json::from_value(grant).ok());
         }
         if !it.decision.rules.is_empty() {
             let policy = service.policy_at(&self.team, it.decision.policy_version.unwrap_or(0)).await?;
-            story.rules = it.decision.rules.iter().filter_map(|name| Some((name.clone(), policy.statement(name)?.into()))).collect();
+            story.rules = it
+                .decision
+                .rules
+                .iter()
+                .filter_map(|name| Some((name.clone(), policy.statement(name)?.into())))
+                .collect();
         }
         if let Some(approval) = &it.decision.approval {
-            story.approval = service.catalog.held(approval).await?.filter(|row| row.team == self.team).map(Into::into);
-            story.related = oldest_first(service.catalog.decisions_about(&self.team, approval, MAX_RELATED).await?);
+            story.approval =
+                service.catalog.held(approval).await?.filter(|row| row.team == self.team).map(Into::into);
+            story.related =
+                oldest_first(service.catalog.decisions_about(&self.team, approval, MAX_RELATED).await?);
             story.related.retain(|other| other.id != it.row.id);
         }
         story.inputs = oldest_first(self.before(&it, Latest::Inputs, MAX_INPUTS as i64).await?);
         if !it.decision.history.is_empty() {
             let mut unexplained = it.decision.history.clone();
-            for marking in self.before(&it, Latest::Marking, MAX_MARKING).await?.into_iter().map(Recorded::from) {
+            for marking in
+                self.before(&it, Latest::Marking, MAX_MARKING).await?.into_iter().map(Recorded::from)
+            {
                 // The latest call that found the label missing is the one that brought it.
                 let brought = &(&marking.decision.marks - &marking.decision.history) & &unexplained;
                 if !brought.is_empty() {

@@ -33,8 +33,11 @@ fn sort(spool: &str, lines: Vec<String>, mut hash: Option<String>) -> (BTreeMap<
     for line in lines {
         let previous = hash.replace(chain::hash(format!("{line}\n").as_bytes()));
         let record = serde_json::from_str::<Record>(&line).ok();
-        is_broken |= previous.is_some_and(|previous| record.as_ref().is_none_or(|it| it.previous != previous));
-        record.into_iter().for_each(|record| teams.entry(record.team.clone()).or_default().push((line.clone(), record)));
+        is_broken |=
+            previous.is_some_and(|previous| record.as_ref().is_none_or(|it| it.previous != previous));
+        record
+            .into_iter()
+            .for_each(|record| teams.entry(record.team.clone()).or_default().push((line.clone(), record)));
     }
     if is_broken {
         let why = format!("records of the spool {spool} were changed or lost before they were copied");
@@ -104,7 +107,10 @@ impl Service {
             let (lines, next) = read(offset as u64).await?;
             if next != offset as u64 {
                 let (teams, hash) = sort(spool, lines, hash);
-                let Some(mut copying) = self.catalog.begin_copy(spool, offset, (next as i64, &hash)).await? else { continue };
+                let Some(mut copying) = self.catalog.begin_copy(spool, offset, (next as i64, &hash)).await?
+                else {
+                    continue;
+                };
                 for (team, entries) in teams {
                     self.append(&mut copying, spool, &team, entries).await?;
                 }
@@ -117,7 +123,8 @@ impl Service {
     }
 
     pub(super) fn empty_chain(&self, team: &str) -> ChainRow {
-        let [start, end] = [Claim::Kept, Claim::End].map(|claim| Checkpoint::signed(&self.vault.audit_key, claim, team, 0, chain::hash(b"")));
+        let [start, end] = [Claim::Kept, Claim::End]
+            .map(|claim| Checkpoint::signed(&self.vault.audit_key, claim, team, 0, chain::hash(b"")));
         ChainRow {
             team: team.into(),
             start_position: 0,
@@ -129,7 +136,13 @@ impl Service {
         }
     }
 
-    async fn append(&self, copying: &mut Copying, spool: &str, team: &str, mut entries: Vec<Entry>) -> Result<()> {
+    async fn append(
+        &self,
+        copying: &mut Copying,
+        spool: &str,
+        team: &str,
+        mut entries: Vec<Entry>,
+    ) -> Result<()> {
         let mut chain = copying.chain(&self.empty_chain(team)).await?;
         // Or a forged end would be signed along with the next record.
         if !super::log::ends_of(&chain)[1].holds(Claim::End, &self.vault.audit_public_key()) {
@@ -139,12 +152,16 @@ impl Service {
         let mut decisions = HashMap::<String, Indexed>::new();
         for (text, Record { id, time, decision, outcome, grant, .. }) in entries {
             chain.end_position += 1;
-            let (position, line) = (chain.end_position, chain::line(chain.end_position, &chain.end_hash, spool, &copied, &text));
+            let (position, line) =
+                (chain.end_position, chain::line(chain.end_position, &chain.end_hash, spool, &copied, &text));
             chain.end_hash = chain::hash(line.as_bytes());
             lines.push(line);
             if let Some(decision) = decision {
                 let created_at = humantime::parse_rfc3339(&time).map_or(0, micros);
-                decisions.insert(id.clone(), Indexed { id, position, created_at, decision, outcome: outcome.unwrap_or_default() });
+                decisions.insert(
+                    id.clone(),
+                    Indexed { id, position, created_at, decision, outcome: outcome.unwrap_or_default() },
+                );
             } else if let Some(outcome) = outcome {
                 match decisions.get_mut(&id) {
                     Some(fresh) => add(&mut fresh.outcome, outcome),
@@ -154,7 +171,14 @@ impl Service {
                 copying.index_grant(team, &id, position).await?;
             }
         }
-        chain.end_signature = Checkpoint::signed(&self.vault.audit_key, Claim::End, team, chain.end_position, chain.end_hash.clone()).signature;
+        chain.end_signature = Checkpoint::signed(
+            &self.vault.audit_key,
+            Claim::End,
+            team,
+            chain.end_position,
+            chain.end_hash.clone(),
+        )
+        .signature;
         copying.append(&chain, lines).await?;
         copying.index_decisions(team, decisions.into_values().collect()).await
     }

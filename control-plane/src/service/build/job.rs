@@ -240,7 +240,14 @@ impl Job {
         let Job { caller, request, grant, .. } = self;
         let has_policy = !caller.service.current_policy(&caller.team).await?.is_empty();
         let is_inspected = grant.may_inspect() || (has_policy && !grant.allow.is_empty());
-        let work = Work { caller, request, grant, is_inspected, placeholders: caller.placeholders_of(grant).await?, build };
+        let work = Work {
+            caller,
+            request,
+            grant,
+            is_inspected,
+            placeholders: caller.placeholders_of(grant).await?,
+            build,
+        };
         let built = match &self.input {
             Input::Image(reference) => work.pull(reference).await?,
             Input::Layers(config, layers) => work.load(config.as_ref(), layers).await?,

@@ -71,7 +71,8 @@ impl Service {
         if row.report_all == 1 {
             return Ok(Orders { report_all: true, ..Orders::default() });
         }
-        let policies = self.catalog.policies_after(report.policies_upto as i64, POLICIES_AT_ONCE as i64).await?;
+        let policies =
+            self.catalog.policies_after(report.policies_upto as i64, POLICIES_AT_ONCE as i64).await?;
         let policies = Vec::from_iter(policies.into_iter().map(Into::into));
         // Its gates get no lease until it has them all.
         if policies.len() == POLICIES_AT_ONCE {

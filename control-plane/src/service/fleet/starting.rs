@@ -9,7 +9,10 @@ use crate::{
     Result, Service,
     catalog::{NewSandbox, SandboxRow, SnapshotRow},
     now, rfc3339,
-    service::{govern::{Delegation, Holder}, sandboxes::from_json},
+    service::{
+        govern::{Delegation, Holder},
+        sandboxes::from_json,
+    },
 };
 use coppice_proto::{
     Code, Fault, api, guest,
@@ -317,7 +320,12 @@ impl Service {
             epoch: row.epoch as u64,
         };
         let grant = Holder::from(row.clone()).message();
-        let spec = Spec { grant_revision: grant.revision, standing: grant.standing, epoch: row.epoch as u64, ..(&row.spec).into() };
+        let spec = Spec {
+            grant_revision: grant.revision,
+            standing: grant.standing,
+            epoch: row.epoch as u64,
+            ..(&row.spec).into()
+        };
         let mut node = self.node(&row.node).await?;
         let status =
             node.assign(Record { spec: Some(spec), status: Some(status), log, ..Record::default() }).await?;

@@ -12,14 +12,45 @@ use coppice_gate::audit::{Decision, cut};
 use coppice_proto::{Code, api, node::HeldCall};
 use std::sync::Arc;
 
-const STATES: [&str; 9] = ["pending", "held", "released", "running", "done", "denied", "expired", "dropped", "unknown"];
+const STATES: [&str; 9] =
+    ["pending", "held", "released", "running", "done", "denied", "expired", "dropped", "unknown"];
 
 impl From<HeldRow> for api::Approval {
     fn from(row: HeldRow) -> Self {
-        let HeldRow { id, state, holder, decision, reason, effect, digest, summary, goal, intent, approver, comment, outcome, .. } = row;
+        let HeldRow {
+            id,
+            state,
+            holder,
+            decision,
+            reason,
+            effect,
+            digest,
+            summary,
+            goal,
+            intent,
+            approver,
+            comment,
+            outcome,
+            ..
+        } = row;
         let [created_at, deadline] = [row.created_at, row.deadline].map(rfc3339);
         api::Approval {
-            id, state, holder, decision, reason, effect, created_at, deadline, digest, summary, goal, intent, request: None, approver, comment, outcome,
+            id,
+            state,
+            holder,
+            decision,
+            reason,
+            effect,
+            created_at,
+            deadline,
+            digest,
+            summary,
+            goal,
+            intent,
+            request: None,
+            approver,
+            comment,
+            outcome,
         }
     }
 }
@@ -27,9 +58,17 @@ impl From<HeldRow> for api::Approval {
 fn shown(call: HeldCall) -> api::HeldRequest {
     let url = Some(url_of(&call));
     let Some(request) = call.request else {
-        return api::HeldRequest { tool: Some(call.tool), arguments: Some(call.arguments), ..Default::default() };
+        return api::HeldRequest {
+            tool: Some(call.tool),
+            arguments: Some(call.arguments),
+            ..Default::default()
+        };
     };
-    let headers = request.headers.iter().map(|it| format!("{}: {}", it.name, String::from_utf8_lossy(&it.value))).collect();
+    let headers = request
+        .headers
+        .iter()
+        .map(|it| format!("{}: {}", it.name, String::from_utf8_lossy(&it.value)))
+        .collect();
     let body = String::from_utf8(request.body.to_vec()).ok();
     let body_base64 = body.is_none().then(|| BASE64_STANDARD.encode(&request.body));
     api::HeldRequest { method: Some(request.method), url, headers, body, body_base64, ..Default::default() }
@@ -45,9 +84,17 @@ impl Service {
     }
 
     /// Returns false if it is no longer pending. The call's own record names the approver too, before it runs.
-    pub(super) async fn review(self: &Arc<Self>, row: &HeldRow, approves: bool, approver: &str, comment: Option<&str>) -> Result<bool> {
-        let (comment, [verdict, reason, state]) =
-            (comment.map(cut), if approves { ["allow", "approved", "released"] } else { ["deny", "denied", "denied"] });
+    pub(super) async fn review(
+        self: &Arc<Self>,
+        row: &HeldRow,
+        approves: bool,
+        approver: &str,
+        comment: Option<&str>,
+    ) -> Result<bool> {
+        let (comment, [verdict, reason, state]) = (
+            comment.map(cut),
+            if approves { ["allow", "approved", "released"] } else { ["deny", "denied", "denied"] },
+        );
         if !self.catalog.review_held(&row.id, state, approver, comment.as_deref()).await? {
             return Ok(false);
         }
@@ -56,7 +103,11 @@ impl Service {
             kind: "review".into(),
             verdict: verdict.into(),
             reason: reason.into(),
-            detail: Some(cut(&format!("{}, digest {} {}", row.summary, row.digest, comment.unwrap_or_default())).trim_end().into()),
+            detail: Some(
+                cut(&format!("{}, digest {} {}", row.summary, row.digest, comment.unwrap_or_default()))
+                    .trim_end()
+                    .into(),
+            ),
             approval: Some(row.id.clone()),
             approver: Some(approver.into()),
             ..Decision::default()
@@ -71,7 +122,8 @@ impl Caller {
     async fn approval(&self, id: &str) -> Result<HeldRow> {
         let found = if check::is_name(id) { self.service.catalog.held(id).await? } else { None };
         found.filter(|row| row.team == self.team).ok_or_else(|| {
-            Code::ApprovalNotFound.because(format!("no deferred call {}; `coppice approvals ls` lists them", check::quoted(id)))
+            Code::ApprovalNotFound
+                .because(format!("no deferred call {}; `coppice approvals ls` lists them", check::quoted(id)))
         })
     }
 
@@ -79,7 +131,11 @@ impl Caller {
         let page = paging::page(request.page_size, request.page_token.as_deref())?;
         let state = Some(request.state.as_deref().unwrap_or("pending")).filter(|it| *it != "all");
         if let Some(state) = state.filter(|it| !STATES.contains(it)) {
-            return Err(check::invalid(format!("a state is all or one of {}, not {}", STATES.join(", "), check::quoted(state))));
+            return Err(check::invalid(format!(
+                "a state is all or one of {}, not {}",
+                STATES.join(", "),
+                check::quoted(state)
+            )));
         }
         let holder = self.id_of_any_sandbox(request.sandbox).await?;
         let mut rows = self.service.catalog.list_held(&self.team, state, holder.as_deref(), &page).await?;
@@ -113,12 +169,17 @@ impl Caller {
         if request.digest.is_some_and(|digest| digest.trim() != row.digest) {
             return Err(Code::DigestMismatch.because("that is not the digest of this call; inspect it again"));
         }
-        check::within("the length of the comment", request.comment.as_ref().map_or(0, String::len), 0..=1000)?;
+        check::within(
+            "the length of the comment",
+            request.comment.as_ref().map_or(0, String::len),
+            0..=1000,
+        )?;
         let is_reviewed = self.service.review(&row, approves, key, request.comment.as_deref()).await?;
         let row = self.approval(&row.id).await?;
         if !is_reviewed {
             let state = if row.state == "pending" { "expired" } else { &row.state };
-            return Err(Code::AlreadyDecided.because(format!("call {} is {state}, and only a pending one can be decided", row.id)));
+            return Err(Code::AlreadyDecided
+                .because(format!("call {} is {state}, and only a pending one can be decided", row.id)));
         }
         self.call.is_recorded();
         Ok(row.into())

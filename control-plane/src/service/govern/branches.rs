@@ -14,7 +14,10 @@ impl Caller {
     pub async fn commit(self, request: api::SandboxRef) -> Result<api::CommitResult> {
         let sandbox = self.started_sandbox(&request.sandbox).await?.spec;
         let Some(branched_from) = sandbox.branched_from else {
-            return Err(Code::NotSpeculative.because(format!("sandbox {} is no speculative branch; `fork --speculative` makes those", sandbox.id)));
+            return Err(Code::NotSpeculative.because(format!(
+                "sandbox {} is no speculative branch; `fork --speculative` makes those",
+                sandbox.id
+            )));
         };
         self.service.change(self.service.clone().commit(sandbox.id, branched_from)).await
     }
@@ -27,14 +30,23 @@ impl Service {
         let mut abandoned = match self.holder(&id).await?.branch.as_deref() {
             Some("speculative") => self.catalog.commit_branch(&id, &branched_from).await?,
             Some("committed") => Vec::new(),
-            _ => return Err(Code::BranchAbandoned.because(format!("a sibling of sandbox {id} has been committed"))),
+            _ => {
+                return Err(
+                    Code::BranchAbandoned.because(format!("a sibling of sandbox {id} has been committed"))
+                );
+            }
         };
         drop(alone);
         abandoned.retain(|other| *other != id);
         self.tend_held().await?;
         let effects = async {
             let is_under_way = |state: &str| matches!(state, "held" | "released" | "running");
-            while self.catalog.open_calls_of(&id).await.is_ok_and(|calls| calls.iter().any(|it| is_under_way(&it.state))) {
+            while self
+                .catalog
+                .open_calls_of(&id)
+                .await
+                .is_ok_and(|calls| calls.iter().any(|it| is_under_way(&it.state)))
+            {
                 sleep(POLL).await;
             }
         };

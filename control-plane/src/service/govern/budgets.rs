@@ -46,22 +46,32 @@ impl Service {
     /// Fails if the budgets could not bear it now.
     async fn quote(&self, holder: &str, cost: Cost) -> Result<(Vec<AccountRow>, Ticket), Unanswered> {
         let accounts = self.accounts_of(holder).await?;
-        let left: Amounts<u64> = std::array::from_fn(|at| accounts.iter().map(|it| it.left()[at]).min().unwrap_or(u64::MAX));
+        let left: Amounts<u64> =
+            std::array::from_fn(|at| accounts.iter().map(|it| it.left()[at]).min().unwrap_or(u64::MAX));
         let requests = cost.requests.min(left[0] / BLOCK_SHARE).max(1);
-        let mut ticket = Ticket { holder: holder.into(), amounts: [requests, 0, cost.micro_usd, cost.irreversible], ..Ticket::default() };
+        let mut ticket = Ticket {
+            holder: holder.into(),
+            amounts: [requests, 0, cost.micro_usd, cost.irreversible],
+            ..Ticket::default()
+        };
         if let Some(model) = cost.model {
             let price = self.price_of(&model.name).await?;
             if price.is_none() && accounts.iter().any(|it| Budget::of(it.limits()).usd.is_some()) {
                 return Err(Objection::new(Denial::ModelNotPriced, &model.name).into());
             }
             let (rates, limit) = price.unwrap_or_default();
-            let output = model.output_tokens.or(limit).unwrap_or(DEFAULT_OUTPUT).saturating_mul(model.choices);
+            let output =
+                model.output_tokens.or(limit).unwrap_or(DEFAULT_OUTPUT).saturating_mul(model.choices);
             let most = Tokens { input: model.input_tokens, output, ..Tokens::default() };
-            (ticket.amounts[1], ticket.amounts[2]) = (most.input.saturating_add(output), rates.at_worst().cost(most));
+            (ticket.amounts[1], ticket.amounts[2]) =
+                (most.input.saturating_add(output), rates.at_worst().cost(most));
             (ticket.rates, ticket.most_output) = (rates, output);
         }
         match (0..NAMES.len()).find(|at| ticket.amounts[*at] > left[*at]) {
-            Some(at) => Err(Objection::new(Denial::BudgetExhausted, format!("too little is left of `{}`", NAMES[at])).into()),
+            Some(at) => {
+                Err(Objection::new(Denial::BudgetExhausted, format!("too little is left of `{}`", NAMES[at]))
+                    .into())
+            }
             None => Ok((accounts, ticket)),
         }
     }
@@ -81,15 +91,20 @@ impl Service {
     }
 
     pub(super) async fn settle_ticket(&self, settlement: Settlement) -> Result<()> {
-        let signed_text = settlement.ticket.split_once(' ').filter(|(signature, text)| self.vault.has_signed(&format!("ticket {text}"), signature));
-        let ticket: Ticket = from_json(signed_text.ok_or_else(|| Code::InvalidArgument.because("that is no ticket"))?.1);
+        let signed_text = settlement
+            .ticket
+            .split_once(' ')
+            .filter(|(signature, text)| self.vault.has_signed(&format!("ticket {text}"), signature));
+        let ticket: Ticket =
+            from_json(signed_text.ok_or_else(|| Code::InvalidArgument.because("that is no ticket"))?.1);
         let mut used = if settlement.unsent { [0; 4] } else { ticket.amounts };
         used[0] = ticket.amounts[0].saturating_sub(settlement.unused_requests);
         if let Some(mut it) = settlement.tokens {
             if it.estimated {
                 it.output = it.output.min(ticket.most_output);
             }
-            used[1] = [it.input, it.output, it.cache_read, it.cache_write].into_iter().fold(0, u64::saturating_add);
+            used[1] =
+                [it.input, it.output, it.cache_read, it.cache_write].into_iter().fold(0, u64::saturating_add);
             used[2] = ticket.rates.cost(it);
         }
         let change = std::array::from_fn(|at| signed(used[at]) - signed(ticket.amounts[at]));

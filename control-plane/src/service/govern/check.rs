@@ -17,7 +17,13 @@ fn said<P>(Ruling { verdict, grounds }: Ruling<P>) -> api::Verdict {
         Verdict::Defer(_, why) => ("defer", why.code(), why.to_string()),
         Verdict::Deny(objection) => ("deny", objection.denial.code(), objection.to_string()),
     };
-    api::Verdict { verdict: verdict.into(), reason: reason.into(), message, effect: grounds.effect.map(|it| it.name().into()), rules: grounds.rules }
+    api::Verdict {
+        verdict: verdict.into(),
+        reason: reason.into(),
+        message,
+        effect: grounds.effect.map(|it| it.name().into()),
+        rules: grounds.rules,
+    }
 }
 
 fn denied(objection: Objection) -> api::Verdict {
@@ -30,9 +36,13 @@ impl Caller {
         if let Some(grant) = request.grant.clone() {
             holder.grant = read_grant(grant)?;
         }
-        let (mandate, policy, mut amount) = (holder.charter()?.mandate, service.current_policy(&self.team).await?, None);
+        let (mandate, policy, mut amount) =
+            (holder.charter()?.mandate, service.current_policy(&self.team).await?, None);
         let verdict = match (&request.tool, &request.url, &request.host) {
-            (Some(tool), None, None) => match service.admit(&self.team, &mandate.grant, tool, read_arguments(request.arguments.as_deref())?).await? {
+            (Some(tool), None, None) => match service
+                .admit(&self.team, &mandate.grant, tool, read_arguments(request.arguments.as_deref())?)
+                .await?
+            {
                 Ok((_, call)) => {
                     amount = call.amount;
                     said(mandate.decide_tool(&policy, &call, SystemTime::now()))
@@ -46,15 +56,27 @@ impl Caller {
             return Ok(verdict);
         }
         let irreversible = (verdict.effect.as_deref() == Some(Effect::Irreversible.name())).into();
-        let cost = Cost { requests: 1, irreversible, micro_usd: amount.map_or(0, |Usd(micros)| micros), model: None };
+        let cost = Cost {
+            requests: 1,
+            irreversible,
+            micro_usd: amount.map_or(0, |Usd(micros)| micros),
+            model: None,
+        };
         match service.check_affordable(&holder.id, cost).await {
             Ok(()) => Ok(verdict),
-            Err(Unanswered::Denied(objection)) => Ok(api::Verdict { effect: verdict.effect, ..denied(objection) }),
+            Err(Unanswered::Denied(objection)) => {
+                Ok(api::Verdict { effect: verdict.effect, ..denied(objection) })
+            }
             Err(Unanswered::Failed(fault)) => Err(fault),
         }
     }
 
-    fn check_host(&self, mandate: &Mandate, policy: &Policy, request: &api::CheckGrantRequest) -> Result<api::Verdict> {
+    fn check_host(
+        &self,
+        mandate: &Mandate,
+        policy: &Policy,
+        request: &api::CheckGrantRequest,
+    ) -> Result<api::Verdict> {
         let bad_url = || check::invalid("the URL must be http:// or https://, with no user or password");
         let uri = request.url.as_deref().map(|url| url.parse::<Uri>().map_err(|_| bad_url())).transpose()?;
         let (host, port) = match &uri {
@@ -64,8 +86,12 @@ impl Caller {
                 check::within("port", request.port.unwrap_or(0), 1..=65_535)? as u16,
             ),
         };
-        let method = request.method.as_deref().unwrap_or("GET").parse::<Method>().map_err(check::invalid)?.to_string();
-        let given = request.address.as_deref().map(|it| it.parse::<IpAddr>().map_err(|_| check::invalid("`address` is not an IP address")));
+        let method =
+            request.method.as_deref().unwrap_or("GET").parse::<Method>().map_err(check::invalid)?.to_string();
+        let given = request
+            .address
+            .as_deref()
+            .map(|it| it.parse::<IpAddr>().map_err(|_| check::invalid("`address` is not an IP address")));
         let (gate, now) = (&self.service.gate, SystemTime::now());
         let address = match &host {
             Host::Address(address) => Some(*address),
@@ -77,8 +103,19 @@ impl Caller {
                 given.transpose()?.or(gate.upstream.fixed_address(&host))
             }
         };
-        let http = uri.as_ref().map(|uri| Http { method: &method, path: uri.path(), upgrade: false, overridden: false });
-        let asked = Request { host: &host, alias: None, port, addresses: address.as_ref().map(std::slice::from_ref), http };
+        let http = uri.as_ref().map(|uri| Http {
+            method: &method,
+            path: uri.path(),
+            upgrade: false,
+            overridden: false,
+        });
+        let asked = Request {
+            host: &host,
+            alias: None,
+            port,
+            addresses: address.as_ref().map(std::slice::from_ref),
+            http,
+        };
         Ok(said(mandate.decide(policy, &gate.network.read(), &asked, now)))
     }
 }

@@ -40,10 +40,19 @@ impl Delegation {
 
 impl Caller {
     /// With no grant asked for, it is the sandbox's own.
-    pub(in crate::service) async fn delegate_from(&self, sandbox: Holder, asked: Option<api::Grant>) -> Result<Delegation> {
-        let Some(asked) = asked else { return Ok(Delegation { grant: sandbox.grant.clone(), parent: Some(sandbox) }) };
-        let grant = sandbox.grant.narrow_to(read_grant(asked)?).and_then(|grant| grant.check_size().map(|()| grant));
-        let grant = grant.map_err(|why| Code::GrantTooWide.because(format!("that grant may allow no more than its parent's: {why}")))?;
+    pub(in crate::service) async fn delegate_from(
+        &self,
+        sandbox: Holder,
+        asked: Option<api::Grant>,
+    ) -> Result<Delegation> {
+        let Some(asked) = asked else {
+            return Ok(Delegation { grant: sandbox.grant.clone(), parent: Some(sandbox) });
+        };
+        let grant =
+            sandbox.grant.narrow_to(read_grant(asked)?).and_then(|grant| grant.check_size().map(|()| grant));
+        let grant = grant.map_err(|why| {
+            Code::GrantTooWide.because(format!("that grant may allow no more than its parent's: {why}"))
+        })?;
         self.check_secrets_of(&grant).await.map(|()| Delegation { parent: Some(sandbox), grant })
     }
 
@@ -53,7 +62,9 @@ impl Caller {
             return Ok(Delegation { parent: None, grant });
         }
         let key = self.service.holder(&self.access.key.id).await?;
-        if key.revision != self.access.key.grant_revision && key.grant.is_widened_by(&grant.clone().ending_by(key.grant.expires_at())) {
+        if key.revision != self.access.key.grant_revision
+            && key.grant.is_widened_by(&grant.clone().ending_by(key.grant.expires_at()))
+        {
             return Err(changed());
         }
         Ok(Delegation { grant: grant.ending_by(key.grant.expires_at()), parent: Some(key) })
@@ -83,7 +94,8 @@ impl Service {
 
     /// Parents go first, so that a child which is made meanwhile is either found or refused.
     pub(in crate::service) async fn cascade(self: &Arc<Self>, cascade: &CascadeRow) -> Result<()> {
-        let (bound, mut generation, mut told) = (&from_json::<Grant>(&cascade.grant_json), vec![cascade.holder.clone()], Ok(()));
+        let (bound, mut generation, mut told) =
+            (&from_json::<Grant>(&cascade.grant_json), vec![cascade.holder.clone()], Ok(()));
         while !generation.is_empty() {
             let mut children = Vec::new();
             for parent in generation {
@@ -92,12 +104,15 @@ impl Service {
             let cut = |id: String| async move {
                 let narrow = |own: &Grant| bound.is_widened_by(own).then(|| own.within(bound));
                 match self.store_grant(&id, &cascade.holder, narrow, false).await {
-                    Err(fault) if matches!(fault.code, Code::SandboxNotFound | Code::KeyNotFound) => Ok(Ok(())),
+                    Err(fault) if matches!(fault.code, Code::SandboxNotFound | Code::KeyNotFound) => {
+                        Ok(Ok(()))
+                    }
                     Ok((holder, _)) => Ok(self.tell_node(&holder).await),
                     Err(fault) => Err(fault),
                 }
             };
-            let cuts: Vec<_> = stream::iter(children.clone()).map(cut).buffer_unordered(CUTS_AT_ONCE).collect().await;
+            let cuts: Vec<_> =
+                stream::iter(children.clone()).map(cut).buffer_unordered(CUTS_AT_ONCE).collect().await;
             for cut in cuts {
                 told = told.and(cut?);
             }
@@ -109,7 +124,9 @@ impl Service {
     pub(in crate::service) async fn resume_cascades(self: &Arc<Self>) -> Result<()> {
         for cascade in self.catalog.stalled_cascades(now() - STALE).await? {
             let service = self.clone();
-            self.changing_chore(format!("narrow what descends from {}", cascade.holder), async move { service.cascade(&cascade).await });
+            self.changing_chore(format!("narrow what descends from {}", cascade.holder), async move {
+                service.cascade(&cascade).await
+            });
         }
         Ok(())
     }

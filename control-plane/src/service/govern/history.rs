@@ -22,7 +22,9 @@ impl Service {
         let mark = |standing: Standing| async move {
             let history = united(&standing.history, more);
             if history.split(' ').count() > MAX_LABELS {
-                return Err(Code::TooLarge.because(format!("a history has at most {MAX_LABELS} labels; clear some")));
+                return Err(
+                    Code::TooLarge.because(format!("a history has at most {MAX_LABELS} labels; clear some"))
+                );
             }
             Ok((history != standing.history).then_some(Standing { history, ..standing }))
         };
@@ -47,7 +49,9 @@ impl Caller {
         let clear = async move {
             let labels = &request.labels;
             let clear = |standing: Standing| async move {
-                let history = spaced(standing.history.split_whitespace().filter(|it| !labels.iter().any(|label| label == it)));
+                let history = spaced(
+                    standing.history.split_whitespace().filter(|it| !labels.iter().any(|label| label == it)),
+                );
                 Ok((history != standing.history).then_some(Standing { history, ..standing }))
             };
             service.tell_node(&service.amend(&id, clear).await?).await

@@ -57,7 +57,9 @@ impl From<KeyRow> for Holder {
         Holder {
             id: row.id,
             team: row.team,
-            grant: grant.ending_by(row.expires_at.map(|end| SystemTime::UNIX_EPOCH + Duration::from_micros(end as u64))),
+            grant: grant.ending_by(
+                row.expires_at.map(|end| SystemTime::UNIX_EPOCH + Duration::from_micros(end as u64)),
+            ),
             revision: row.grant_revision,
             standing: Standing { history: row.history, awaited: row.awaited },
             branch: None,
@@ -72,8 +74,17 @@ impl Holder {
     /// As a gate is told it.
     pub fn message(&self) -> node::Grant {
         let Standing { history, awaited } = &self.standing;
-        let standing = node::Standing { history: words(history), awaited: words(awaited), branch: self.branch.clone().unwrap_or_default() };
-        node::Grant { sandbox: self.id.clone(), json: to_json(&self.grant), revision: self.revision as u64, standing: Some(standing) }
+        let standing = node::Standing {
+            history: words(history),
+            awaited: words(awaited),
+            branch: self.branch.clone().unwrap_or_default(),
+        };
+        node::Grant {
+            sandbox: self.id.clone(),
+            json: to_json(&self.grant),
+            revision: self.revision as u64,
+            standing: Some(standing),
+        }
     }
 
     pub fn charter(&self) -> Result<Charter> {
@@ -119,14 +130,22 @@ impl Service {
         if node.is_empty() {
             return Ok(());
         }
-        let Err(fault) = self.ask(node, |mut node| async move { node.set_grant(grant.clone()).await }).await else { return Ok(()) };
+        let Err(fault) = self.ask(node, |mut node| async move { node.set_grant(grant.clone()).await }).await
+        else {
+            return Ok(());
+        };
         self.catalog.ask_for_all(node).await?;
         // A sandbox that has no VM is given its grant when it gets one.
         let row = self.catalog.sandbox_of_any_team(&holder.id).await?;
-        if fault.code == Code::SandboxNotFound || row.is_none_or(|it| it.holds == 0 && it.fenced_at.is_none_or(|time| time <= now())) {
+        if fault.code == Code::SandboxNotFound
+            || row.is_none_or(|it| it.holds == 0 && it.fenced_at.is_none_or(|time| time <= now()))
+        {
             return Ok(());
         }
-        Err(fault.code.because(format!("the change is stored, but the node of {} does not have it yet: {}", holder.id, fault.message)))
+        Err(fault.code.because(format!(
+            "the change is stored, but the node of {} does not have it yet: {}",
+            holder.id, fault.message
+        )))
     }
 
     pub(in crate::service) fn secrets_of(self: &Arc<Self>, team: &str) -> Secrets {
@@ -138,7 +157,12 @@ impl Service {
     }
 
     /// For calls that this replica makes under the holder's grant. `key` is the one that asks for them.
-    pub(in crate::service) async fn gate_of(self: &Arc<Self>, holder: &Holder, key: Option<String>, is_approved: bool) -> Result<Arc<Gate>> {
+    pub(in crate::service) async fn gate_of(
+        self: &Arc<Self>,
+        holder: &Holder,
+        key: Option<String>,
+        is_approved: bool,
+    ) -> Result<Arc<Gate>> {
         self.current_policy(&holder.team).await?;
         let (service, asker, mut charter) = (self.clone(), key.clone(), holder.charter()?);
         let ledger: Ledger = Arc::new(move |question| {

@@ -43,10 +43,17 @@ impl Service {
     }
 
     /// The question is from that node's gate, or else from this replica's own for that key.
-    pub(crate) async fn answer(self: &Arc<Self>, node: Option<&str>, key: Option<String>, question: Question) -> Result<Answer> {
+    pub(crate) async fn answer(
+        self: &Arc<Self>,
+        node: Option<&str>,
+        key: Option<String>,
+        question: Question,
+    ) -> Result<Answer> {
         let kind = match question.kind {
             // Its sandbox may have gone, and the ticket is proof enough.
-            Some(Kind::Settle(settlement)) => return self.settle_ticket(settlement).await.map(|()| Answer::default()),
+            Some(Kind::Settle(settlement)) => {
+                return self.settle_ticket(settlement).await.map(|()| Answer::default());
+            }
             kind => kind,
         };
         let holder = match node {
@@ -55,7 +62,9 @@ impl Service {
         };
         let answer = match kind {
             Some(Kind::Reserve(cost)) => self.reserve(&holder.id, cost).await,
-            Some(Kind::Mark(marks)) => self.answer_marks(&holder, &spaced(marks.labels), node.is_none()).await,
+            Some(Kind::Mark(marks)) => {
+                self.answer_marks(&holder, &spaced(marks.labels), node.is_none()).await
+            }
             Some(Kind::Defer(deferral)) => self.defer(&holder, key, deferral).await,
             Some(Kind::Collect(awaiting)) => self.collect_reply(&holder, awaiting).await,
             _ => Err(Code::Unsupported.because("this replica does not know that question").into()),
@@ -67,9 +76,16 @@ impl Service {
         }
     }
 
-    async fn answer_marks(&self, holder: &Holder, labels: &str, is_own_gate: bool) -> Result<Answer, Unanswered> {
+    async fn answer_marks(
+        &self,
+        holder: &Holder,
+        labels: &str,
+        is_own_gate: bool,
+    ) -> Result<Answer, Unanswered> {
         let marked = match self.mark(&holder.id, labels).await {
-            Err(fault) if fault.code == Code::TooLarge => return Err(Objection::new(Denial::HistoryForbids, fault.message).into()),
+            Err(fault) if fault.code == Code::TooLarge => {
+                return Err(Objection::new(Denial::HistoryForbids, fault.message).into());
+            }
             marked => marked?,
         };
         if is_own_gate {

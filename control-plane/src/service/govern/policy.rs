@@ -35,7 +35,14 @@ impl From<PolicyRow> for TeamPolicy {
 impl From<PolicyRow> for api::Policy {
     fn from(row: PolicyRow) -> Self {
         let (created_at, by) = (row.version > 0).then(|| (rfc3339(row.created_at), row.made_by)).unzip();
-        api::Policy { version: row.version as u64, text: Some(row.text), created_at, by, widens: row.widens == 1, pending_nodes: Vec::new() }
+        api::Policy {
+            version: row.version as u64,
+            text: Some(row.text),
+            created_at,
+            by,
+            widens: row.widens == 1,
+            pending_nodes: Vec::new(),
+        }
     }
 }
 
@@ -43,7 +50,8 @@ fn parse(text: &str, version: u64) -> Result<Policy> {
     if text.contains('\0') {
         return Err(Code::InvalidPolicy.because("the policy has a NUL; save it as UTF-8"));
     }
-    block_in_place(|| Policy::parse(text, version)).map_err(|why| Code::InvalidPolicy.because(format!("the policy is not valid: {why}")))
+    block_in_place(|| Policy::parse(text, version))
+        .map_err(|why| Code::InvalidPolicy.because(format!("the policy is not valid: {why}")))
 }
 
 /// What a policy alone says of a recorded call.
@@ -71,17 +79,32 @@ fn judge(policy: &Policy, it: &Decision) -> api::Verdict {
         Say::Defer => ("defer", Deferral::Policy.code(), Deferral::Policy.to_string()),
         Say::Deny(denial) => ("deny", denial.code(), denial.to_string()),
     };
-    api::Verdict { verdict: verdict.into(), reason: reason.into(), message, effect: it.effect.map(|it| it.name().into()), rules }
+    api::Verdict {
+        verdict: verdict.into(),
+        reason: reason.into(),
+        message,
+        effect: it.effect.map(|it| it.name().into()),
+        rules,
+    }
 }
 
 fn has_reached_policy(it: &Decision) -> bool {
-    ["connect", "http", "upgrade", "tool"].contains(&&*it.kind) && it.effect.is_some() && (it.sandbox.starts_with("sb") || is_key(&it.sandbox))
+    ["connect", "http", "upgrade", "tool"].contains(&&*it.kind)
+        && it.effect.is_some()
+        && (it.sandbox.starts_with("sb") || is_key(&it.sandbox))
 }
 
 impl Service {
     async fn policy_row(&self, team: &str, version: u64) -> Result<PolicyRow> {
-        let found = if version == 0 { Some(PolicyRow::default()) } else { self.catalog.policy(team, version as i64).await? };
-        found.ok_or_else(|| Code::PolicyNotFound.because(format!("the policy has no version {version}; `coppice policy ls` lists them")))
+        let found = if version == 0 {
+            Some(PolicyRow::default())
+        } else {
+            self.catalog.policy(team, version as i64).await?
+        };
+        found.ok_or_else(|| {
+            Code::PolicyNotFound
+                .because(format!("the policy has no version {version}; `coppice policy ls` lists them"))
+        })
     }
 
     /// This replica's own gates have it too, afterwards.
@@ -98,7 +121,9 @@ impl Service {
         if current.version == version {
             return Ok(current);
         }
-        Ok(parse(&self.policy_row(team, version).await?.text, version).unwrap_or(Policy::broken(version)).into())
+        Ok(parse(&self.policy_row(team, version).await?.text, version)
+            .unwrap_or(Policy::broken(version))
+            .into())
     }
 }
 
@@ -117,12 +142,15 @@ impl Caller {
 
     pub async fn list_policies(self, _: api::Empty) -> Result<api::PolicyList> {
         let rows = self.service.catalog.list_policies(&self.team, MAX_LISTED).await?;
-        Ok(api::PolicyList { policies: rows.into_iter().rev().map(|row| api::Policy { text: None, ..row.into() }).collect() })
+        Ok(api::PolicyList {
+            policies: rows.into_iter().rev().map(|row| api::Policy { text: None, ..row.into() }).collect(),
+        })
     }
 
     pub async fn set_policy(self, request: api::SetPolicyRequest) -> Result<api::Policy> {
         self.need(Role::Admin).and(self.need_no_ceiling())?;
-        let text = request.text.ok_or_else(|| check::invalid("give a `text`; an empty one removes the policy"))?;
+        let text =
+            request.text.ok_or_else(|| check::invalid("give a `text`; an empty one removes the policy"))?;
         self.service.clone().change(self.replace_policy(move |_| text.clone())).await
     }
 
@@ -130,10 +158,16 @@ impl Caller {
         self.need(Role::Admin).and(self.need_no_ceiling())?;
         let (row, service) = (self.version_of(request).await?, self.service.clone());
         if row.widens == 0 {
-            return Err(check::invalid(format!("version {} did not widen the policy, so there is nothing to revoke", row.version)));
+            return Err(check::invalid(format!(
+                "version {} did not widen the policy, so there is nothing to revoke",
+                row.version
+            )));
         }
         let version = row.version as u64;
-        let (before, after) = (service.policy_at(&self.team, version - 1).await?, service.policy_at(&self.team, version).await?);
+        let (before, after) = (
+            service.policy_at(&self.team, version - 1).await?,
+            service.policy_at(&self.team, version).await?,
+        );
         service.change(self.replace_policy(move |current| current.without(&before, &after))).await
     }
 
@@ -142,13 +176,26 @@ impl Caller {
         let row = loop {
             let current = service.current_policy(&self.team).await?;
             let (text, version) = (text_after(&current), current.version + 1);
-            let (widens, made_by) = (current.is_widened_by(&parse(&text, version)?).into(), self.access.key.id.clone());
-            let row = PolicyRow { team: self.team.clone(), version: version as i64, serial: 0, created_at: now(), made_by, widens, text };
+            let (widens, made_by) =
+                (current.is_widened_by(&parse(&text, version)?).into(), self.access.key.id.clone());
+            let row = PolicyRow {
+                team: self.team.clone(),
+                version: version as i64,
+                serial: 0,
+                created_at: now(),
+                made_by,
+                widens,
+                text,
+            };
             if service.catalog.insert_policy(&row).await? {
                 break row;
             }
         };
-        self.call.describe(format_args!("version {}, which {}", row.version, if row.widens == 1 { "widens" } else { "does not widen" }));
+        self.call.describe(format_args!(
+            "version {}, which {}",
+            row.version,
+            if row.widens == 1 { "widens" } else { "does not widen" }
+        ));
         let (nodes, policy) = (service.view.up(), &TeamPolicy::from(row.clone()));
         let tell = |mut node: crate::service::fleet::Client| async move {
             let told = tokio::time::timeout(NODE_WAIT, node.set_policy(policy.clone())).await;
@@ -176,12 +223,16 @@ impl Caller {
                         unknown.insert(policy)
                     }
                 };
-                let (was, now) = block_in_place(|| (judge(then, &it.decision), judge(&proposed, &it.decision)));
+                let (was, now) =
+                    block_in_place(|| (judge(then, &it.decision), judge(&proposed, &it.decision)));
                 found.examined += 1;
                 if was.verdict != now.verdict {
                     found.changed += 1;
-                    let difference = api::Difference { decision: Some(it.into()), was: Some(was), now: Some(now) };
-                    found.differences.extend((found.differences.len() < MAX_DIFFERENCES).then_some(difference));
+                    let difference =
+                        api::Difference { decision: Some(it.into()), was: Some(was), now: Some(now) };
+                    found
+                        .differences
+                        .extend((found.differences.len() < MAX_DIFFERENCES).then_some(difference));
                 }
             }
         }

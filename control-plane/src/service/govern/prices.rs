@@ -20,15 +20,21 @@ pub(super) struct Rates([u64; 4]);
 
 impl Rates {
     fn of(price: &api::Price) -> Result<Rates> {
-        let read = |text: &String| text.parse().map(|Usd(micros)| micros).map_err(|why| check::invalid(format!("{}: {why}", price.model)));
-        let [cache_read, cache_write] = [&price.cache_read, &price.cache_write].map(|it| it.as_ref().unwrap_or(&price.input));
+        let read = |text: &String| {
+            text.parse()
+                .map(|Usd(micros)| micros)
+                .map_err(|why| check::invalid(format!("{}: {why}", price.model)))
+        };
+        let [cache_read, cache_write] =
+            [&price.cache_read, &price.cache_write].map(|it| it.as_ref().unwrap_or(&price.input));
         Ok(Rates([read(&price.input)?, read(&price.output)?, read(cache_read)?, read(cache_write)?]))
     }
 
     /// In millionths of a dollar, rounded up.
     pub fn cost(self, Tokens { input, output, cache_read, cache_write, .. }: Tokens) -> u64 {
         let parts = self.0.into_iter().zip([input, output, cache_read, cache_write]);
-        let sum = parts.fold(0_u128, |sum, (rate, count)| sum.saturating_add(u128::from(rate) * u128::from(count)));
+        let sum =
+            parts.fold(0_u128, |sum, (rate, count)| sum.saturating_add(u128::from(rate) * u128::from(count)));
         sum.div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
     }
 
@@ -47,7 +53,10 @@ impl Service {
     /// With its limit on output, if the table has one.
     pub(super) async fn price_of(&self, model: &str) -> Result<Option<(Rates, Option<u64>)>> {
         let matching = self.prices().await?.prices.into_iter().filter(|it| is_like(model, &it.model));
-        matching.max_by_key(|it| it.model.len()).map(|it| Ok((Rates::of(&it)?, it.max_output_tokens))).transpose()
+        matching
+            .max_by_key(|it| it.model.len())
+            .map(|it| Ok((Rates::of(&it)?, it.max_output_tokens)))
+            .transpose()
     }
 }
 
@@ -64,7 +73,10 @@ impl Caller {
             check::within("max_output_tokens", price.max_output_tokens.unwrap_or(1), 1..=1 << 32)?;
             Rates::of(price)?;
             if table.prices[..at].iter().any(|other| other.model == price.model) {
-                return Err(check::invalid(format!("the model {} has two prices", check::quoted(&price.model))));
+                return Err(check::invalid(format!(
+                    "the model {} has two prices",
+                    check::quoted(&price.model)
+                )));
             }
         }
         self.service.catalog.put_document("", DOCUMENT, Some(&to_json(&table))).await.map(|()| table)

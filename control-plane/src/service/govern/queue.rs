@@ -44,7 +44,12 @@ fn place(deadline: i64, effect: &str) -> i64 {
 }
 
 impl Service {
-    pub(super) async fn defer(&self, holder: &Holder, key: Option<String>, deferral: Deferral) -> Result<Answer, Unanswered> {
+    pub(super) async fn defer(
+        &self,
+        holder: &Holder,
+        key: Option<String>,
+        deferral: Deferral,
+    ) -> Result<Answer, Unanswered> {
         let joined = self.catalog.uncollected(&holder.id, &deferral.digest).await?;
         if joined.is_some() || deferral.decision.is_empty() {
             return Ok(Answer { approval: joined, ..Answer::default() });
@@ -57,7 +62,9 @@ impl Service {
         let deadline = holder.grant.expires_at().map_or(i64::MAX, micros).min(created_at + timeout);
         let summary = match &call.request {
             // The query can hold a credential, and viewers see this.
-            Some(request) => format!("{} {}", request.method, url_of(&call).split('?').next().unwrap_or_default()),
+            Some(request) => {
+                format!("{} {}", request.method, url_of(&call).split('?').next().unwrap_or_default())
+            }
             None => call.tool.clone(),
         };
         let row = HeldRow {
@@ -79,20 +86,34 @@ impl Service {
             intent: call.intent.as_deref().map(cut),
             ..HeldRow::default()
         };
-        self.catalog.insert_held(&row, &self.vault.seal_message(&context("request", &row), &call)?, MAX_WAITING).await?;
-        let approval = self.catalog.uncollected(&row.holder, &row.digest).await?.ok_or(Denial::TooManyDeferred)?;
-        Ok(Answer { approval: Some(approval), grant: Some(self.note_awaited(&holder.id).await?.message()), ..Answer::default() })
+        self.catalog
+            .insert_held(&row, &self.vault.seal_message(&context("request", &row), &call)?, MAX_WAITING)
+            .await?;
+        let approval =
+            self.catalog.uncollected(&row.holder, &row.digest).await?.ok_or(Denial::TooManyDeferred)?;
+        Ok(Answer {
+            approval: Some(approval),
+            grant: Some(self.note_awaited(&holder.id).await?.message()),
+            ..Answer::default()
+        })
     }
 
     /// It always makes a revision, so that of two which race the later one has seen both calls.
     pub(in crate::service) async fn note_awaited(&self, holder: &str) -> Result<Holder> {
         let note = |standing| async move {
-            Ok(Some(Standing { awaited: spaced(self.catalog.awaited_targets(holder, MAX_AWAITED).await?), ..standing }))
+            Ok(Some(Standing {
+                awaited: spaced(self.catalog.awaited_targets(holder, MAX_AWAITED).await?),
+                ..standing
+            }))
         };
         self.amend(holder, note).await
     }
 
-    pub(super) async fn collect_reply(&self, holder: &Holder, awaiting: Awaiting) -> Result<Answer, Unanswered> {
+    pub(super) async fn collect_reply(
+        &self,
+        holder: &Holder,
+        awaiting: Awaiting,
+    ) -> Result<Answer, Unanswered> {
         let until = Instant::now() + coppice_gate::wait_of(Some(awaiting.wait_ms / 1000));
         let (row, denial) = loop {
             let row = self.catalog.held(&awaiting.approval).await?.filter(|it| it.holder == holder.id);
@@ -111,10 +132,16 @@ impl Service {
             sleep(POLL).await;
         };
         let answer = match self.catalog.collect_held(&row.id).await? {
-            Some(reply) => Answer { reply: Some(self.vault.open_message(&context("reply", &row), &reply)?), ..Answer::default() },
+            Some(reply) => Answer {
+                reply: Some(self.vault.open_message(&context("reply", &row), &reply)?),
+                ..Answer::default()
+            },
             None => {
                 let refused = row.outcome.as_deref().and_then(Denial::named);
-                denying(Objection { denial: refused.unwrap_or(denial), detail: row.comment.filter(|_| refused.is_none()) })
+                denying(Objection {
+                    denial: refused.unwrap_or(denial),
+                    detail: row.comment.filter(|_| refused.is_none()),
+                })
             }
         };
         // It has any label that the call left.

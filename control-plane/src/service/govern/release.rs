@@ -24,8 +24,15 @@ impl Service {
         while self.check_open().is_ok()
             && let Some(row) = self.catalog.claim_released(&holder).await?
         {
-            let ran = self.run(&row).await.inspect_err(|fault| tracing::warn!("cannot run call {}: {fault}", row.id));
-            let sealed = ran.iter().flatten().next().map(|(_, reply)| self.vault.seal_message(&context("reply", &row), reply).ok());
+            let ran = self
+                .run(&row)
+                .await
+                .inspect_err(|fault| tracing::warn!("cannot run call {}: {fault}", row.id));
+            let sealed = ran
+                .iter()
+                .flatten()
+                .next()
+                .map(|(_, reply)| self.vault.seal_message(&context("reply", &row), reply).ok());
             let (state, reason, outcome) = match &ran {
                 Ok(Ok((outcome, _))) => ("done", None, Some(&**outcome)),
                 Ok(Err(Refusal { objection, .. })) => match objection.denial {
@@ -55,7 +62,8 @@ impl Service {
             return self.release_tool_call(&gate, call).await;
         }
         let sent = self.watching(&gate, tokio::time::timeout(PATIENCE, gate.release(call))).await;
-        let sent = sent.map_err(|_| coppice_proto::Code::Unavailable.because("its upstream does not answer"))?;
+        let sent =
+            sent.map_err(|_| coppice_proto::Code::Unavailable.because("its upstream does not answer"))?;
         Ok(sent.map(|reply| (reply.status.to_string(), reply)))
     }
 }

@@ -38,7 +38,11 @@ fn context(team: &str) -> String {
 
 impl Service {
     async fn webhook(&self, team: &str) -> Result<Option<Webhook>> {
-        Ok(self.catalog.document(team, DOCUMENT).await?.and_then(|sealed| self.vault.open(&context(team), &sealed)))
+        Ok(self
+            .catalog
+            .document(team, DOCUMENT)
+            .await?
+            .and_then(|sealed| self.vault.open(&context(team), &sealed)))
     }
 
     pub(in crate::service) async fn tell_webhooks(self: &Arc<Self>) -> Result<()> {
@@ -48,7 +52,10 @@ impl Service {
             if self.catalog.note_telling(&row.id, row.tries, next).await?
                 && let Some(webhook) = webhook
             {
-                self.chore(format!("tell the webhook of call {}", row.id), self.clone().deliver(webhook, row));
+                self.chore(
+                    format!("tell the webhook of call {}", row.id),
+                    self.clone().deliver(webhook, row),
+                );
             }
         }
         Ok(())
@@ -56,9 +63,13 @@ impl Service {
 
     async fn deliver(self: Arc<Self>, webhook: Webhook, row: HeldRow) -> Result<()> {
         let data = self.with_request(row.clone()).await?;
-        let body = json!({ "type": "approval.pending", "timestamp": rfc3339(row.created_at), "data": data }).to_string();
+        let body = json!({ "type": "approval.pending", "timestamp": rfc3339(row.created_at), "data": data })
+            .to_string();
         let time = now() / SECOND;
-        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &webhook.key), format!("{}.{time}.{body}", row.id).as_bytes());
+        let tag = hmac::sign(
+            &hmac::Key::new(hmac::HMAC_SHA256, &webhook.key),
+            format!("{}.{time}.{body}", row.id).as_bytes(),
+        );
         let request = Request::post(&webhook.url)
             .header(CONTENT_TYPE, "application/json")
             .header("webhook-id", &row.id)
@@ -70,7 +81,9 @@ impl Service {
             return Err(Code::Unavailable.because(format!("it answered {}", reply.status())));
         }
         let ruling = serde_json::from_slice::<Ruling>(reply.body()).ok().filter(|_| webhook.decides);
-        if let Some(Ruling { decision, comment }) = ruling.filter(|it| ["approve", "deny"].contains(&&*it.decision)) {
+        if let Some(Ruling { decision, comment }) =
+            ruling.filter(|it| ["approve", "deny"].contains(&&*it.decision))
+        {
             self.review(&row, decision == "approve", "webhook", comment.as_deref()).await?;
         }
         self.catalog.note_told(&row.id).await
@@ -87,14 +100,28 @@ impl Caller {
     pub async fn set_webhook(self, request: api::SetWebhookRequest) -> Result<api::Webhook> {
         self.need(Role::Admin).and(self.need_no_ceiling())?;
         let catalog = &self.service.catalog;
-        let Some(url) = request.url else { return catalog.put_document(&self.team, DOCUMENT, None).await.map(|()| Default::default()) };
+        let Some(url) = request.url else {
+            return catalog.put_document(&self.team, DOCUMENT, None).await.map(|()| Default::default());
+        };
         check::path("the URL", &url)?;
         let route = url.parse().ok().as_ref().and_then(coppice_gate::route_of).filter(|it| it.tls.is_some());
-        let route = route.ok_or_else(|| check::invalid("a webhook's URL starts with https://, and has no user or password"))?;
-        self.call.describe(format_args!("{}, which {}", route.host, if request.decides { "decides" } else { "is told" }));
+        let route = route.ok_or_else(|| {
+            check::invalid("a webhook's URL starts with https://, and has no user or password")
+        })?;
+        self.call.describe(format_args!(
+            "{}, which {}",
+            route.host,
+            if request.decides { "decides" } else { "is told" }
+        ));
         let mut webhook = Webhook { url, decides: request.decides, key: [0; 32] };
         aws_lc_rs::rand::fill(&mut webhook.key).map_err(|_| Code::Internal.because("no randomness"))?;
-        catalog.put_document(&self.team, DOCUMENT, Some(&self.service.vault.seal(&context(&self.team), &webhook)?)).await?;
+        catalog
+            .put_document(
+                &self.team,
+                DOCUMENT,
+                Some(&self.service.vault.seal(&context(&self.team), &webhook)?),
+            )
+            .await?;
         let secret = Some(format!("whsec_{}", BASE64_STANDARD.encode(webhook.key)));
         Ok(api::Webhook { url: Some(webhook.url), decides: webhook.decides, secret })
     }

@@ -59,11 +59,19 @@ impl Sending<'_> {
                 condition.judge(known_so_far)?;
                 continue;
             };
-            let arguments = step.arguments(known_so_far).ok_or_else(|| format!("there is nothing to call {} with", step.tool))?;
+            let arguments = step
+                .arguments(known_so_far)
+                .ok_or_else(|| format!("there is nothing to call {} with", step.tool))?;
             let mut action = self.gate.action("tool", "");
-            (action.record.tool, action.record.arguments) = (Some(self.server.full_name(&step.tool)), Some(cut_arguments(&arguments)));
-            let decision = self.gate.record_condition(action).await.map_err(|refusal| refusal.objection.to_string())?;
-            let judged = self.session.call(&step.tool, arguments.clone()).await.and_then(|it| condition.judge(&known(&arguments, &it)));
+            (action.record.tool, action.record.arguments) =
+                (Some(self.server.full_name(&step.tool)), Some(cut_arguments(&arguments)));
+            let decision =
+                self.gate.record_condition(action).await.map_err(|refusal| refusal.objection.to_string())?;
+            let judged = self
+                .session
+                .call(&step.tool, arguments.clone())
+                .await
+                .and_then(|it| condition.judge(&known(&arguments, &it)));
             self.gate.conclude(&decision, judged.as_ref().err().map_or("ok", String::as_str));
             judged?;
         }
@@ -73,41 +81,65 @@ impl Sending<'_> {
 
 impl Service {
     /// Makes the canonical call. One whose grant could allow no call of the tool learns nothing about it.
-    pub(in crate::service) async fn admit(&self, team: &str, grant: &Grant, name: &str, arguments: Arguments) -> Result<Result<(Registered, ToolCall), Objection>> {
+    pub(in crate::service) async fn admit(
+        &self,
+        team: &str,
+        grant: &Grant,
+        name: &str,
+        arguments: Arguments,
+    ) -> Result<Result<(Registered, ToolCall), Objection>> {
         if let Err(denial) = grant.reaches_tool(name, SystemTime::now()) {
             return Ok(Err(denial.into()));
         }
         let (server, tool) = name.split_once('.').unwrap_or_default();
-        let Some(server) = self.tool_server(team, server).await?.filter(|it| it.accepted.contains_key(tool)) else {
+        let Some(server) = self.tool_server(team, server).await?.filter(|it| it.accepted.contains_key(tool))
+        else {
             return Ok(Err(Denial::ToolNotFound.into()));
         };
         let (terms, accepted) = (server.terms(tool)?, server.accepted[tool].clone());
         let schema = Schema::compile(accepted.definition.input_schema);
-        let schema = schema.map_err(|why| Objection::new(Denial::InvalidArguments, format!("that schema is itself malformed: {why}")));
+        let schema = schema.map_err(|why| {
+            Objection::new(Denial::InvalidArguments, format!("that schema is itself malformed: {why}"))
+        });
         let call = schema.and_then(|schema| terms.admit(name, &schema, arguments));
-        Ok(call.map(|call| (Registered { server, tool: tool.into(), version: accepted.version, terms }, call)))
+        Ok(call
+            .map(|call| (Registered { server, tool: tool.into(), version: accepted.version, terms }, call)))
     }
 
-    pub(super) async fn call_through(self: &Arc<Self>, gate: &Arc<Gate>, name: &str, arguments: Arguments, manner: Manner) -> Result<Called> {
+    pub(super) async fn call_through(
+        self: &Arc<Self>,
+        gate: &Arc<Gate>,
+        name: &str,
+        arguments: Arguments,
+        manner: Manner,
+    ) -> Result<Called> {
         let mut action = gate.action("tool", "");
         (action.record.tool, action.record.arguments) = (Some(cut(name)), Some(cut_arguments(&arguments)));
-        let (registered, call) = match self.admit(gate.team(), &gate.charter().mandate.grant, name, arguments).await? {
-            Ok(admitted) => admitted,
-            Err(objection) => return Ok(Err(gate.refuse(action, objection).await)),
-        };
+        let (registered, call) =
+            match self.admit(gate.team(), &gate.charter().mandate.grant, name, arguments).await? {
+                Ok(admitted) => admitted,
+                Err(objection) => return Ok(Err(gate.refuse(action, objection).await)),
+            };
         action.record.tool_version = Some(registered.version);
         let wait = match manner {
             Manner::Asked(wait) => Some(wait),
             Manner::Released(version) if version == registered.version => None,
-            Manner::Released(_) => return Ok(Err(gate.refuse(action, Objection::new(Denial::ToolHeld, "the tool has changed since")).await)),
+            Manner::Released(_) => {
+                return Ok(Err(gate
+                    .refuse(action, Objection::new(Denial::ToolHeld, "the tool has changed since"))
+                    .await));
+            }
         };
         match gate.decide_tool(action, &call, wait).await {
             Err(refusal) => Ok(Err(refusal)),
-            Ok(ToolStep::Answered(decision, result)) => Ok(Ok((decision, serde_json::from_slice(&result).unwrap_or_default()))),
+            Ok(ToolStep::Answered(decision, result)) => {
+                Ok(Ok((decision, serde_json::from_slice(&result).unwrap_or_default())))
+            }
             Ok(ToolStep::Allowed(leave)) => {
                 let (service, gate) = (self.clone(), gate.clone());
                 let send = async move {
-                    let called = service.watching(&gate, service.send_call(&gate, *leave, registered, &call)).await;
+                    let called =
+                        service.watching(&gate, service.send_call(&gate, *leave, registered, &call)).await;
                     // A rewind on any replica then knows of it.
                     let _ = service.copy_own_spool().await;
                     Ok(called)
@@ -117,15 +149,27 @@ impl Service {
         }
     }
 
-    async fn send_call(self: &Arc<Self>, gate: &Gate, leave: ToolLeave, mut it: Registered, call: &ToolCall) -> Called {
+    async fn send_call(
+        self: &Arc<Self>,
+        gate: &Gate,
+        leave: ToolLeave,
+        mut it: Registered,
+        call: &ToolCall,
+    ) -> Called {
         let ready = async {
-            let session = self.open_session(&mut it.server).await.map_err(|why| Objection::new(Denial::ToolUnavailable, why))?;
+            let session = self
+                .open_session(&mut it.server)
+                .await
+                .map_err(|why| Objection::new(Denial::ToolUnavailable, why))?;
             if it.server.is_held() {
                 return Err(Denial::ToolHeld.into());
             }
             if let Some(rate) = it.terms.rate {
                 let per = rate.per.0.as_micros() as i64;
-                let spent = self.catalog.spend_tool_rate(gate.team(), &call.name, per / i64::from(rate.calls.get()), per).await;
+                let spent = self
+                    .catalog
+                    .spend_tool_rate(gate.team(), &call.name, per / i64::from(rate.calls.get()), per)
+                    .await;
                 spent.map_err(|_| Denial::LedgerUnavailable)?.then_some(()).ok_or(Denial::ToolRateLimited)?;
             }
             let sending = Sending { gate, server: &it.server, session };
@@ -136,14 +180,17 @@ impl Service {
             Ok(sending) => sending,
             Err(objection) => return Err(gate.refuse(leave.action, objection).await),
         };
-        let (decision, sent) = gate.send_tool(leave, call, sending.session.call(&it.tool, call.arguments.clone())).await?;
+        let (decision, sent) =
+            gate.send_tool(leave, call, sending.session.call(&it.tool, call.arguments.clone())).await?;
         let result = sent.map_err(|why| {
             gate.conclude(&decision, &*format!("{}: {why}", Denial::ToolFailed.code()));
             Refusal::new(decision.clone(), Objection::new(Denial::ToolFailed, why))
         })?;
         let (known, is_error) = (known(&call.arguments, &result), result["isError"] == true);
         let undo = it.terms.compensation.as_ref().filter(|_| !is_error);
-        let undo = undo.and_then(|step| Some(json!({ "tool": sending.server.full_name(&step.tool), "args": step.arguments(&known)? })));
+        let undo = undo.and_then(|step| {
+            Some(json!({ "tool": sending.server.full_name(&step.tool), "args": step.arguments(&known)? }))
+        });
         let compensation = undo.filter(|it| it.to_string().len() <= MAX_COMPENSATION);
         if let Err(why) = sending.check(&it.terms.after, &known).await {
             gate.conclude(&decision, Outcome { compensation, ..Denial::PostconditionFailed.code().into() });
@@ -155,9 +202,25 @@ impl Service {
     }
 
     /// The outcome, and the result as it is kept.
-    pub(in crate::service) async fn release_tool_call(self: &Arc<Self>, gate: &Arc<Gate>, call: HeldCall) -> Result<Result<(String, HttpMessage), Refusal>> {
-        let called = self.call_through(gate, &call.tool, read_arguments(Some(&call.arguments))?, Manner::Released(call.tool_version)).await?;
-        Ok(called.map(|(_, result)| (outcome_of(&result).into(), HttpMessage { body: to_json(&result).into(), ..HttpMessage::default() })))
+    pub(in crate::service) async fn release_tool_call(
+        self: &Arc<Self>,
+        gate: &Arc<Gate>,
+        call: HeldCall,
+    ) -> Result<Result<(String, HttpMessage), Refusal>> {
+        let called = self
+            .call_through(
+                gate,
+                &call.tool,
+                read_arguments(Some(&call.arguments))?,
+                Manner::Released(call.tool_version),
+            )
+            .await?;
+        Ok(called.map(|(_, result)| {
+            (
+                outcome_of(&result).into(),
+                HttpMessage { body: to_json(&result).into(), ..HttpMessage::default() },
+            )
+        }))
     }
 }
 

@@ -53,11 +53,17 @@ impl Service {
 /// Running, with its idle time renewed. `None` if there is none that can run.
 async fn machine(owner: &Caller, server: &Server) -> Result<Option<SandboxRow>> {
     let found = owner.service.catalog.find_sandbox(&owner.team, &machine_name(server)).await?;
-    let Some(row) = found.filter(|it| it.committed == 1 && (it.is(State::Running) || it.is(State::Paused))) else { return Ok(None) };
+    let Some(row) = found.filter(|it| it.committed == 1 && (it.is(State::Running) || it.is(State::Paused)))
+    else {
+        return Ok(None);
+    };
     if row.expires_at.is_some_and(|end| end > now() + (IDLE_SECONDS as i64 - 60) * SECOND) {
         return Ok(Some(row));
     }
-    owner.clone().keep_running(api::ResumeRequest { sandbox: row.spec.id.clone(), cold_boot: false }, IDLE_SECONDS).await?;
+    owner
+        .clone()
+        .keep_running(api::ResumeRequest { sandbox: row.spec.id.clone(), cold_boot: false }, IDLE_SECONDS)
+        .await?;
     owner.service.row(&row.spec.id).await.map(Some)
 }
 
@@ -69,21 +75,38 @@ impl Pipe {
             return Ok(pipe);
         }
         let _alone = service.lock(format!("tool machine {} {}", owner.team, server.row.name)).await?;
-        server.row.process = service.catalog.tool_server(&owner.team, &server.row.name).await?.and_then(|it| it.process);
+        server.row.process =
+            service.catalog.tool_server(&owner.team, &server.row.name).await?.and_then(|it| it.process);
         if let Some(pipe) = Pipe::join(&owner, server).await? {
             return Ok(pipe);
         }
         // With it goes any server that was started and never greeted.
         service.delete_machine(server).await?;
-        let api::ToolServerSpec { command, template, image, env, memory_bytes, grant, .. } = server.spec.clone();
-        let (name, grant, ttl_seconds) = (Some(machine_name(server)), grant.as_deref().map(from_json), Some(IDLE_SECONDS));
-        let request = api::CreateSandboxRequest { name, template, image, env, memory_bytes, grant, ttl_seconds, ..Default::default() };
+        let api::ToolServerSpec { command, template, image, env, memory_bytes, grant, .. } =
+            server.spec.clone();
+        let (name, grant, ttl_seconds) =
+            (Some(machine_name(server)), grant.as_deref().map(from_json), Some(IDLE_SECONDS));
+        let request = api::CreateSandboxRequest {
+            name,
+            template,
+            image,
+            env,
+            memory_bytes,
+            grant,
+            ttl_seconds,
+            ..Default::default()
+        };
         let sandbox = owner.clone().create_sandbox(request).await?.id;
-        let (target, start) = owner.plan(api::StartProcessRequest { sandbox, argv: command, stdin: true, ..Default::default() }).await?;
+        let (target, start) = owner
+            .plan(api::StartProcessRequest { sandbox, argv: command, stdin: true, ..Default::default() })
+            .await?;
         let pipe = Pipe { service: service.clone(), target: target.clone(), process: start.id.clone() };
-        let output = owner.call_guest(target, Call::Start(guest::Start { follow: true, ..start }), None).await?;
+        let output =
+            owner.call_guest(target, Call::Start(guest::Start { follow: true, ..start }), None).await?;
         let hello = json!({ "protocolVersion": PROTOCOL, "capabilities": {}, "clientInfo": { "name": "coppice", "version": env!("CARGO_PKG_VERSION") } });
-        within(START_WAIT, pipe.exchange(output, "initialize", hello)).await.map_err(|why| Code::ToolServerFailed.because(why))?;
+        within(START_WAIT, pipe.exchange(output, "initialize", hello))
+            .await
+            .map_err(|why| Code::ToolServerFailed.because(why))?;
         pipe.write(json!({ "jsonrpc": "2.0", "method": "notifications/initialized" })).await?;
         let process = format!("{}/{}", pipe.target.sandbox, pipe.process);
         service.catalog.note_tool_process(&server.row, &process).await?;
@@ -92,8 +115,12 @@ impl Pipe {
     }
 
     async fn join(owner: &Caller, server: &Server) -> Result<Option<Pipe>> {
-        let Some((sandbox, process)) = server.row.process.as_ref().and_then(|it| it.split_once('/')) else { return Ok(None) };
-        let Some(row) = machine(owner, server).await?.filter(|row| row.spec.id == sandbox) else { return Ok(None) };
+        let Some((sandbox, process)) = server.row.process.as_ref().and_then(|it| it.split_once('/')) else {
+            return Ok(None);
+        };
+        let Some(row) = machine(owner, server).await?.filter(|row| row.spec.id == sandbox) else {
+            return Ok(None);
+        };
         let pipe = Pipe { service: owner.service.clone(), target: Target::of(&row), process: process.into() };
         match async { pipe.attach().await?.try_next().await }.await {
             Ok(Some(Kind::Process(process))) if process.exit.is_none() => Ok(Some(pipe)),
@@ -103,7 +130,13 @@ impl Pipe {
     }
 
     async fn attach(&self) -> Result<Replies> {
-        self.service.call(self.target.clone(), Call::Read(guest::Read { id: self.process.clone(), offset: 0, from_end: true }), None).await
+        self.service
+            .call(
+                self.target.clone(),
+                Call::Read(guest::Read { id: self.process.clone(), offset: 0, from_end: true }),
+                None,
+            )
+            .await
     }
 
     /// It runs to its end, since half a line would spoil the next one.
@@ -112,13 +145,19 @@ impl Pipe {
         let write = async move {
             let _alone = service.lock(format!("stdin of {}", target.sandbox)).await?;
             let line = stream::iter([Ok(format!("{message}\n").into())]).boxed();
-            service.call(target, Call::Stdin(guest::Stdin { id, offset: None, close: false }), Some(line)).await?.try_next().await.map(drop)
+            service
+                .call(target, Call::Stdin(guest::Stdin { id, offset: None, close: false }), Some(line))
+                .await?
+                .try_next()
+                .await
+                .map(drop)
         };
         self.service.change(write).await
     }
 
     pub async fn request<T: DeserializeOwned>(&self, method: &str, params: Value) -> Result<T, String> {
-        let result = self.exchange(self.attach().await.map_err(|fault| fault.message)?, method, params).await?;
+        let result =
+            self.exchange(self.attach().await.map_err(|fault| fault.message)?, method, params).await?;
         serde_json::from_value(result).map_err(|error| format!("its answer is malformed: {error}"))
     }
 
@@ -128,7 +167,8 @@ impl Pipe {
         let id = Id::random("q").to_string();
         let written = async {
             // If the server has ended, its output says why.
-            match self.write(json!({ "jsonrpc": "2.0", "id": id, "method": method, "params": params })).await {
+            match self.write(json!({ "jsonrpc": "2.0", "id": id, "method": method, "params": params })).await
+            {
                 Err(fault) if fault.code != Code::StdinClosed => fault.message,
                 _ => std::future::pending().await,
             }
@@ -164,14 +204,21 @@ async fn read_answer(mut output: Replies, id: &str) -> Result<Value, String> {
                     if !piece.ends_with(b"\n") {
                         continue;
                     }
-                    let mut message: Value = serde_json::from_slice(&std::mem::take(&mut line)).unwrap_or_default();
+                    let mut message: Value =
+                        serde_json::from_slice(&std::mem::take(&mut line)).unwrap_or_default();
                     if message["id"] == id && message.get("method").is_none() {
                         let why = format!("it answered with an error: {}", message["error"]["message"]);
                         return message.get_mut("result").map(Value::take).ok_or(why);
                     }
                 }
             }
-            Kind::Exit(exit) => return Err(format!("it ended with status {}: {}", exit.code, String::from_utf8_lossy(&said).trim())),
+            Kind::Exit(exit) => {
+                return Err(format!(
+                    "it ended with status {}: {}",
+                    exit.code,
+                    String::from_utf8_lossy(&said).trim()
+                ));
+            }
             _ => {}
         }
     }

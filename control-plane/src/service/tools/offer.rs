@@ -32,7 +32,10 @@ pub fn offer_of(tools: Vec<rmcp::model::Tool>) -> Offer {
     let define = |tool: rmcp::model::Tool| {
         let mut input_schema = Value::Object((*tool.input_schema).clone());
         input_schema.sort_all_objects();
-        (tool.name.into(), Definition { description: tool.description.unwrap_or_default().into(), input_schema })
+        (
+            tool.name.into(),
+            Definition { description: tool.description.unwrap_or_default().into(), input_schema },
+        )
     };
     named.map(define).collect()
 }
@@ -53,13 +56,23 @@ pub struct Server {
 
 impl From<ToolServerRow> for Server {
     fn from(row: ToolServerRow) -> Server {
-        Server { spec: from_json(&row.spec), accepted: from_json(&row.accepted), offered: from_json(&row.offered), row }
+        Server {
+            spec: from_json(&row.spec),
+            accepted: from_json(&row.accepted),
+            offered: from_json(&row.offered),
+            row,
+        }
     }
 }
 
 impl Server {
     pub fn to_row(&self) -> ToolServerRow {
-        ToolServerRow { spec: to_json(&self.spec), accepted: to_json(&self.accepted), offered: to_json(&self.offered), ..self.row.clone() }
+        ToolServerRow {
+            spec: to_json(&self.spec),
+            accepted: to_json(&self.accepted),
+            offered: to_json(&self.offered),
+            ..self.row.clone()
+        }
     }
 
     pub fn full_name(&self, tool: &str) -> String {
@@ -68,8 +81,11 @@ impl Server {
 
     pub fn terms(&self, tool: &str) -> Result<ToolTerms> {
         let Some(terms) = self.spec.tools.get(tool) else { return Ok(ToolTerms::default()) };
-        let malformed = |why: &dyn std::fmt::Display| check::invalid(format!("the terms of {}: {why}", check::quoted(tool)));
-        let terms: ToolTerms = serde_json::to_value(terms).and_then(serde_json::from_value).map_err(|why| malformed(&why))?;
+        let malformed = |why: &dyn std::fmt::Display| {
+            check::invalid(format!("the terms of {}: {why}", check::quoted(tool)))
+        };
+        let terms: ToolTerms =
+            serde_json::to_value(terms).and_then(serde_json::from_value).map_err(|why| malformed(&why))?;
         terms.check().map(|()| terms).map_err(|why| malformed(&why))
     }
 
@@ -78,18 +94,29 @@ impl Server {
         let known = |tool: &str| {
             self.offered.get(tool).ok_or_else(|| {
                 let offered = Vec::from_iter(self.offered.keys().map(String::as_str)).join(", ");
-                check::invalid(format!("the server has no tool {}; it offers {offered:.500}", check::quoted(tool)))
+                check::invalid(format!(
+                    "the server has no tool {}; it offers {offered:.500}",
+                    check::quoted(tool)
+                ))
             })
         };
         for tool in self.spec.tools.keys() {
             let (terms, listed) = (self.terms(tool)?, known(tool)?.input_schema["properties"].as_object());
-            if let Some(name) = terms.arguments().find(|name| listed.is_some_and(|listed| !listed.contains_key(*name))) {
-                return Err(check::invalid(format!("the tool {tool} has no argument {}", check::quoted(name))));
+            if let Some(name) =
+                terms.arguments().find(|name| listed.is_some_and(|listed| !listed.contains_key(*name)))
+            {
+                return Err(check::invalid(format!(
+                    "the tool {tool} has no argument {}",
+                    check::quoted(name)
+                )));
             }
             terms.compensation.iter().try_for_each(|step| known(&step.tool).map(drop))?;
             for step in terms.conditions().flat_map(|it| &it.call) {
                 if known(&step.tool).and(self.terms(&step.tool))?.effect() != Effect::Read {
-                    return Err(check::invalid(format!("a condition calls {}, so give that effect = \"read\"", step.tool)));
+                    return Err(check::invalid(format!(
+                        "a condition calls {}, so give that effect = \"read\"",
+                        step.tool
+                    )));
                 }
             }
         }
@@ -106,7 +133,8 @@ impl Server {
 
     pub fn accept(&mut self) {
         let accept = |(name, definition): (&String, &Definition)| {
-            let version = self.accepted.get(name).map_or(1, |it| it.version + u64::from(it.definition != *definition));
+            let version =
+                self.accepted.get(name).map_or(1, |it| it.version + u64::from(it.definition != *definition));
             (name.clone(), Accepted { version, definition: definition.clone() })
         };
         self.accepted = self.offered.iter().map(accept).collect();
@@ -124,10 +152,19 @@ impl Server {
 
     pub fn describe(self) -> api::ToolServer {
         let change = |name: &String| {
-            let [accepted, offered] = [self.accepted.get(name).map(|it| &it.definition), self.offered.get(name)];
-            (accepted != offered).then(|| api::ToolChange { tool: name.clone(), accepted: accepted.map(to_json), offered: offered.map(to_json) })
+            let [accepted, offered] =
+                [self.accepted.get(name).map(|it| &it.definition), self.offered.get(name)];
+            (accepted != offered).then(|| api::ToolChange {
+                tool: name.clone(),
+                accepted: accepted.map(to_json),
+                offered: offered.map(to_json),
+            })
         };
-        let changes = Vec::from_iter(BTreeSet::from_iter(self.accepted.keys().chain(self.offered.keys())).into_iter().filter_map(change));
+        let changes = Vec::from_iter(
+            BTreeSet::from_iter(self.accepted.keys().chain(self.offered.keys()))
+                .into_iter()
+                .filter_map(change),
+        );
         api::ToolServer {
             state: if self.is_held() { "held" } else { "ready" }.into(),
             tools: self.tools().collect(),

@@ -27,25 +27,36 @@ impl Caller {
     async fn tool_server(&self, name: &str) -> Result<Server> {
         self.call.describe(name);
         self.service.tool_server(&self.team, name).await?.ok_or_else(|| {
-            Code::ToolServerNotFound.because(format!("no tool server {}; `coppice tool ls --servers` lists them", check::quoted(name)))
+            Code::ToolServerNotFound.because(format!(
+                "no tool server {}; `coppice tool ls --servers` lists them",
+                check::quoted(name)
+            ))
         })
     }
 
     async fn check_spec(&self, spec: &api::ToolServerSpec) -> Result<()> {
         check::within("the size of the settings", to_json(spec).len(), 0..=MAX_SPEC)?;
-        let of_machine = api::ToolServerSpec { url: None, secret: None, tools: Default::default(), ..spec.clone() };
+        let of_machine =
+            api::ToolServerSpec { url: None, secret: None, tools: Default::default(), ..spec.clone() };
         match &spec.url {
-            Some(_) if of_machine != Default::default() => Err(check::invalid("a server with a URL has no command, and no machine to set up")),
+            Some(_) if of_machine != Default::default() => {
+                Err(check::invalid("a server with a URL has no command, and no machine to set up"))
+            }
             Some(url) => {
                 let reach = remote::reach(url, spec.secret.clone());
-                let (_, grant) = reach.ok_or_else(|| check::invalid("the URL must be http:// or https://, with no user or password"))?;
+                let (_, grant) = reach.ok_or_else(|| {
+                    check::invalid("the URL must be http:// or https://, with no user or password")
+                })?;
                 self.check_secrets_of(&grant).await
             }
             None if spec.command.is_empty() => Err(check::invalid("give a `url` or a `command`")),
-            None if spec.secret.is_some() => Err(check::invalid("a local server gets secrets through its `grant`")),
+            None if spec.secret.is_some() => {
+                Err(check::invalid("a local server gets secrets through its `grant`"))
+            }
             None => {
                 let grant = spec.grant.as_deref().map(serde_json::from_str::<api::Grant>).transpose();
-                let grant = grant.map_err(|why| Code::InvalidGrant.because(format!("the grant is malformed: {why}")))?;
+                let grant = grant
+                    .map_err(|why| Code::InvalidGrant.because(format!("the grant is malformed: {why}")))?;
                 check::argv(&spec.command).and(self.issue_grant(grant.unwrap_or_default()).await.map(drop))
             }
         }
@@ -55,7 +66,9 @@ impl Caller {
         self.need(Role::Admin).and(self.need_no_ceiling())?;
         let (name, spec) = (request.name, request.spec.ok_or_else(|| check::invalid("give a `spec`"))?);
         if !check::is_name(&name) || name.contains('.') || name.len() > MAX_NAME {
-            return Err(check::invalid(format!("a tool server's name is 1 to {MAX_NAME} letters, digits, dashes and underscores")));
+            return Err(check::invalid(format!(
+                "a tool server's name is 1 to {MAX_NAME} letters, digits, dashes and underscores"
+            )));
         }
         self.call.describe(&name);
         self.check_spec(&spec).await?;
@@ -71,7 +84,14 @@ impl Caller {
             return Err(check::invalid(format!("a team has at most {MAX_SERVERS} tool servers")));
         }
         let [spec_text, accepted, offered] = Default::default();
-        let blank = ToolServerRow { team: self.team.clone(), name, spec: spec_text, accepted, offered, process: None };
+        let blank = ToolServerRow {
+            team: self.team.clone(),
+            name,
+            spec: spec_text,
+            accepted,
+            offered,
+            process: None,
+        };
         let mut server = Server { spec, ..known.clone().unwrap_or_else(|| blank.into()) };
         // So that an offer which is seen under the new settings is not noted under the old.
         server.row.spec = to_json(&server.spec);
@@ -97,7 +117,9 @@ impl Caller {
 
     pub async fn list_tool_servers(self, _: api::Empty) -> Result<api::ToolServerList> {
         let rows = self.service.catalog.tool_servers(&self.team).await?;
-        Ok(api::ToolServerList { servers: rows.into_iter().map(|row| Server::from(row).describe()).collect() })
+        Ok(api::ToolServerList {
+            servers: rows.into_iter().map(|row| Server::from(row).describe()).collect(),
+        })
     }
 
     /// For an admin, the server is asked what it offers now.
@@ -116,7 +138,9 @@ impl Caller {
         let mut server = self.tool_server(&name).await?;
         self.service.open_session(&mut server).await.map_err(failed)?;
         if request.offer.is_some_and(|seen| seen.trim() != server.digest_of_offer()) {
-            return Err(Code::DigestMismatch.because("the server offers something else by now; inspect it again"));
+            return Err(
+                Code::DigestMismatch.because("the server offers something else by now; inspect it again")
+            );
         }
         self.call.describe(format_args!("{name}, offer {}", server.digest_of_offer()));
         server.accept();

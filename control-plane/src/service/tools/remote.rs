@@ -16,8 +16,8 @@ use rmcp::{
     model::{CallToolRequestParams, CallToolResult, ClientJsonRpcMessage, Tool},
     service::RunningService,
     transport::streamable_http_client::{
-        StreamableHttpClient, StreamableHttpClientTransport, StreamableHttpClientTransportConfig, StreamableHttpError,
-        StreamableHttpPostResponse,
+        StreamableHttpClient, StreamableHttpClientTransport, StreamableHttpClientTransportConfig,
+        StreamableHttpError, StreamableHttpPostResponse,
     },
 };
 use sse_stream::{Sse, SseStream};
@@ -35,25 +35,34 @@ pub fn reach(url: &str, secret: Option<String>) -> Option<(Route, Grant)> {
     let route = route_of(&url.parse().ok()?)?;
     let entry: Rule = route.host.with_port(route.port).parse().ok()?;
     // The tool call that they carry has its own record and its own effect.
-    Some((route, Grant { allow: vec![Rule { secret, effect: Some(Effect::Read), ..entry }], ..Grant::default() }))
+    Some((
+        route,
+        Grant { allow: vec![Rule { secret, effect: Some(Effect::Read), ..entry }], ..Grant::default() },
+    ))
 }
 
 impl Remote {
     pub async fn open(service: &Arc<Service>, server: &Server) -> Result<Remote, String> {
         let (url, team) = (server.spec.url.as_deref().unwrap_or_default(), &server.row.team);
         let (route, grant) = reach(url, server.spec.secret.clone()).ok_or("its URL is malformed")?;
-        let gate = Gate::new(service.gate.clone(), Charter::new(team, "", grant), service.secrets_of(team)).unpoliced();
+        let gate = Gate::new(service.gate.clone(), Charter::new(team, "", grant), service.secrets_of(team))
+            .unpoliced();
         gate.note(|it| it.detail = Some(format!("for the tool server {}", server.row.name)));
         let mut config = StreamableHttpClientTransportConfig::with_uri(url);
         // That would send a call again.
         config.reinit_on_expired_session = false;
-        let transport = StreamableHttpClientTransport::with_client(Carrier { gate: gate.into(), route }, config);
+        let transport =
+            StreamableHttpClientTransport::with_client(Carrier { gate: gate.into(), route }, config);
         let opened = ().serve_with_lifecycle(transport, ClientLifecycleMode::Initialize).await;
         opened.map(Remote).map_err(|error| error.to_string())
     }
 
     pub async fn list(&self) -> Result<Vec<Tool>, String> {
-        self.0.list_all_tools_with_max_pages(MAX_PAGES).await.map(|it| it.items).map_err(|error| error.to_string())
+        self.0
+            .list_all_tools_with_max_pages(MAX_PAGES)
+            .await
+            .map(|it| it.items)
+            .map_err(|error| error.to_string())
     }
 
     pub async fn call(&self, params: CallToolRequestParams) -> Result<CallToolResult, String> {
@@ -72,10 +81,20 @@ fn failure(error: impl std::fmt::Display) -> Failure {
 }
 
 impl Carrier {
-    async fn send(&self, method: Method, uri: &str, session: Option<&str>, headers: Headers, body: Bytes) -> Result<Response<Body>, Failure> {
+    async fn send(
+        &self,
+        method: Method,
+        uri: &str,
+        session: Option<&str>,
+        headers: Headers,
+        body: Bytes,
+    ) -> Result<Response<Body>, Failure> {
         let request = Request::builder().method(method).uri(uri);
-        let request = request.header(CONTENT_TYPE, "application/json").header(ACCEPT, "application/json, text/event-stream");
-        let mut request = session.into_iter().fold(request, |it, id| it.header(SESSION, id)).body(body).map_err(failure)?;
+        let request = request
+            .header(CONTENT_TYPE, "application/json")
+            .header(ACCEPT, "application/json, text/event-stream");
+        let mut request =
+            session.into_iter().fold(request, |it, id| it.header(SESSION, id)).body(body).map_err(failure)?;
         request.headers_mut().extend(headers);
         self.gate.send(self.route.clone(), request).await.map_err(failure)
     }
@@ -92,7 +111,9 @@ impl StreamableHttpClient for Carrier {
         _: Option<String>,
         headers: Headers,
     ) -> Result<StreamableHttpPostResponse, Failure> {
-        let reply = self.send(Method::POST, &uri, session.as_deref(), headers, serde_json::to_vec(&message)?.into()).await?;
+        let reply = self
+            .send(Method::POST, &uri, session.as_deref(), headers, serde_json::to_vec(&message)?.into())
+            .await?;
         let header = |name: &str| reply.headers().get(name).and_then(|it| it.to_str().ok()).map(String::from);
         let (status, session) = (reply.status(), header(SESSION));
         let is_stream = header(CONTENT_TYPE.as_str()).is_some_and(|it| it.starts_with("text/event-stream"));
@@ -104,11 +125,20 @@ impl StreamableHttpClient for Carrier {
         } else if is_stream {
             Ok(StreamableHttpPostResponse::Sse(SseStream::new(body).boxed(), session))
         } else {
-            Ok(StreamableHttpPostResponse::Json(serde_json::from_slice(&body.collect().await?.to_bytes())?, session))
+            Ok(StreamableHttpPostResponse::Json(
+                serde_json::from_slice(&body.collect().await?.to_bytes())?,
+                session,
+            ))
         }
     }
 
-    async fn delete_session(&self, uri: Arc<str>, session: Arc<str>, _: Option<String>, headers: Headers) -> Result<(), Failure> {
+    async fn delete_session(
+        &self,
+        uri: Arc<str>,
+        session: Arc<str>,
+        _: Option<String>,
+        headers: Headers,
+    ) -> Result<(), Failure> {
         self.send(Method::DELETE, &uri, Some(&session), headers, Bytes::new()).await.map(drop)
     }
 

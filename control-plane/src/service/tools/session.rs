@@ -21,8 +21,13 @@ pub enum Session {
     Local(Pipe),
 }
 
-pub async fn within<T>(patience: Duration, work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
-    tokio::time::timeout(patience, work).await.map_err(|_| format!("no answer in {} s", patience.as_secs()))?
+pub async fn within<T>(
+    patience: Duration,
+    work: impl Future<Output = Result<T, String>>,
+) -> Result<T, String> {
+    tokio::time::timeout(patience, work)
+        .await
+        .map_err(|_| format!("no answer in {} s", patience.as_secs()))?
 }
 
 impl Service {
@@ -40,7 +45,9 @@ impl Service {
         };
         let offered = offer_of(within(LIST_WAIT, listed).await?);
         if offered != server.offered {
-            let text = Some(to_json(&offered)).filter(|it| it.len() <= MAX_DEFERRED).ok_or("its tools take over 4 MiB")?;
+            let text = Some(to_json(&offered))
+                .filter(|it| it.len() <= MAX_DEFERRED)
+                .ok_or("its tools take over 4 MiB")?;
             self.catalog.note_offer(&server.row, &text).await.map_err(|fault| fault.message)?;
             server.offered = offered;
         }
@@ -63,6 +70,8 @@ impl Session {
         if let Some(structured) = called.structured_content {
             result["structuredContent"] = structured;
         }
-        Some(result).filter(|it| it.to_string().len() <= MAX_DEFERRED).ok_or_else(|| "its result is over 4 MiB".into())
+        Some(result)
+            .filter(|it| it.to_string().len() <= MAX_DEFERRED)
+            .ok_or_else(|| "its result is over 4 MiB".into())
     }
 }

@@ -33,12 +33,19 @@ pub struct ToolRequest {
 pub fn read_arguments(json: Option<&str>) -> Result<Arguments> {
     let json = json.unwrap_or("{}");
     check::within("the size of the arguments", json.len(), 0..=MAX_DEFERRED)?;
-    serde_json::from_str(json).map_err(|why| check::invalid(format!("the arguments must be a JSON object: {why}")))
+    serde_json::from_str(json)
+        .map_err(|why| check::invalid(format!("the arguments must be a JSON object: {why}")))
 }
 
 impl Service {
-    pub(crate) async fn tool_user_on(self: &Arc<Self>, node: &str, sandbox: &str, process: &str) -> Result<ToolUser> {
-        let (holder, process) = (self.holder_on(node, sandbox).await?, Some(cut(process)).filter(|it| !it.is_empty()));
+    pub(crate) async fn tool_user_on(
+        self: &Arc<Self>,
+        node: &str,
+        sandbox: &str,
+        process: &str,
+    ) -> Result<ToolUser> {
+        let (holder, process) =
+            (self.holder_on(node, sandbox).await?, Some(cut(process)).filter(|it| !it.is_empty()));
         Ok(ToolUser { service: self.clone(), holder, caller: None, process })
     }
 }
@@ -46,20 +53,28 @@ impl Service {
 impl ToolUser {
     /// Those that its grant could allow.
     pub async fn list(&self) -> Result<Vec<api::Tool>> {
-        let servers = self.service.catalog.tool_servers(&self.holder.team).await?.into_iter().map(Server::from);
+        let servers =
+            self.service.catalog.tool_servers(&self.holder.team).await?.into_iter().map(Server::from);
         let tools = servers.flat_map(|server| Vec::from_iter(server.tools()));
-        Ok(tools.filter(|tool| self.holder.grant.reaches_tool(&tool.name, SystemTime::now()).is_ok()).collect())
+        Ok(tools
+            .filter(|tool| self.holder.grant.reaches_tool(&tool.name, SystemTime::now()).is_ok())
+            .collect())
     }
 
     pub async fn call(&self, request: ToolRequest) -> Result<api::ToolResult> {
         if let Some(caller) = self.caller.as_ref().filter(|it| it.access.role != Role::Agent) {
             caller.need(Role::Member)?;
         }
-        let gate = self.service.gate_of(&self.holder, self.caller.as_ref().and_then(Caller::key_id), false).await?;
+        let gate =
+            self.service.gate_of(&self.holder, self.caller.as_ref().and_then(Caller::key_id), false).await?;
         gate.note(|it| (it.intent, it.process) = (request.intent.as_deref().map(cut), self.process.clone()));
         let manner = Manner::Asked(wait_of(request.wait_seconds));
         Ok(match self.service.call_through(&gate, &request.tool, request.arguments, manner).await? {
-            Ok((decision, result)) => api::ToolResult { decision: decision.to_string(), result: Some(result.to_string()), ..Default::default() },
+            Ok((decision, result)) => api::ToolResult {
+                decision: decision.to_string(),
+                result: Some(result.to_string()),
+                ..Default::default()
+            },
             Err(refusal) => api::ToolResult {
                 decision: refusal.decision.to_string(),
                 refusal: Some(refusal.objection.denial.code().into()),
@@ -93,11 +108,18 @@ impl Caller {
     }
 
     pub async fn call_tool(self, request: api::CallToolRequest) -> Result<api::ToolResult> {
-        let (mut user, api::CallToolRequest { tool, arguments, sandbox, intent, wait_seconds }) = (self.tool_user().await?, request);
+        let (mut user, api::CallToolRequest { tool, arguments, sandbox, intent, wait_seconds }) =
+            (self.tool_user().await?, request);
         if let Some(sandbox) = &sandbox {
             user.holder = self.started_sandbox(sandbox).await?.into();
         }
-        user.call(ToolRequest { tool, arguments: read_arguments(arguments.as_deref())?, intent, wait_seconds }).await
+        user.call(ToolRequest {
+            tool,
+            arguments: read_arguments(arguments.as_deref())?,
+            intent,
+            wait_seconds,
+        })
+        .await
     }
 
     pub async fn compensate(self, request: api::DecisionRef) -> Result<api::ToolResult> {
@@ -109,14 +131,18 @@ impl Caller {
         let (it, catalog) = (self.recorded(&decision).await?, &self.service.catalog);
         self.call.is_about(&it.decision.sandbox);
         let step: api::ToolStep = from_json(it.row.compensation.as_deref().ok_or_else(|| {
-            Code::NotCompensatable.because(format!("no call is registered that would undo decision {decision}"))
+            Code::NotCompensatable
+                .because(format!("no call is registered that would undo decision {decision}"))
         })?);
         let (user, arguments) = (self.tool_user().await?, read_arguments(step.args.as_deref())?);
         if !catalog.set_compensated(&decision, true).await? {
-            return Err(Code::NotCompensatable.because(format!("decision {decision} has been compensated already")));
+            return Err(
+                Code::NotCompensatable.because(format!("decision {decision} has been compensated already"))
+            );
         }
         let intent = Some(format!("to undo decision {decision}"));
-        let called = user.call(ToolRequest { tool: step.tool, arguments, intent, wait_seconds: None }).await?;
+        let called =
+            user.call(ToolRequest { tool: step.tool, arguments, intent, wait_seconds: None }).await?;
         if called.refusal.as_deref().and_then(Denial::named).is_some_and(|it| !MAY_HAVE_RUN.contains(&it)) {
             catalog.set_compensated(&decision, false).await?;
         }
