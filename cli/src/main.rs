@@ -9,6 +9,7 @@ mod https;
 mod output;
 mod self_test;
 mod server;
+mod text;
 mod units;
 
 use args::{Arguments, Command};

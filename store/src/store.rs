@@ -7,7 +7,7 @@ use crate::{
         cipher::Cipher,
         envelope,
         layer::{Layer, LayerName},
-        name::{self, OWNER},
+        name::{self, CATALOG, OWNER},
     },
     index::Index,
     objects::{self, Objects},
@@ -119,7 +119,7 @@ impl Store {
             return match last_url {
                 None => self.objects.put(OWNER, format!("{OWNER_FORMAT}\n{mark}\n").into()).await,
                 Some(last) => Err(Error::Objects(format!(
-                    "this data directory kept its snapshots in {last}, and they are not in {url}; set store.url back, copy every object over, or use a new data directory"
+                    "this installation kept its snapshots in {last}, and they are not in {url}; set store.url back, or copy every object over"
                 ))),
             };
         };
@@ -129,7 +129,18 @@ impl Store {
                 Err(Error::Format { object: OWNER.into(), format: format!("{format:.40}") })
             }
             _ => Err(Error::Objects(format!(
-                "{url} belongs to a data directory with another master-key; restore that file, or give store.url a prefix of its own"
+                "{url} belongs to an installation with another master-key; use that key, or give store.url a prefix of its own"
+            ))),
+        }
+    }
+
+    /// Refuses a store that another catalog uses: each would collect what the other keeps.
+    pub async fn claim_for_catalog(&self, url: &str, id: &str) -> Result<()> {
+        match self.objects.get(CATALOG, None).await? {
+            None => self.objects.put(CATALOG, id.to_owned().into()).await,
+            Some(found) if found == id => Ok(()),
+            Some(_) => Err(Error::Objects(format!(
+                "{url} is the store of another database's cluster; check database.url and store.url"
             ))),
         }
     }

@@ -22,7 +22,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
     name = "coppice",
     version,
     after_help = "Client commands use COPPICE_URL and COPPICE_API_KEY, or else the local server's own files. \
-                  COPPICE_TEAM names the team to act for, and COPPICE_CA_FILE the authority of an https URL."
+                  COPPICE_TEAM picks one of a token's teams, and COPPICE_CA_FILE the authority of an https URL."
 )]
 pub struct Arguments {
     /// The local server's data directory [default: ~/.local/share/coppice]
@@ -48,7 +48,13 @@ pub enum Command {
     Node(ServerOptions),
     /// Copy a stopped single machine's data directory, or a backup, to a cluster's empty database and its store
     #[command(visible_alias = "restore")]
-    Migrate(ConfigFile),
+    Migrate {
+        #[command(flatten)]
+        file: ConfigFile,
+        /// The backup or data directory. Default: --data-dir
+        #[arg(value_name = "DIR")]
+        folder: Option<PathBuf>,
+    },
     /// Copy a cluster's catalog and store, but not its master key, to a directory that `restore` takes
     Backup {
         #[command(flatten)]
@@ -56,7 +62,7 @@ pub enum Command {
         /// A new or empty directory
         #[arg(value_name = "DIR")]
         folder: PathBuf,
-        /// Copy the store here, and not into DIR
+        /// Copy the store here. DIR then gets only the catalog
         #[arg(long, value_name = "s3://BUCKET/PREFIX")]
         store: Option<String>,
     },

@@ -89,10 +89,7 @@ fn read_text(input: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     input.take(MAX_DOCKERFILE as u64 + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() <= MAX_DOCKERFILE, "it is over the limit of {} MiB", MAX_DOCKERFILE >> 20);
-    String::from_utf8(bytes)
-        .ok()
-        .filter(|text| !text.contains('\0'))
-        .context("it is not UTF-8 text; save it as that")
+    crate::text::decode(bytes)
 }
 
 /// Returns the context, if the Dockerfile reads it.

@@ -41,7 +41,10 @@ pub const NO_SERVER: &str =
 pub async fn run(data: DataDir, command: Command) -> Result<i32> {
     let client = async || client::find(&data).await?.context(NO_SERVER);
     match command {
-        Command::Migrate(file) => transfer::migrate(&data, Config::load(&file.into())?).await?,
+        Command::Migrate { file, folder } => {
+            let source = DataDir::new(Some(folder.unwrap_or_else(|| data.path().into())))?;
+            transfer::migrate(&source, Config::load(&file.into())?).await?
+        }
         Command::Backup { file, folder, store } => {
             transfer::back_up(Config::load(&file.into())?, &DataDir::new(Some(folder))?, store).await?
         }

@@ -8,7 +8,7 @@ use coppice_policy::{Host, HostPattern, Opening};
 use serde::Deserialize;
 use std::{
     collections::{BTreeMap, HashMap},
-    env, fs,
+    env,
     net::IpAddr,
     num::{NonZeroU16, NonZeroU32, NonZeroU64},
     path::{Path, PathBuf},
@@ -250,7 +250,7 @@ impl Config {
 
 fn read(path: &Path) -> Result<Vec<(String, Value)>> {
     let mut settings = Vec::new();
-    for (section, value) in fs::read_to_string(path)?.parse::<Table>()? {
+    for (section, value) in crate::text::read(path)?.parse::<Table>()? {
         match value {
             Value::Table(table) => {
                 settings.extend(table.into_iter().map(|(name, value)| (format!("{section}.{name}"), value)))

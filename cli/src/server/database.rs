@@ -6,13 +6,16 @@ use super::{
     master_key,
 };
 use crate::data_dir::DataDir;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coppice_control_plane::{Database, Records};
 use std::net::SocketAddr;
 use url::Url;
 
 pub const CATALOG: &str = "catalog.db";
 const DEFAULT_PORT: u16 = 5432;
+/// The driver ignores any other, such as a mistyped `sslmode`.
+const PARAMETERS: &str =
+    "sslmode sslrootcert sslcert sslkey host hostaddr port dbname user password application_name options";
 
 pub fn file(data: &DataDir) -> Database {
     Database::File(data.join(CATALOG))
@@ -20,7 +23,10 @@ pub fn file(data: &DataDir) -> Database {
 
 pub fn postgres(config: &config::Database) -> Result<Database> {
     let url = config.url.clone().context("a cluster needs PostgreSQL; set database.url")?;
-    parse(&url)?;
+    for (name, _) in parse(&url)?.query_pairs() {
+        let is_known = PARAMETERS.split(' ').any(|known| known == name);
+        ensure!(is_known, "database.url has the parameter {name:?}, and takes only these: {PARAMETERS}");
+    }
     Ok(Database::Postgres { url, connections: config.connections.map(u32::from) })
 }
 

@@ -43,7 +43,7 @@ impl Token {
     pub fn read(config: &config::Node) -> Result<Token> {
         let text = match (&config.token, &config.token_file) {
             (Some(token), _) => token.clone(),
-            (None, Some(path)) => fs::read_to_string(path)
+            (None, Some(path)) => crate::text::read(path)
                 .with_context(|| format!("node.token_file: cannot read {}", path.display()))?,
             (None, None) => {
                 bail!(
@@ -51,12 +51,15 @@ impl Token {
                 )
             }
         };
-        Token::parse(&text).context("the join token is not all of what `coppice nodes token` printed")
+        Token::parse(&text).context(
+            "node.token or node.token_file must hold what `coppice nodes token` printed, whole and unquoted",
+        )
     }
 
     fn parse(text: &str) -> Option<Token> {
-        let (secret, ca) =
-            text.trim_start_matches('\u{feff}').trim().strip_prefix("cpn_")?.rsplit_once('.')?;
+        // It is long enough for an editor to wrap it.
+        let text = String::from_iter(text.trim_start_matches('\u{feff}').split_whitespace());
+        let (secret, ca) = text.strip_prefix("cpn_")?.rsplit_once('.')?;
         let ca = BASE64.decode(ca).ok().filter(|ca| Credentials::new(ca).is_ok())?;
         Some(Token { secret: secret.into(), ca })
     }

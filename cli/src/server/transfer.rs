@@ -33,9 +33,10 @@ pub async fn migrate(data: &DataDir, config: Config) -> Result<()> {
     store::require_s3(&config.store)?;
     let master_key = master_key::shared(config.server.master_key.as_deref())?;
     let settings = Store::configure(config.store, data, &master_key)?.settings;
-    let last_url = settings.last_url.as_deref().filter(|_| data.join(CATALOG).exists()).with_context(|| {
-        format!("{path} is neither a single machine's data directory nor a whole backup; name one with --data-dir")
-    })?;
+    let last_url =
+        settings.last_url.as_deref().filter(|_| data.join(CATALOG).exists()).with_context(|| {
+            format!("{path} is neither a single machine's data directory nor a whole backup; name one")
+        })?;
     let _claim =
         data.claim().await?.with_context(|| format!("the server of {path} is running; stop it first"))?;
     ensure!(
@@ -53,6 +54,7 @@ pub async fn migrate(data: &DataDir, config: Config) -> Result<()> {
     let from = open_own(&source).await?;
     let is_shared = parts(&source.url) == parts(&settings.url);
     if is_shared {
+        objects::check_unused(&*from).await?;
         // Before the catalog is copied, so that no crash leaves the store with two owners.
         data.write(GIVEN_AWAY, &settings.url)?;
     } else {
@@ -91,6 +93,7 @@ pub async fn back_up(config: Config, backup: &DataDir, url: Option<String>) -> R
         "{path} is not empty; give each backup a new directory"
     );
     let from = open_own(&settings).await?;
+    ensure!(Records::check_empty(&source).await.is_err(), "the database at database.url holds no cluster");
     let (records, _) = Records::open(&source, &master_key).await?;
 
     let _claim = backup.claim().await?.with_context(|| format!("{path} is in use"))?;

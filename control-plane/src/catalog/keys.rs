@@ -30,6 +30,13 @@ macro_rules! select {
     };
 }
 
+impl KeyRow {
+    /// Takes a team's name or id.
+    pub fn is_of(&self, team: &[u8]) -> bool {
+        team == self.team_name.as_bytes() || team == self.team.as_bytes()
+    }
+}
+
 impl Catalog {
     /// Does nothing if a key has that hash.
     pub async fn insert_key(&self, key: &KeyRow, sha256: Option<&str>, made_by: Option<&str>) -> Result<()> {

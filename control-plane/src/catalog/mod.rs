@@ -92,6 +92,13 @@ impl Catalog {
         find.fetch_optional(&self.pool).await.map_err(database)
     }
 
+    /// Returns the value that was given first.
+    pub async fn put_setting_once(&self, name: &str, value: &str) -> Result<String> {
+        let put = query("INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT (name) DO NOTHING");
+        self.run(put.bind(name).bind(value)).await?;
+        Ok(self.setting(name).await?.unwrap_or_default())
+    }
+
     pub async fn put_setting(&self, name: &str, value: &str) -> Result<()> {
         let put = query(
             "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2",

@@ -76,11 +76,18 @@ impl Service {
                 self.key_of_token(issuer, secret, header("coppice-team")).await?
             }
             _ => self.catalog.key_of_hash(&sha256(secret)).await?.ok_or_else(|| {
-                Code::Unauthenticated
-                    .because("the API key is not valid; `coppice env` prints the server's own")
+                Code::Unauthenticated.because(
+                    "the API key is not valid; on a single machine, `coppice env` prints the server's own",
+                )
             })?,
         };
         check_current(&key)?;
+        if header("coppice-team").is_some_and(|team| !key.is_of(team)) {
+            return Err(Code::PermissionDenied.because(format!(
+                "this key is of team {}, and `Coppice-Team` or COPPICE_TEAM names another",
+                key.team_name
+            )));
+        }
         self.spend_request(&key).await?;
         let (team, role, ceiling) =
             (key.team.clone(), key.role.parse()?, key.ceiling.as_deref().map(from_json));

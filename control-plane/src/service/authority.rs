@@ -18,9 +18,10 @@ fn context(name: &str) -> String {
 /// As it is sealed, and opened. Its version is the time when it was made.
 pub(super) async fn load(catalog: &Catalog, vault: &Vault, name: &str) -> Result<(String, node::Authority)> {
     let (sealed, created_at) = catalog.authority(name).await?.unwrap_or_default();
-    let pem = vault
-        .open(&context(name), &sealed)
-        .ok_or_else(|| Code::Internal.because("the catalog was sealed under another master key"))?;
+    let pem = vault.open(&context(name), &sealed).ok_or_else(|| {
+        Code::InvalidArgument
+            .because("the database was made with another master key; set server.master_key to that one")
+    })?;
     Ok((sealed, node::Authority { pem, version: created_at as u64 }))
 }
 

@@ -137,7 +137,7 @@ impl Service {
         let (claims, mut keys) = (issuer.claims(token).await?, self.catalog.keys_of_claims().await?);
         keys.retain(|key| {
             has_claim(&claims, key.claim.as_deref().unwrap_or_default())
-                && team.is_none_or(|team| team == key.team_name.as_bytes() || team == key.team.as_bytes())
+                && team.is_none_or(|team| key.is_of(team))
                 && check_current(key).is_ok()
         });
         if keys.iter().any(|key| key.team != keys[0].team) {

@@ -17,6 +17,8 @@ pub(super) const COLLECTION: &str = "collection";
 pub(super) const LAST_BEGUN: &str = "collection begun";
 pub(super) const LAST_ENDED: &str = "collection ended";
 const CLAIMED_URL: &str = "store";
+/// A copy of the catalog gets a new one.
+const CATALOG_ID: &str = "catalog";
 /// It holds only the nodes of page maps.
 const CACHE_BYTES: u64 = 256 << 20;
 
@@ -143,7 +145,10 @@ impl Service {
     /// Refuses another cluster's store, or an empty one in place of this cluster's.
     pub(super) async fn claim_store(&self) -> Result<()> {
         let last = self.catalog.setting(CLAIMED_URL).await?;
-        self.open_store().await?.claim(&self.store.url, last.as_deref()).await?;
+        let id = self.catalog.put_setting_once(CATALOG_ID, &coppice_proto::Id::random("cat")).await?;
+        let store = self.open_store().await?;
+        store.claim(&self.store.url, last.as_deref()).await?;
+        store.claim_for_catalog(&self.store.url, &id).await?;
         self.catalog.put_setting(CLAIMED_URL, &self.store.url).await
     }
 

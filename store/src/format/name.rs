@@ -6,6 +6,8 @@ use coppice_proto::Id;
 
 /// Says which installation the store belongs to.
 pub const OWNER: &str = "owner";
+/// Says which cluster's catalog uses it. A restored catalog has the same owner, and is another.
+pub const CATALOG: &str = "catalog";
 
 pub fn manifest(key: &Key) -> String {
     format!("{}/snapshots/{}", key.scope, key.id)

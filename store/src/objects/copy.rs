@@ -6,7 +6,7 @@
 use super::{Listed, Objects, UPLOADS};
 use crate::{
     Error, Result,
-    format::name::{self, Name, OWNER, Part},
+    format::name::{self, CATALOG, Name, OWNER, Part},
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
 use std::{collections::HashMap, io::Write, os::unix::fs::FileExt};
@@ -18,8 +18,16 @@ fn is_manifest(name: &str) -> bool {
     matches!(name::parse(name), Some(Name::Manifest(_)))
 }
 
+pub async fn check_unused(objects: &dyn Objects) -> Result<()> {
+    match objects.get(CATALOG, None).await? {
+        None => Ok(()),
+        Some(_) => Err(Error::Objects("the destination is a cluster's store; choose an empty prefix".into())),
+    }
+}
+
 /// Returns the bytes that it copied. It deletes nothing, and a second run skips the layers of the first.
 pub async fn copy(from: &dyn Objects, to: &dyn Objects) -> Result<u64> {
+    check_unused(to).await?;
     let owner = from.get(OWNER, None).await?;
     if to.get(OWNER, None).await?.is_some_and(|theirs| owner.as_ref() != Some(&theirs)) {
         return Err(Error::Objects(
@@ -42,7 +50,9 @@ pub async fn copy(from: &dyn Objects, to: &dyn Objects) -> Result<u64> {
 
     let there: HashMap<_, _> = to.list("").await?.into_iter().map(|it| (it.name, it.size)).collect();
     let mut rest = from.list("").await?;
-    rest.retain(|Listed { name, .. }| name != OWNER && !name.starts_with(UPLOADS) && !is_manifest(name));
+    rest.retain(|Listed { name, .. }| {
+        ![OWNER, CATALOG].contains(&&**name) && !name.starts_with(UPLOADS) && !is_manifest(name)
+    });
     let (mut layers, others): (Vec<_>, Vec<_>) = rest
         .into_iter()
         .partition(|it| matches!(name::parse(&it.name), Some(Name::OfLayer(_, Part::Layer, _))));

@@ -4,7 +4,7 @@ mod copy;
 mod directory;
 mod s3;
 
-pub use copy::copy;
+pub use copy::{check_unused, copy};
 pub use directory::Directory;
 pub use s3::S3;
 

@@ -73,7 +73,13 @@ impl Cluster {
 
     /// Runs a command that goes straight to the database and the store.
     pub fn administer(&self, arguments: &[&str]) -> Ran {
-        run(coppice().args(arguments).arg("--config").arg(self.folder.path().join("shared.toml")), b"")
+        self.administer_with(&[], arguments)
+    }
+
+    /// The variables override the cluster's settings.
+    pub fn administer_with(&self, variables: &[(&str, &str)], arguments: &[&str]) -> Ran {
+        let config = self.folder.path().join("shared.toml");
+        run(coppice().envs(variables.iter().copied()).args(arguments).arg("--config").arg(config), b"")
     }
 
     pub fn bootstrap(&mut self) {

@@ -65,7 +65,7 @@ impl Service {
         let seat = self.find_seats(need, Instant::now()).await.map_err(|fault| match fault.code {
             Code::NoRoom => fault
                 .code
-                .because(format!("no other node of its platform and labels has room for sandbox {id}")),
+                .because(format!("no other ready node of its platform and labels has room for sandbox {id}")),
             _ => fault,
         });
         let seat = seat?.pop();

@@ -37,11 +37,24 @@ fn a_paused_sandbox_and_a_secret_survive_a_migration_a_backup_and_a_restore() {
     let folder = tempfile::tempdir().unwrap();
     let backup = folder.path().join("backup").to_str().unwrap().to_owned();
     first.administer(&["backup", &backup]).ok();
-    assert_ne!(first.administer(&["restore", "--data-dir", &backup]).code, 0, "its database is in use");
+    assert_ne!(first.administer(&["restore", &backup]).code, 0, "its database is in use");
+    let (empty, scratch) = (first.postgres.new_database(), folder.path().join("scratch"));
+    let (scratch, mistyped) = (scratch.to_str().unwrap(), format!("{}?sslmod=require", first.database));
+    for (database, arguments, cause) in [
+        (&mistyped, &["backup", scratch][..], "\"sslmod\""),
+        (&empty, &["backup", scratch], "holds no cluster"),
+        (&empty, &["restore", &backup], "is a cluster's store"),
+        (&empty, &["server", "--data-dir", scratch], "another database's cluster"),
+    ] {
+        let [api, fleet] =
+            ["COPPICE_SERVER_LISTEN", "COPPICE_FLEET_LISTEN"].map(|name| (name, "127.0.0.2:0"));
+        let ran = first.administer_with(&[("COPPICE_DATABASE_URL", database), api, fleet], arguments);
+        assert!(ran.code != 0 && ran.stderr.contains(cause), "{arguments:?}: {}", ran.stderr);
+    }
     drop(first);
 
     let mut second = Cluster::new(Some(&master_key));
-    second.administer(&["restore", "--data-dir", &backup]).ok();
+    second.administer(&["restore", &backup]).ok();
     second.add_replica(&format!(
         "fleet.node_timeout = '{}s'\nfleet.certificate_lifetime = '{}s'",
         NODE_TIMEOUT.as_secs(),

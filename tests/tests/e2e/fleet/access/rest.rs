@@ -64,5 +64,6 @@ fn only_an_operator_can_name_another_team() {
         assert_eq!(stranger.call(route, body).code(), "permission_denied", "{route}");
     }
     let picked = stranger.send("GET /team", &[("coppice-team", "default")], "");
-    assert!(picked.status != 200 || picked.json()["name"] == "strangers", "{picked:?}");
+    assert_eq!(picked.code(), "permission_denied");
+    assert_eq!(stranger.send("GET /team", &[("coppice-team", "strangers")], "").ok()["name"], "strangers");
 }
