@@ -413,9 +413,9 @@ impl Policy {
 
     /// Whether `next` has a new permit or lacks a forbid. What the statements mean is not compared.
     pub fn is_widened_by(&self, next: &Policy) -> bool {
-        !self.is_empty()
-            && !(next.texts(true).is_subset(&self.texts(true))
-                && self.texts(false).is_subset(&next.texts(false)))
+        let is_narrower =
+            next.texts(true).is_subset(&self.texts(true)) && self.texts(false).is_subset(&next.texts(false));
+        !(self.is_empty() || is_narrower)
     }
 
     /// This policy's text, with the widening from `before` to `after` taken back.

@@ -246,7 +246,8 @@ impl Schema {
         let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
         // The default one would read this machine's files for a `$ref`.
         compiler.use_loader(Box::new(boon::SchemeUrlLoader::new()));
-        let root = compiler.add_resource(PLACE, schema).and_then(|()| compiler.compile(PLACE, &mut schemas));
-        Ok(Schema { root: root.map_err(|error| Invalid(format!("{error:#}")))?, schemas })
+        let invalid = |error| Invalid(format!("{error:#}"));
+        compiler.add_resource(PLACE, schema).map_err(invalid)?;
+        Ok(Schema { root: compiler.compile(PLACE, &mut schemas).map_err(invalid)?, schemas })
     }
 }

@@ -3,7 +3,7 @@
 use crate::{Service, service::LOCAL};
 use coppice_proto::{
     Code, Fault, MAX_MESSAGE,
-    node::{control_server::ControlServer, *},
+    node::{self, control_server::ControlServer, *},
     socket, tls,
 };
 use std::{io, path::Path, sync::Arc};

@@ -53,7 +53,7 @@ impl Caller {
                 let rows = service.catalog.events_after(&caller.team, after, BATCH).await?;
                 match rows.last().map(|row| row.position) {
                     Some(last) => {
-                        return Result::Ok(Some((
+                        return Result::<_>::Ok(Some((
                             stream::iter(rows).map(|row| Ok(row.into())),
                             (caller, last),
                         )));

@@ -63,7 +63,7 @@ impl Service {
                     });
                     first += size;
                 }
-                Result::Ok(self.node(node).await?.set_pools(Pools { pools }).await?)
+                Result::<_>::Ok(self.node(node).await?.set_pools(Pools { pools }).await?)
             });
         }
         join_all(sending)
@@ -225,7 +225,7 @@ impl Caller {
                 warming.push(async move {
                     service.lend_template(&node, &of.template.clone().unwrap_or_default()).await?;
                     let hint = TemplateHint { of: Some(of.clone()), count, ttl_seconds, wait };
-                    Result::Ok(service.node(&node).await?.warm_template(hint).await?)
+                    Result::<_>::Ok(service.node(&node).await?.warm_template(hint).await?)
                 });
             }
             try_join_all(warming).await.map(drop)

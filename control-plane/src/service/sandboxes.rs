@@ -320,7 +320,7 @@ impl Caller {
     pub async fn get_log(self, request: api::SandboxRef) -> Result<api::Log> {
         let row = self.committed_sandbox(&request.sandbox).await?;
         let log = async {
-            Result::Ok(self.service.node(&row.node).await?.log(SandboxId { id: row.spec.id }).await?)
+            Result::<_>::Ok(self.service.node(&row.node).await?.log(SandboxId { id: row.spec.id }).await?)
         };
         // The log is on the node, and does not outlast that.
         match log.await {

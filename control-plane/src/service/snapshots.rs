@@ -302,7 +302,7 @@ impl Service {
             if head.id == id {
                 self.catalog.snapshot_captured(&id, &captured.parent.unwrap_or_default().id).await?;
             }
-            Result::Ok(head)
+            Result::<_>::Ok(head)
         };
         match captured.await {
             Ok(head) if head.id == id => Ok((head, true)),

@@ -39,7 +39,9 @@ impl Ending {
     pub fn fail(mut self, error: &io::Error) {
         self.outcome = error.to_string().as_str().into();
         // Only the errors of dialling and of the handshake have a kind.
-        self.charge.take().filter(|_| error.kind() != io::ErrorKind::Other).map(Charge::refund);
+        if let Some(charge) = self.charge.take().filter(|_| error.kind() != io::ErrorKind::Other) {
+            charge.refund();
+        }
     }
 
     pub fn watch(

@@ -92,7 +92,8 @@ pub struct Fork {
 
 pub async fn fork(call: Call, Json(Fork { count, timeout }): Json<Fork>) -> Answer {
     let (sandbox, ttl_seconds) = (find(&call, &call.id).await?.id, Some(timeout.unwrap_or(15)));
-    let forks = call.caller().fork(api::ForkRequest { sandbox, count, ttl_seconds, grant: None }).await?;
+    let forks =
+        call.caller().fork(api::ForkRequest { sandbox, count, ttl_seconds, ..Default::default() }).await?;
     reply(
         StatusCode::CREATED,
         forks.sandboxes.iter().map(|it| json!({ "sandbox": hand_over(&call, it) })).collect(),

@@ -7,9 +7,10 @@ use super::{
 };
 use crate::{
     Result,
-    catalog::Page,
+    catalog::{Filter, Page},
     now, rfc3339,
     service::{
+        audit::Recorded,
         check, sha256,
         templates::{Template, name_of_image},
     },
@@ -105,9 +106,9 @@ impl Work<'_> {
     async fn with_denials(&self, fault: Fault, since: i64) -> Result<Fault> {
         let (service, page) = (&self.caller.service, Page { after: (since, String::new()), limit: 1000 });
         service.copy_spool(&service.any_node(&self.build.id).await?.0).await?;
-        let decisions = service.catalog.list_decisions(&self.build.team, Some(&self.build.id), &page).await?;
-        let hosts: BTreeSet<_> =
-            decisions.into_iter().filter(|it| it.verdict == "deny").map(|it| it.host).collect();
+        let denied = Filter { sandbox: Some(&self.build.id), verdict: Some("deny"), kind: None };
+        let decisions = service.catalog.list_decisions(&self.build.team, denied, &page).await?;
+        let hosts: BTreeSet<_> = decisions.into_iter().map(|it| Recorded::from(it).decision.host).collect();
         if hosts.is_empty() {
             return Ok(fault);
         }

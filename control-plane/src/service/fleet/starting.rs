@@ -109,7 +109,7 @@ impl Service {
             for row in Vec::from_iter(rows.iter().filter(|row| row.grant_revision > 0).cloned()) {
                 self.tell_node(&row.into()).await?;
             }
-            Result::Ok(rows)
+            Result::<_>::Ok(rows)
         };
         let fault = match started.await {
             Ok(rows) => return Ok(rows),
@@ -248,8 +248,9 @@ impl Service {
     /// `no_room` means that nothing was started, and another node can be tried.
     async fn restart_on(&self, before: &SandboxRow, how: &Restart, node: &str) -> Result<()> {
         let id = &before.spec.id;
-        let log =
-            async { Result::Ok(self.node(&before.node).await?.log(SandboxId { id: id.clone() }).await?) };
+        let log = async {
+            Result::<_>::Ok(self.node(&before.node).await?.log(SandboxId { id: id.clone() }).await?)
+        };
         let log = if before.node == node { None } else { tokio::time::timeout(LOG_WAIT, log).await.ok() };
         if !self.catalog.claim_start(before, node).await? {
             return Err(Code::NoRoom.because("the sandbox changed meanwhile; try again"));

@@ -81,7 +81,7 @@ impl Sending<'_> {
 
 impl Service {
     /// Makes the canonical call. One whose grant could allow no call of the tool learns nothing about it.
-    pub(in crate::service) async fn admit(
+    pub(in crate::service) async fn admit_call(
         &self,
         team: &str,
         grant: &Grant,
@@ -116,7 +116,7 @@ impl Service {
         let mut action = gate.action("tool", "");
         (action.record.tool, action.record.arguments) = (Some(cut(name)), Some(cut_arguments(&arguments)));
         let (registered, call) =
-            match self.admit(gate.team(), &gate.charter().mandate.grant, name, arguments).await? {
+            match self.admit_call(gate.team(), &gate.charter().mandate.grant, name, arguments).await? {
                 Ok(admitted) => admitted,
                 Err(objection) => return Ok(Err(gate.refuse(action, objection).await)),
             };

@@ -114,10 +114,11 @@ impl StreamableHttpClient for Carrier {
         let reply = self
             .send(Method::POST, &uri, session.as_deref(), headers, serde_json::to_vec(&message)?.into())
             .await?;
-        let header = |name: &str| reply.headers().get(name).and_then(|it| it.to_str().ok()).map(String::from);
-        let (status, session) = (reply.status(), header(SESSION));
+        let (head, body) = reply.into_parts();
+        let header = |name: &str| head.headers.get(name).and_then(|it| it.to_str().ok()).map(String::from);
+        let (status, session) = (head.status, header(SESSION));
         let is_stream = header(CONTENT_TYPE.as_str()).is_some_and(|it| it.starts_with("text/event-stream"));
-        let body = Limited::new(reply.into_body(), 2 * MAX_DEFERRED).map_err(io::Error::other);
+        let body = Limited::new(body, 2 * MAX_DEFERRED).map_err(io::Error::other);
         if !status.is_success() {
             Err(failure(format!("it answered {status}")))
         } else if status == StatusCode::ACCEPTED || !matches!(message, ClientJsonRpcMessage::Request(_)) {

@@ -208,7 +208,7 @@ async fn upload(inside: &Inside, asked: &Asked, request: Request) -> Result<Valu
     };
     let write = |path: String, body: ByteStream| async move {
         let (entry, _) = asked.call(inside, &path, Action::Write(attributes.clone()), Some(body)).await?;
-        Result::Ok(
+        Result::<_>::Ok(
             json!({ "name": name_of(&entry), "type": "file", "path": entry.path, "metadata": metadata_of(&entry) }),
         )
     };
