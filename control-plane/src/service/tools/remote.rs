@@ -6,7 +6,7 @@ use bytes::Bytes;
 use coppice_gate::{Body, Charter, Gate, MAX_DEFERRED, Route, route_of};
 use coppice_policy::{Effect, Grant, Rule};
 use futures_util::{StreamExt, stream::BoxStream};
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, Limited, combinators::UnsyncBoxBody};
 use hyper::{
     Method, Request, Response, StatusCode,
     header::{ACCEPT, CONTENT_TYPE, HeaderName, HeaderValue},
@@ -80,6 +80,10 @@ fn failure(error: impl std::fmt::Display) -> Failure {
     StreamableHttpError::Client(io::Error::other(error.to_string()))
 }
 
+fn limited(body: Body) -> UnsyncBoxBody<Bytes, io::Error> {
+    Limited::new(body, 2 * MAX_DEFERRED).map_err(io::Error::other).boxed_unsync()
+}
+
 impl Carrier {
     async fn send(
         &self,
@@ -118,7 +122,7 @@ impl StreamableHttpClient for Carrier {
         let header = |name: &str| head.headers.get(name).and_then(|it| it.to_str().ok()).map(String::from);
         let (status, session) = (head.status, header(SESSION));
         let is_stream = header(CONTENT_TYPE.as_str()).is_some_and(|it| it.starts_with("text/event-stream"));
-        let body = Limited::new(body, 2 * MAX_DEFERRED).map_err(io::Error::other);
+        let body = limited(body);
         if !status.is_success() {
             Err(failure(format!("it answered {status}")))
         } else if status == StatusCode::ACCEPTED || !matches!(message, ClientJsonRpcMessage::Request(_)) {
