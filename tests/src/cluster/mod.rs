@@ -36,6 +36,13 @@ pub struct Cluster {
     pub folder: TempDir,
 }
 
+fn gate_settings() -> String {
+    format!(
+        "gate.extra_ca = 'upstream.pem'\ngate.reachable_private = ['{UPSTREAM}/32', '{WORLD}/32']\n\
+         gate.hosts = {{ 'api.test' = '{UPSTREAM}', 'world.test' = '{WORLD}' }}\n"
+    )
+}
+
 impl Cluster {
     /// An empty database and bucket, and a new master key unless one is given.
     pub fn new(master_key: Option<&Path>) -> Cluster {
@@ -90,7 +97,10 @@ impl Cluster {
     pub fn add_replica(&mut self, settings: &str) {
         let (api, fleet) = (reserve([127, 0, 0, 2].into()).to_string(), reserve(CONTROL).to_string());
         let shared = fs::read_to_string(self.folder.path().join("shared.toml")).unwrap();
-        let settings = format!("{shared}server.listen = '{api}'\nfleet.listen = '{fleet}'\n{settings}\n");
+        let settings = format!(
+            "{shared}server.listen = '{api}'\nfleet.listen = '{fleet}'\n{}{settings}\n",
+            gate_settings()
+        );
         let name = format!("replica{}", self.replicas.len());
         let replica = Daemon::new(self.folder.path(), &name, None, &settings);
         replica.start();
@@ -109,9 +119,8 @@ impl Cluster {
             let settings = format!(
                 "node.server = {servers:?}\nnode.listen = '{address}'\nnode.address = '{address}'\n\
                  node.name = '{name}'\nnode.token = '{token}'\nnode.labels = {{ name = '{name}' }}\n\
-                 node.vmm = 'qemu'\nnode.pool_memory = '0B'\ngate.extra_ca = 'upstream.pem'\n\
-                 gate.reachable_private = ['{UPSTREAM}/32', '{WORLD}/32']\n\
-                 gate.hosts = {{ 'api.test' = '{UPSTREAM}', 'world.test' = '{WORLD}' }}\n{settings}\n"
+                 node.vmm = 'qemu'\nnode.pool_memory = '0B'\n{}{settings}\n",
+                gate_settings()
             );
             let node = Daemon::new(self.folder.path(), name, Some(host), &settings);
             node.spawn();

@@ -1,6 +1,7 @@
-//! A budget holds across nodes, and the audit log across a node's death.
+//! Budgets and approvals hold across nodes and replicas, and the audit log across a node's death.
 
 use super::{SMALL_BYTES, TURN, pinned, small, take_turn, text};
+use crate::govern::{add_tools, agent, await_state, call, expect, outcome, review};
 use coppice_tests::{Server, Upstream, cluster::Cluster, until};
 use rustix::process::Signal;
 use serde_json::json;
@@ -101,4 +102,64 @@ fn a_node_that_is_killed_leaves_no_effect_without_its_record() {
         upstream.requests("POST /effect/").iter().all(|effect| recorded.contains(effect))
     });
     assert_eq!(team.via[1].call("POST /audit/verify", json!({})).ok()["problems"], json!([]));
+}
+
+#[test]
+fn a_released_call_runs_once_whichever_replica_lives() {
+    let (cluster, upstream) = (take_turn(), Upstream::shared());
+    let team = cluster.team("released");
+    let (first, second) = (&team.via[0], &team.via[1]);
+    add_tools(first, "shop", "released", json!({ "stall": { "approval": true } }));
+    let grant = json!({ "allow": [{ "host": "api.test", "approval": true }] });
+    let sandbox = team.create(small(json!({ "grant": grant })));
+    let order = "-d n=1 https://api.test/released/order";
+    let [pending] = expect(&sandbox, [(order, "approval_pending")]);
+    let mut reviews = thread::scope(|scope| {
+        let approval = &pending["approval"];
+        [first, second]
+            .map(|it| scope.spawn(move || review(it, "approve", approval)))
+            .map(|it| it.join().unwrap())
+    });
+    reviews.sort();
+    assert_eq!(reviews, ["already_decided", "ok"]);
+    await_state(second, &pending["approval"], "done");
+    expect(&sandbox, [(order, "hello")]);
+    assert_eq!(upstream.count("POST /released/order"), 1);
+
+    let (asker, why) =
+        (agent(second, json!({ "allow": [{ "tool": "shop.*" }] })), json!({ "why": "no end" }));
+    let approval = call(&asker, "shop.stall", why.clone())["approval"].take();
+    assert_eq!(review(second, "approve", &approval), "ok");
+    until("the call to be in flight", || upstream.tool_calls("released", "stall").len() == 1);
+    // Either may have taken it.
+    for replica in &cluster.replicas {
+        replica.stop(Signal::KILL);
+        replica.start();
+    }
+    await_state(first, &approval, "unknown");
+    assert_eq!(outcome(&call(&asker, "shop.stall", why)), "outcome_unknown");
+    assert_eq!(upstream.tool_calls("released", "stall").len(), 1);
+    until("its record", || {
+        team.records("kind=tool&verdict=allow").iter().any(|it| it["approval"] == approval)
+    });
+}
+
+#[test]
+fn nothing_is_spent_while_the_database_is_away() {
+    let (cluster, upstream) = (take_turn(), Upstream::shared());
+    let team = cluster.team("thrifty");
+    let grant = json!({ "allow": [{ "host": "api.test" }], "budget": { "irreversible": 1000 } });
+    let sandbox = team.create(small(json!({ "grant": grant })));
+    // Reads cost nothing, so the guest can report each status through one.
+    let (spend, report) = (request("POST /thrifty"), request("GET /spent/$status"));
+    sandbox.start("user", &format!("while :; do {spend}; {report}; sleep 0.5; done"));
+    until("a call", || upstream.count("GET /spent/200") > 0);
+    cluster.postgres.kill();
+    until("a refusal", || upstream.count("GET /spent/403") > 0);
+    let made = upstream.count("POST /thrifty");
+    assert_eq!(made, upstream.count("GET /spent/200"));
+    cluster.postgres.restart();
+    until("calls to go on", || upstream.count("POST /thrifty") > made);
+    let denials = team.insist("GET /audit?verdict=deny", json!({})).ok();
+    assert!(denials.to_string().contains("ledger_unavailable"), "{denials}");
 }

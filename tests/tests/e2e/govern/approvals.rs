@@ -117,6 +117,17 @@ fn no_caller_decides_its_own_call_and_a_released_one_is_decided_again() {
 }
 
 #[test]
+fn a_caller_cannot_flood_the_queue() {
+    let team = team("flood");
+    add_tools(&team, "shop", "flood", guarded_booking());
+    let book =
+        |city: usize| outcome(&call(&team, "shop.book", json!({ "city": city.to_string() }))).to_owned();
+    assert_eq!(Vec::from_iter((0..32).map(book)), ["approval_pending"; 32]);
+    assert_eq!([32, 0].map(book), ["too_many_deferred", "approval_pending"]);
+    assert_eq!(items(&queue(&team, "pending")).len(), 32);
+}
+
+#[test]
 fn the_queue_and_a_reply_outlast_the_server() {
     let mut server = started();
     add_tools(&server, "shop", "durable", guarded_booking());

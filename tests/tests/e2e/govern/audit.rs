@@ -1,8 +1,10 @@
-//! The export, and what `audit verify` finds in it.
+//! What `audit verify` finds in an export and in the database, and retention.
 
 use super::{add_tools, assert_mentions, call, cli, team, why, write};
 use crate::text;
 use aws_lc_rs::signature::{ED25519, UnparsedPublicKey};
+use coppice_tests::{Postgres, Server, until};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 #[test]
@@ -66,4 +68,50 @@ fn verify_finds_a_changed_dropped_or_reordered_record() {
         cli(&team, &format!("audit export --after {at}")).ok().lines().map(String::from).collect();
     assert_eq!(rest[1], lines[at + 1]);
     verify_file(&rest, &public_key).ok();
+}
+
+#[test]
+fn verify_finds_what_was_done_to_the_database_and_retention_leaves_a_log_that_verifies() {
+    let (mut server, postgres) = (Server::private(), Postgres::shared());
+    let database = postgres.new_database();
+    server.database = Some(database.clone());
+    server.start();
+    let sql = |statements: &str| postgres.query(&database, statements);
+    let act = |server: &Server| drop(server.call("POST /keys", json!({ "name": "one" })).ok());
+    let problems = |server: &Server, request: Value| {
+        server.call("POST /audit/verify", request).ok()["problems"].to_string()
+    };
+    (0..5).for_each(|_| act(&server));
+    assert_eq!(problems(&server, json!({})), "[]");
+    sql("CREATE TABLE old_audit AS TABLE audit; CREATE TABLE old_chains AS TABLE chains");
+
+    for (change, problem) in [
+        ("UPDATE audit SET line = replace(line, 'POST', 'HEAD') WHERE position = 2", "has been changed"),
+        ("DELETE FROM audit WHERE position = 2", "dropped or reordered"),
+        (
+            "UPDATE audit SET line = it.line FROM old_audit AS it WHERE audit.position IN (2, 3) AND it.position = 5 - audit.position",
+            "dropped or reordered",
+        ),
+    ] {
+        sql(change);
+        assert_mentions(&problems(&server, json!({})), &[problem]);
+        sql(
+            "DELETE FROM audit WHERE position <= 3; INSERT INTO audit SELECT * FROM old_audit WHERE position <= 3",
+        );
+    }
+    act(&server);
+    let kept = server.call("POST /audit/verify", json!({})).ok()["checkpoint"].take();
+    sql(
+        "DELETE FROM audit; INSERT INTO audit TABLE old_audit; DELETE FROM chains; INSERT INTO chains TABLE old_chains",
+    );
+    assert_eq!(problems(&server, json!({})), "[]");
+    assert_mentions(&problems(&server, json!({ "checkpoint": kept })), &["rolled back"]);
+
+    assert!(server.stop(Signal::INT));
+    let mut up = server.up();
+    up.env("COPPICE_AUDIT_RETENTION", "1s");
+    server.start_as(up);
+    until("old records to go", || sql("SELECT COUNT(*) FROM audit WHERE position <= 5") == "0");
+    assert_eq!(problems(&server, json!({})), "[]");
+    assert!(!cli(&server, "audit export").ok().contains(r#""position":1,"#));
 }

@@ -93,7 +93,7 @@ fn set_token(team: &Server) {
 
 /// Registers the upstream's MCP server at `/mcp/PLACE`, which answers only if the gate adds the secret.
 #[track_caller]
-fn add_tools(team: &Server, name: &str, place: &str, terms: Value) {
+pub fn add_tools(team: &Server, name: &str, place: &str, terms: Value) {
     set_token(team);
     let spec = json!({ "url": format!("https://api.test/mcp/{place}"), "secret": "token", "tools": terms });
     let added = team.call(&format!("PUT /tool-servers/{name}"), json!({ "spec": spec })).ok();
@@ -115,7 +115,7 @@ fn call_waiting(caller: &Server, tool: &str, arguments: Value, seconds: u64) -> 
 
 /// The reason code of a tool call, or `ok`.
 #[track_caller]
-fn outcome(called: &Value) -> &str {
+pub fn outcome(called: &Value) -> &str {
     called["refusal"].as_str().unwrap_or_else(|| {
         assert!(called["result"]["content"].is_array() && called["result"]["isError"] != true, "{called}");
         "ok"
@@ -168,7 +168,7 @@ fn replies<const N: usize>(sandbox: &Sandbox<'_>, requests: [&str; N]) -> [Strin
 
 /// Each request must get that reason code, or else that body. Returns the refusals.
 #[track_caller]
-fn expect<const N: usize>(sandbox: &Sandbox<'_>, cases: [(&str, &str); N]) -> [Value; N] {
+pub fn expect<const N: usize>(sandbox: &Sandbox<'_>, cases: [(&str, &str); N]) -> [Value; N] {
     let replies = replies(sandbox, cases.map(|case| case.0));
     let refusals = replies.each_ref().map(|reply| refusal(reply));
     for (at, (request, expected)) in cases.into_iter().enumerate() {
@@ -208,12 +208,12 @@ fn queue(team: &Server, state: &str) -> Value {
     team.get(&format!("/approvals?state={state}"))["approvals"].take()
 }
 
-fn await_state(team: &Server, approval: &Value, state: &str) -> Value {
+pub fn await_state(team: &Server, approval: &Value, state: &str) -> Value {
     let path = format!("/approvals/{}", text(approval));
     eventually(&format!("{path} to be {state}"), || Some(team.get(&path)).filter(|it| it["state"] == state))
 }
 
 /// The reason code, or `ok`.
-fn review(reviewer: &Server, verb: &str, approval: &Value) -> String {
+pub fn review(reviewer: &Server, verb: &str, approval: &Value) -> String {
     reviewer.call(&format!("POST /approvals/{}/{verb}", text(approval)), json!({})).code()
 }
