@@ -509,8 +509,10 @@ CREATE TABLE tool_servers (
     -- The definitions that callers see, with their versions, and what the server last offered.
     accepted TEXT NOT NULL,
     offered  TEXT NOT NULL,
-    -- Of a local one, once it has been greeted: SANDBOX/PROCESS.
+    -- Of a local one, once it has been greeted: SANDBOX/PROCESS/DIGEST, by the digest of its machine's settings.
     process  TEXT,
+    -- The id of its template, as of when it was registered.
+    template TEXT,
     PRIMARY KEY (team, name)
 );
 

@@ -36,6 +36,8 @@ pub struct Errand<'a> {
     pub secret: Option<(&'a str, u64)>,
     /// Whether the URL may be `http://`.
     pub allow_plaintext: bool,
+    /// Whether its path can be a credential, and so is not recorded.
+    pub hides_path: bool,
 }
 
 fn late() -> String {
@@ -46,10 +48,10 @@ impl Node {
     /// For a small reply over HTTPS.
     pub async fn fetch(
         self: &Arc<Self>,
-        team: &str,
+        errand: Errand<'_>,
         request: Request<Bytes>,
     ) -> Result<Response<Bytes>, FetchError> {
-        let (head, body) = self.open(Errand { team, ..Errand::default() }, request).await?.into_parts();
+        let (head, body) = self.open(errand, request).await?.into_parts();
         let body = timeout(PATIENCE, Limited::new(body, MAX_REPLY).collect())
             .await
             .map_err(|_| FetchError::Failed(late()))?;
@@ -74,7 +76,8 @@ impl Node {
         let gate = Gate::new(self.clone(), charter, Box::new(|_| Box::pin(async { None }))).unpoliced();
         gate.note(|it| {
             (it.secret, it.secret_version) =
-                errand.secret.map(|(name, version)| (name.into(), version)).unzip()
+                errand.secret.map(|(name, version)| (name.into(), version)).unzip();
+            it.path = errand.hides_path.then(String::new);
         });
         match timeout(PATIENCE, Arc::new(gate).send(route, request))
             .await
@@ -118,7 +121,7 @@ impl Gate {
             biased;
             // First, so that a request which is denied has its own record.
             sent = Box::pin(opened.pass_on(request.map(whole))) => sent,
-            denial = destination.revoked() => Err(Refusal::new(Id::random("d"), denial).into()),
+            denial = destination.revoked() => Err(Refusal::cut_off(Id::random("d"), denial).into()),
         }
     }
 }

@@ -73,7 +73,7 @@ impl Drop for Charge {
 
 impl Action {
     /// As much of the call's cost as its budget counts. `None` if that is nothing.
-    pub(crate) fn cost(&self, model: Option<ModelCall>) -> Option<Cost> {
+    pub fn cost(&self, model: Option<ModelCall>) -> Option<Cost> {
         let budget = self.basis.charter.mandate.grant.budget;
         let irreversible = (budget.irreversible.is_some() && self.effect() == Effect::Irreversible).into();
         let micro_usd = budget.usd.and(self.record.usd).map_or(0, |it| it.0);

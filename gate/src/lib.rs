@@ -34,7 +34,7 @@ pub use ledger::Ledger;
 pub use limits::{DEFAULT_LIMITS, MAX_CONNECTIONS};
 pub use record::{Action, Refusal};
 pub use secret::{Secret, Secrets};
-pub use tool::{ToolLeave, ToolStep};
+pub use tool::{MAX_TOOL_MESSAGE, ToolLeave, ToolStep};
 pub use upstream::{Proxy, Upstream};
 
 use audit::{Decision, Spool};

@@ -19,6 +19,7 @@ struct Asked {
     max_output_tokens: Option<u64>,
     n: Option<u64>,
     best_of: Option<u64>,
+    prompt: Option<Value>,
     background: Option<bool>,
 }
 
@@ -29,13 +30,26 @@ pub fn is_free(path: &str) -> bool {
 /// `None` if there is no telling.
 pub fn most_of(path: &str, body: &[u8]) -> Option<ModelCall> {
     let asked: Asked = serde_json::from_slice(body).ok()?;
-    let limit = asked.max_tokens.max(asked.max_completion_tokens).max(asked.max_output_tokens);
+    // A server can ignore the limit that belongs to another API.
+    let limit = match path {
+        _ if path.ends_with("/responses") => asked.max_output_tokens,
+        _ if path.ends_with("/chat/completions") => asked.max_tokens.max(asked.max_completion_tokens),
+        _ => asked.max_tokens,
+    };
+    // Each of a list is completed, unless that is a list of tokens.
+    let prompts =
+        asked.prompt.as_ref().and_then(Value::as_array).filter(|it| !it.iter().all(Value::is_number));
     (asked.background != Some(true) && asked.model.len() <= MAX_NAME).then(|| ModelCall {
         name: asked.model,
         // No tokeniser makes more than one of a byte.
         input_tokens: body.len() as u64,
         output_tokens: if path.ends_with("/embeddings") { Some(0) } else { limit.filter(|it| *it > 0) },
-        choices: asked.n.max(asked.best_of).unwrap_or(1).max(1),
+        choices: asked
+            .n
+            .max(asked.best_of)
+            .unwrap_or(1)
+            .max(1)
+            .saturating_mul(prompts.map_or(1, Vec::len) as u64),
     })
 }
 
@@ -161,6 +175,9 @@ mod tests {
             Some((Some(9), 3))
         );
         assert_eq!(most(r#"{"model":"m","max_tokens":0}"#), Some((None, 1)));
+        assert_eq!(most(r#"{"model":"m","max_output_tokens":1}"#), Some((None, 1)));
+        assert_eq!(most(r#"{"model":"m","n":2,"prompt":["a",[1,2],"c"]}"#), Some((None, 6)));
+        assert_eq!(most(r#"{"model":"m","prompt":[1,2]}"#), Some((None, 1)));
         for body in
             [r#"{"model":"m","max_tokens":1,"max_tokens":9}"#, r#"{"model":"m","background":true}"#, "{}"]
         {

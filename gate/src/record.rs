@@ -60,6 +60,11 @@ impl Refusal {
         Refusal { decision, objection: objection.into(), approval: None }
     }
 
+    /// For a call that may have been sent.
+    pub(crate) fn cut_off(decision: Id, why: Denial) -> Refusal {
+        Refusal::new(decision, Objection::new(Denial::OutcomeUnknown, why.code()))
+    }
+
     pub(crate) fn json(&self) -> Value {
         let (code, message) = (self.objection.denial.code(), self.objection.to_string());
         let mut error = json!({ "code": code, "message": message, "decision": &*self.decision });

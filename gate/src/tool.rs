@@ -11,6 +11,9 @@ use coppice_proto::{Id, node::HeldCall};
 use serde_json::Value;
 use std::time::{Duration, SystemTime};
 
+/// The arguments, and what surrounds them.
+pub const MAX_TOOL_MESSAGE: usize = MAX_DEFERRED + (64 << 10);
+
 pub enum ToolStep {
     Allowed(Box<ToolLeave>),
     /// It was deferred and has run. These are the decision and what was kept of its result.
@@ -80,7 +83,7 @@ impl Gate {
             biased;
             objection = ruled_out => {
                 self.conclude(&cleared.decision, &*format!("cut off: {}", objection.denial.code()));
-                Err(Refusal::new(cleared.decision, objection))
+                Err(Refusal::cut_off(cleared.decision, objection.denial))
             }
             sent = send => Ok((cleared.decision, sent)),
         }

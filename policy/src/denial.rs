@@ -57,7 +57,7 @@ reasons! {
     StillRunning = "still_running", "The call has been released and has not ended yet. Send the same call again to get its reply.";
     ApprovalDenied = "approval_denied", "An approver denied the call.";
     ApprovalExpired = "approval_expired", "The call was not released before its deadline, or was withdrawn. It has not run.";
-    OutcomeUnknown = "outcome_unknown", "The call was released, and its server stopped before the reply was kept. It may have run, so check before you repeat it.";
+    OutcomeUnknown = "outcome_unknown", "The call was sent, and cut off before its reply was kept. It may have run, so check before you repeat it.";
     ReplyNotKept = "reply_not_kept", "The call has run, and its reply was cut off or too large to keep.";
     TooManyDeferred = "too_many_deferred", "The caller has as many deferred calls waiting as it may. Try again when one has been decided.";
     BudgetExhausted = "budget_exhausted", "The budget cannot bear the call. For a model call, a lower limit on its output reserves less.";

@@ -37,6 +37,8 @@ pub const BUILDER_PATH: &str = "/run/coppice-builder";
 
 /// The name at which a guest finds its gate's MCP endpoint.
 pub const TOOLS_HOST: &str = "coppice.internal";
+/// Of those that a rewind lists.
+pub const MAX_EFFECTS: usize = 1000;
 
 /// How many volumes a sandbox can have.
 pub const MAX_VOLUMES: usize = 4;

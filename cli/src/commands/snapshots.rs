@@ -35,6 +35,9 @@ pub async fn rewind(mut client: Client, request: RewindRequest) -> Result<()> {
             audit::table(&effects).trim_end()
         ));
     }
+    if effects.len() >= coppice_proto::MAX_EFFECTS {
+        output::hint("there may be earlier ones, which `coppice audit ls` lists");
+    }
     // The latest effect is the first to undo.
     effects.iter().rev().filter_map(audit::undoing).for_each(|advice| output::hint(&advice));
     Ok(())

@@ -3,7 +3,7 @@
 use crate::service::{ToolRequest, ToolUser};
 use axum::{body::Body, response::Response};
 use bytes::Bytes;
-use coppice_gate::{MAX_DEFERRED, message};
+use coppice_gate::{MAX_TOOL_MESSAGE, message};
 use coppice_proto::{Code, Fault, api, node::HttpMessage};
 use http_body_util::BodyExt;
 use hyper::Request;
@@ -20,9 +20,6 @@ use rmcp::{
 };
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
-
-/// For what surrounds the arguments.
-const ENVELOPE: usize = 64 << 10;
 
 #[derive(Clone)]
 struct Tools {
@@ -97,7 +94,7 @@ pub async fn answer(user: ToolUser, request: Request<Body>) -> Response {
     // A page that has no key gets nothing, whatever name it came by.
     let config =
         StreamableHttpServerConfig::default().disable_allowed_hosts().with_legacy_session_mode(false);
-    let config = config.with_json_response(true).with_max_request_body_bytes(MAX_DEFERRED + ENVELOPE);
+    let config = config.with_json_response(true).with_max_request_body_bytes(MAX_TOOL_MESSAGE);
     let service =
         StreamableHttpService::new(move || Ok(tools.clone()), NeverSessionManager::default().into(), config);
     let (head, body) = service.handle(request).await.into_parts();

@@ -4,7 +4,7 @@ use super::{Catalog, database};
 use crate::Result;
 use sqlx::{FromRow, query, query_as};
 
-#[derive(Clone, FromRow)]
+#[derive(Clone, Default, FromRow)]
 pub struct ToolServerRow {
     pub team: String,
     pub name: String,
@@ -12,16 +12,17 @@ pub struct ToolServerRow {
     pub accepted: String,
     pub offered: String,
     pub process: Option<String>,
+    pub template: Option<String>,
 }
 
 impl Catalog {
     pub async fn put_tool_server(&self, row: &ToolServerRow) -> Result<()> {
         let put = query(
-            "INSERT INTO tool_servers VALUES ($1, $2, $3, $4, $5, $6) \
-             ON CONFLICT (team, name) DO UPDATE SET spec = $3, accepted = $4, offered = $5, process = $6",
+            "INSERT INTO tool_servers VALUES ($1, $2, $3, $4, $5, $6, $7) \
+             ON CONFLICT (team, name) DO UPDATE SET spec = $3, accepted = $4, offered = $5, process = $6, template = $7",
         );
         let put = put.bind(&row.team).bind(&row.name).bind(&row.spec).bind(&row.accepted);
-        self.run(put.bind(&row.offered).bind(&row.process)).await.map(drop)
+        self.run(put.bind(&row.offered).bind(&row.process).bind(&row.template)).await.map(drop)
     }
 
     /// Unless its settings have changed since `row` was read.

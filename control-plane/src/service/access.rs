@@ -203,6 +203,7 @@ impl Caller {
         let Some(ceiling) = &self.access.ceiling else { return Ok(grant) };
         ceiling
             .narrow_to(grant)
+            .and_then(|grant| grant.check_size().map(|()| grant))
             .map_err(|why| Code::GrantTooWide.because(format!("this key's ceiling is narrower: {why}")))
     }
 

@@ -38,13 +38,22 @@ impl Caller {
     }
 
     pub async fn set_grant(self, request: api::SetGrantRequest) -> Result<api::Grant> {
-        let id = self.started_sandbox(&request.sandbox).await?.spec.id;
+        let Holder { id, grant: before, .. } = self.started_sandbox(&request.sandbox).await?.into();
         let grant =
             request.grant.ok_or_else(|| check::invalid("give a `grant`; an empty one allows nothing"))?;
         let mut grant = self.delegate_own(self.issue_grant(grant).await?).await?.grant;
+        let line = self.service.catalog.line_of(&id).await?;
         // A gate asks only about what its own grant limits.
-        for account in self.service.accounts_of(&id).await?.iter().filter(|it| it.id != id) {
+        for account in line.iter().filter(|it| it.id != id) {
             grant.budget = grant.budget.or(Budget::of(account.limits()));
+        }
+        // It would not spend from the key's budget, or end when the key is revoked.
+        if self.access.ceiling.is_some()
+            && line.iter().all(|it| it.id != self.access.key.id)
+            && before.is_widened_by(&grant)
+        {
+            return Err(Code::GrantTooWide
+                .because("a key with a ceiling can widen only the sandboxes that descend from it"));
         }
         self.change_grant(id, move |_| grant.clone()).await
     }
@@ -114,6 +123,11 @@ impl Service {
         loop {
             let holder = self.holder(id).await?;
             let Some(grant) = change(&holder.grant) else { return Ok((holder, None)) };
+            // Narrowing adds denials, so it can make one too large. It must hold all the same.
+            let grant = match grant.check_size() {
+                Ok(()) => grant,
+                Err(_) => Grant { budget: grant.budget, ..Grant::default() },
+            };
             let (widens, revision) = (holder.grant.is_widened_by(&grant), holder.revision + 1);
             if widens {
                 self.record_grant(&holder, &grant, by, "widened").await?;

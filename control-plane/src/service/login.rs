@@ -281,7 +281,9 @@ impl Service {
             .header(header::USER_AGENT, "coppice");
         let request =
             authorization.into_iter().fold(request, |request, it| request.header(header::AUTHORIZATION, it));
-        let reply = self.gate.fetch(team, request.body(encode(fields).into()).map_err(check::invalid)?).await;
+        let errand = coppice_gate::Errand { team, ..Default::default() };
+        let reply =
+            self.gate.fetch(errand, request.body(encode(fields).into()).map_err(check::invalid)?).await;
         let reply = reply.map_err(|error| failed(format!("cannot reach {url}: {error}")))?;
         Ok((reply.status().as_u16(), serde_json::from_slice(reply.body()).unwrap_or_default()))
     }

@@ -150,10 +150,14 @@ impl Caller {
             if marked.revision != grant_revision {
                 service.tell_node(&marked).await?;
             }
+            let drop_calls = async || match marked.is_uncommitted() {
+                true => service.catalog.drop_calls_since(&id, snapshot.created_at).await,
+                false => Ok(()),
+            };
+            // First too, so that neither a crash nor a commit in between lets them run.
+            drop_calls().await?;
             service.restart(&id, &how).await?;
-            if marked.is_uncommitted() {
-                service.catalog.drop_calls_since(&id, snapshot.created_at).await?;
-            }
+            drop_calls().await?;
             service.row(&id).await
         };
         let row = self.service.change(rewind).await?;

@@ -9,6 +9,8 @@ const MAX_ARGUMENTS: usize = 4096;
 /// Of arguments that are longer than that: how many are kept, and how long each may be.
 const KEPT_ARGUMENTS: usize = 32;
 const MAX_ARGUMENT: usize = 512;
+/// JSON readers refuse a line that is nested too deeply, and a record wraps its values in more levels.
+const MAX_DEPTH: usize = 32;
 
 fn is_unset<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -104,14 +106,27 @@ pub fn cut(text: &str) -> String {
     text[..text.floor_char_boundary(MAX_TEXT)].replace(char::is_control, "\u{fffd}")
 }
 
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}
+
+/// Whether a record can hold it whole, in that many bytes.
+pub fn fits(value: &Value, bytes: usize) -> bool {
+    depth(value) <= MAX_DEPTH && value.to_string().len() <= bytes
+}
+
 pub fn cut_arguments(arguments: &Arguments) -> Value {
     let whole = Value::from(arguments.clone());
-    if whole.to_string().len() <= MAX_ARGUMENTS {
+    if fits(&whole, MAX_ARGUMENTS) {
         return whole;
     }
-    let shorten = |(name, value): (&String, &Value)| match value.to_string().len() {
-        ..=MAX_ARGUMENT => (cut(name), value.clone()),
-        length => (cut(name), format!("({length} bytes left out)").into()),
+    let shorten = |(name, value): (&String, &Value)| match fits(value, MAX_ARGUMENT) {
+        true => (cut(name), value.clone()),
+        false => (cut(name), format!("({} bytes left out)", value.to_string().len()).into()),
     };
     Value::Object(arguments.iter().take(KEPT_ARGUMENTS).map(shorten).collect())
 }

@@ -2,7 +2,7 @@
 
 mod format;
 
-pub use format::{Decision, Outcome, Record, cut, cut_arguments};
+pub use format::{Decision, Outcome, Record, cut, cut_arguments, fits};
 
 use crate::Charter;
 use lru::LruCache;
@@ -54,6 +54,11 @@ impl Tail {
         record.time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
         record.previous = self.hash.to_hex().as_str().into();
         serde_json::to_writer(&mut self.unwritten, &record)?;
+        if (self.unwritten.len() - start) as u64 >= MAX_RECORD {
+            // A reader could never get past it.
+            self.unwritten.truncate(start);
+            return Err(io::Error::other("the record is too long"));
+        }
         self.unwritten.push(b'\n');
         self.hash = blake3::hash(&self.unwritten[start..]);
         Ok(())

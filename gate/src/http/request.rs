@@ -90,8 +90,8 @@ impl Opened {
         let Destination { gate, host, port, .. } = &*self.destination;
         self.refusal.clone().map_or(Ok(()), Err)?;
         let mut action = self.destination.action("http");
-        (action.record.method, action.record.path) =
-            (Some(cut(request.method().as_str())), Some(cut(request.uri().path())));
+        action.record.method = Some(cut(request.method().as_str()));
+        action.record.path.get_or_insert_with(|| cut(request.uri().path()));
         let [intent, wait] = ["coppice-intent", "coppice-wait"].map(|name| {
             request.headers_mut().remove(name).map(|it| cut(&String::from_utf8_lossy(it.as_bytes())))
         });

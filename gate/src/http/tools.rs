@@ -1,7 +1,7 @@
 //! The guest's MCP endpoint. The control plane has the tools, so each request is only carried there.
 
 use super::{BUFFER, Body, message, request::refused, whole};
-use crate::{Duplex, Gate, MAX_DEFERRED, Refusal, limits::Count};
+use crate::{Duplex, Gate, MAX_TOOL_MESSAGE, Refusal, limits::Count};
 use coppice_policy::Denial;
 use coppice_proto::{TOOLS_HOST, node::question::Kind};
 use http_body_util::BodyExt;
@@ -11,8 +11,6 @@ use std::{convert::Infallible, time::Duration};
 
 /// A call can wait for an approval, for its server to start, and for its result.
 const PATIENCE: Duration = Duration::from_secs(1800);
-/// For what surrounds the arguments.
-const ENVELOPE: usize = 64 << 10;
 
 pub(crate) async fn serve_tools(gate: &Gate, process: Option<String>, guest: Box<dyn Duplex>) {
     let answer = |request| async {
@@ -38,7 +36,7 @@ impl Gate {
         let Some(_slot) = self.meters.take(Count::Requests) else { return Err(self.shed(action)) };
         let (head, mut body) = request.map(BodyExt::boxed_unsync).into_parts();
         let carried = async {
-            let body = self.room.gather(&mut body, MAX_DEFERRED + ENVELOPE).await.ok_or(Denial::Malformed)?;
+            let body = self.room.gather(&mut body, MAX_TOOL_MESSAGE).await.ok_or(Denial::Malformed)?;
             self.meters.await_turn().await;
             if !self.lease.is_held() {
                 return Err(Denial::NodeCutOff.into());

@@ -181,6 +181,24 @@ impl Caller {
         Some(self.access.key.id.clone()).filter(|it| !it.is_empty())
     }
 
+    /// For an act that must not happen without its record.
+    pub(in crate::service) async fn record_first(
+        &self,
+        holder: &str,
+        method: &str,
+        detail: &str,
+    ) -> Result<()> {
+        let decision = Decision {
+            sandbox: holder.into(),
+            key: self.key_id(),
+            detail: Some(cut(detail)),
+            ..act(method, "")
+        };
+        self.service.record_act(&self.team, decision, None, None)?;
+        self.call.is_recorded();
+        self.service.sync_records().await
+    }
+
     pub(in crate::service) async fn call_guest(
         &self,
         target: Target,

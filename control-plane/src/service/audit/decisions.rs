@@ -13,7 +13,6 @@ use coppice_proto::{Code, api};
 const MAX_INPUTS: usize = 20;
 const MAX_RELATED: i64 = 50;
 const MAX_MARKING: i64 = 1000;
-const MAX_EFFECTS: i64 = 1000;
 /// Of those whose inputs a fork has inherited.
 const MAX_ANCESTORS: usize = 32;
 const KINDS: &str = "resolve connect http upgrade tool condition api review grant";
@@ -125,7 +124,7 @@ impl Caller {
         sandbox: &str,
         time: i64,
     ) -> Result<Vec<api::Decision>> {
-        let (catalog, page) = (&self.service.catalog, before_all(MAX_EFFECTS));
+        let (catalog, page) = (&self.service.catalog, before_all(coppice_proto::MAX_EFFECTS as i64));
         catalog
             .latest_decisions(&self.team, Some(sandbox), Latest::Effects, time, &page)
             .await

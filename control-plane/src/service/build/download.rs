@@ -83,6 +83,7 @@ impl Work<'_> {
             let secret =
                 pass.and_then(|pass| pass.secret.as_ref()).map(|(name, version)| (name.as_str(), *version));
             let errand = Errand {
+                hides_path: false,
                 team: &self.build.team,
                 build: &self.build.id,
                 secret,

@@ -91,8 +91,13 @@ impl Service {
             let node = |at: usize| seats.as_ref().map_or("", |seats| &*seats[at].node);
             let rows: Vec<_> = sandboxes.iter().enumerate().map(|(at, new)| (new, node(at))).collect();
             self.enrol(&Vec::from_iter(sandboxes.iter().map(|new| &*new.id)), delegation).await?;
+            let alone = match &sandboxes[0].branched_from {
+                Some(parent) => Some(self.lock_branches(parent).await?),
+                None => None,
+            };
             self.catalog.insert_sandboxes(&rows, &head).await?;
             self.confirm(delegation).await?;
+            drop(alone);
             let epoch = seats.is_some().then_some(1);
             let seats = match seats {
                 Some(seats) => seats,

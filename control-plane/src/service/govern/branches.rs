@@ -1,6 +1,9 @@
 //! Committing a speculative branch.
 
-use crate::{Result, Service, service::Caller};
+use crate::{
+    Result, Service,
+    service::{Caller, replica::Lock},
+};
 use coppice_proto::{Code, api};
 use futures_util::future::join_all;
 use std::{sync::Arc, time::Duration};
@@ -24,8 +27,13 @@ impl Caller {
 }
 
 impl Service {
+    /// A commit must see every sibling.
+    pub(in crate::service) async fn lock_branches(self: &Arc<Self>, parent: &str) -> Result<Lock> {
+        self.lock(format!("branches of {parent}")).await
+    }
+
     async fn commit(self: Arc<Self>, id: String, branched_from: String) -> Result<api::CommitResult> {
-        let alone = self.lock(format!("branches of {branched_from}")).await?;
+        let alone = self.lock_branches(&branched_from).await?;
         let released = self.catalog.open_calls_of(&id).await?;
         let mut abandoned = match self.holder(&id).await?.branch.as_deref() {
             Some("speculative") => self.catalog.commit_branch(&id, &branched_from).await?,

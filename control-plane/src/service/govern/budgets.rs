@@ -76,7 +76,11 @@ impl Service {
         }
     }
 
-    pub(super) async fn check_affordable(&self, holder: &str, cost: Cost) -> Result<(), Unanswered> {
+    pub(in crate::service) async fn check_affordable(
+        &self,
+        holder: &str,
+        cost: Cost,
+    ) -> Result<(), Unanswered> {
         self.quote(holder, cost).await.map(drop)
     }
 

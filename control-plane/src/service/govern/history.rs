@@ -43,8 +43,7 @@ impl Caller {
         self.need_no_ceiling()?;
         check::within("the number of labels", request.labels.len(), 1..=MAX_LABELS)?;
         check::within("the length of the reason", request.reason.trim().len(), 1..=500)?;
-        self.call.is_about(&id);
-        self.call.describe(format_args!("{}: {}", request.reason, request.labels.join(" ")));
+        self.record_first(&id, "clear", &format!("{}: {}", request.reason, request.labels.join(" "))).await?;
         let service = self.service.clone();
         let clear = async move {
             let labels = &request.labels;

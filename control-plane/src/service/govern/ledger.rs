@@ -9,7 +9,7 @@ use coppice_proto::{
 };
 use std::sync::Arc;
 
-pub(super) enum Unanswered {
+pub enum Unanswered {
     Denied(Objection),
     Failed(Fault),
 }
@@ -29,6 +29,15 @@ impl From<Objection> for Unanswered {
 impl From<Denial> for Unanswered {
     fn from(denial: Denial) -> Unanswered {
         Unanswered::Denied(denial.into())
+    }
+}
+
+impl From<Unanswered> for Objection {
+    fn from(unanswered: Unanswered) -> Objection {
+        match unanswered {
+            Unanswered::Denied(objection) => objection,
+            Unanswered::Failed(_) => Denial::LedgerUnavailable.into(),
+        }
     }
 }
 

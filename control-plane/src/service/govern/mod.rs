@@ -6,6 +6,7 @@ mod branches;
 mod budgets;
 mod check;
 mod delegation;
+mod gates;
 mod history;
 mod holders;
 mod ledger;

@@ -16,7 +16,7 @@ use coppice_proto::{
     node::{Answer, Awaiting, Deferral, HeldCall},
 };
 use std::time::Duration;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 
 const MAX_WAITING: i64 = 32;
 const MAX_AWAITED: i64 = 128;
@@ -129,7 +129,12 @@ impl Service {
             if Instant::now() >= until || self.closing.is_cancelled() || self.check_open().is_err() {
                 return Err(not_yet.into());
             }
-            sleep(POLL).await;
+            // Those who wait for one call take turns, so that their number does not load the database.
+            let turn = async {
+                let _turn = self.locks.lock(format!("wait for {}", row.id)).await;
+                sleep(POLL).await
+            };
+            let _ = timeout_at(until, turn).await;
         };
         let answer = match self.catalog.collect_held(&row.id).await? {
             Some(reply) => Answer {

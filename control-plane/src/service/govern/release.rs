@@ -38,6 +38,7 @@ impl Service {
                 Ok(Err(Refusal { objection, .. })) => match objection.denial {
                     Denial::ApprovalPending => ("pending", objection.detail.as_deref(), None),
                     Denial::EffectHeld => ("held", None, None),
+                    Denial::OutcomeUnknown => ("unknown", None, None),
                     denial => ("done", None, Some(denial.code())),
                 },
                 Err(_) => ("unknown", None, None),

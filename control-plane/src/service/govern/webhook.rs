@@ -8,6 +8,7 @@ use crate::{
 };
 use aws_lc_rs::hmac;
 use base64::{Engine, prelude::BASE64_STANDARD};
+use coppice_gate::Errand;
 use coppice_proto::{Code, api};
 use hyper::{Request, header::CONTENT_TYPE};
 use serde::{Deserialize, Serialize};
@@ -75,7 +76,8 @@ impl Service {
             .header("webhook-id", &row.id)
             .header("webhook-timestamp", time)
             .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(tag)));
-        let reply = self.gate.fetch(&row.team, request.body(body.into()).map_err(check::invalid)?).await;
+        let errand = Errand { team: &row.team, hides_path: true, ..Errand::default() };
+        let reply = self.gate.fetch(errand, request.body(body.into()).map_err(check::invalid)?).await;
         let reply = reply.map_err(|error| Code::Unavailable.because(error))?;
         if !reply.status().is_success() {
             return Err(Code::Unavailable.because(format!("it answered {}", reply.status())));

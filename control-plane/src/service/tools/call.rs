@@ -4,7 +4,7 @@ use super::{offer::Server, read_arguments, session::Session};
 use crate::{Result, Service, service::sandboxes::to_json};
 use coppice_gate::{
     Gate, Refusal, ToolLeave, ToolStep,
-    audit::{Outcome, cut, cut_arguments},
+    audit::{Outcome, cut, cut_arguments, fits},
 };
 use coppice_policy::{Arguments, Condition, Denial, Grant, Objection, Schema, ToolCall, ToolTerms};
 use coppice_proto::{
@@ -157,6 +157,11 @@ impl Service {
         call: &ToolCall,
     ) -> Called {
         let ready = async {
+            // Or a caller with nothing left could use up the team's rate.
+            if let Some(cost) = leave.action.cost(None) {
+                let affordable = self.check_affordable(&gate.charter().mandate.holder, cost).await;
+                affordable.map_err(Objection::from)?;
+            }
             let session = self
                 .open_session(&mut it.server)
                 .await
@@ -191,7 +196,7 @@ impl Service {
         let undo = undo.and_then(|step| {
             Some(json!({ "tool": sending.server.full_name(&step.tool), "args": step.arguments(&known)? }))
         });
-        let compensation = undo.filter(|it| it.to_string().len() <= MAX_COMPENSATION);
+        let compensation = undo.filter(|it| fits(it, MAX_COMPENSATION));
         if let Err(why) = sending.check(&it.terms.after, &known).await {
             gate.conclude(&decision, Outcome { compensation, ..Denial::PostconditionFailed.code().into() });
             return Err(Refusal::new(decision, Objection::new(Denial::PostconditionFailed, why)));

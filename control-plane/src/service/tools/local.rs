@@ -31,6 +31,7 @@ const PROTOCOL: &str = "2025-06-18";
 /// Of its stderr, to say why it ended.
 const LAST_WORDS: usize = 600;
 
+#[derive(Clone)]
 pub struct Pipe {
     service: Arc<Service>,
     target: Target,
@@ -48,6 +49,21 @@ impl Service {
             None => Ok(()),
         }
     }
+}
+
+/// The id that its template's name stands for now. A remote server has none.
+pub async fn template_of(owner: &Caller, server: &Server) -> Result<Option<String>> {
+    let api::ToolServerSpec { url: None, template, image, .. } = &server.spec else { return Ok(None) };
+    Ok(Some(owner.await_template(template.as_deref(), image.as_deref()).await?.id().into()))
+}
+
+/// Any member can move a template's name, and only an admin chooses what runs under a tool's grant.
+fn check_template(server: &Server, found: Option<String>) -> Result<()> {
+    if found == server.row.template {
+        return Ok(());
+    }
+    Err(Code::ToolServerFailed
+        .because("its template has changed; `coppice tool add` it again to take the new one"))
 }
 
 /// Running, with its idle time renewed. `None` if there is none that can run.
@@ -80,6 +96,7 @@ impl Pipe {
         if let Some(pipe) = Pipe::join(&owner, server).await? {
             return Ok(pipe);
         }
+        check_template(server, template_of(&owner, server).await?)?;
         // With it goes any server that was started and never greeted.
         service.delete_machine(server).await?;
         let api::ToolServerSpec { command, template, image, env, memory_bytes, grant, .. } =
@@ -96,7 +113,10 @@ impl Pipe {
             ttl_seconds,
             ..Default::default()
         };
-        let sandbox = owner.clone().create_sandbox(request).await?.id;
+        let api::Sandbox { id: sandbox, template_id, .. } = owner.clone().create_sandbox(request).await?;
+        if let Err(fault) = check_template(server, Some(template_id)) {
+            return service.delete(&sandbox).await.and(Err(fault));
+        }
         let (target, start) = owner
             .plan(api::StartProcessRequest { sandbox, argv: command, stdin: true, ..Default::default() })
             .await?;
@@ -108,14 +128,19 @@ impl Pipe {
             .await
             .map_err(|why| Code::ToolServerFailed.because(why))?;
         pipe.write(json!({ "jsonrpc": "2.0", "method": "notifications/initialized" })).await?;
-        let process = format!("{}/{}", pipe.target.sandbox, pipe.process);
+        let process = format!("{}/{}/{}", pipe.target.sandbox, pipe.process, server.digest_of_place());
         service.catalog.note_tool_process(&server.row, &process).await?;
         server.row.process = Some(process);
         Ok(pipe)
     }
 
     async fn join(owner: &Caller, server: &Server) -> Result<Option<Pipe>> {
-        let Some((sandbox, process)) = server.row.process.as_ref().and_then(|it| it.split_once('/')) else {
+        let current = server
+            .row
+            .process
+            .as_ref()
+            .and_then(|it| it.strip_suffix(&format!("/{}", server.digest_of_place())));
+        let Some((sandbox, process)) = current.and_then(|it| it.split_once('/')) else {
             return Ok(None);
         };
         let Some(row) = machine(owner, server).await?.filter(|row| row.spec.id == sandbox) else {
@@ -139,11 +164,12 @@ impl Pipe {
             .await
     }
 
-    /// It runs to its end, since half a line would spoil the next one.
+    /// Once begun it runs to its end, since half a line would spoil the next one.
     async fn write(&self, message: Value) -> Result<()> {
         let (service, target, id) = (self.service.clone(), self.target.clone(), self.process.clone());
+        let alone = service.lock(format!("stdin of {}", target.sandbox)).await?;
         let write = async move {
-            let _alone = service.lock(format!("stdin of {}", target.sandbox)).await?;
+            let _alone = alone;
             let line = stream::iter([Ok(format!("{message}\n").into())]).boxed();
             service
                 .call(target, Call::Stdin(guest::Stdin { id, offset: None, close: false }), Some(line))
@@ -173,7 +199,11 @@ impl Pipe {
                 _ => std::future::pending().await,
             }
         };
-        tokio::select! { answer = read_answer(output, &id) => answer, why = written => Err(why) }
+        let mut unanswered = Unanswered(Some((self.clone(), id.clone())));
+        let answer =
+            tokio::select! { answer = read_answer(output, &id) => answer, why = written => Err(why) };
+        unanswered.0 = None;
+        answer
     }
 
     pub async fn list(&self) -> Result<Vec<Tool>, String> {
@@ -185,6 +215,18 @@ impl Pipe {
             params = json!({ "cursor": cursor });
         }
         Err(format!("it lists its tools in over {MAX_PAGES} pages"))
+    }
+}
+
+/// Cancels the request of that id, if it is dropped while it has one.
+struct Unanswered(Option<(Pipe, String)>);
+
+impl Drop for Unanswered {
+    fn drop(&mut self) {
+        if let Some((pipe, id)) = self.0.take() {
+            let cancel = json!({ "jsonrpc": "2.0", "method": "notifications/cancelled", "params": { "requestId": id } });
+            tokio::spawn(async move { pipe.write(cancel).await });
+        }
     }
 }
 

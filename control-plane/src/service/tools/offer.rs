@@ -123,6 +123,16 @@ impl Server {
         Ok(())
     }
 
+    /// Of where it is, or how its machine is set up.
+    pub fn digest_of_place(&self) -> String {
+        let mut place = serde_json::json!([
+            api::ToolServerSpec { tools: Default::default(), ..self.spec.clone() },
+            self.row.template
+        ]);
+        place.sort_all_objects();
+        blake3::hash(place.to_string().as_bytes()).to_hex()[..32].into()
+    }
+
     pub fn is_held(&self) -> bool {
         self.accepted.iter().any(|(name, it)| self.offered.get(name) != Some(&it.definition))
     }

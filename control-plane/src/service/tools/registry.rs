@@ -1,6 +1,6 @@
 //! Registering tool servers, and accepting what they offer.
 
-use super::{offer::Server, remote};
+use super::{local::template_of, offer::Server, remote};
 use crate::{
     Result, Service,
     catalog::ToolServerRow,
@@ -32,6 +32,12 @@ impl Caller {
                 check::quoted(name)
             ))
         })
+    }
+
+    /// A URL or an environment can hold a credential.
+    fn shown(&self, server: Server) -> api::ToolServer {
+        let server = server.describe();
+        api::ToolServer { spec: server.spec.filter(|_| self.access.role == Role::Admin), ..server }
     }
 
     async fn check_spec(&self, spec: &api::ToolServerSpec) -> Result<()> {
@@ -83,21 +89,14 @@ impl Caller {
         if known.is_none() && service.catalog.tool_servers(&self.team).await?.len() >= MAX_SERVERS {
             return Err(check::invalid(format!("a team has at most {MAX_SERVERS} tool servers")));
         }
-        let [spec_text, accepted, offered] = Default::default();
-        let blank = ToolServerRow {
-            team: self.team.clone(),
-            name,
-            spec: spec_text,
-            accepted,
-            offered,
-            process: None,
-        };
+        let blank = ToolServerRow { team: self.team.clone(), name, ..Default::default() };
         let mut server = Server { spec, ..known.clone().unwrap_or_else(|| blank.into()) };
         // So that an offer which is seen under the new settings is not noted under the old.
         server.row.spec = to_json(&server.spec);
         server.spec.tools.keys().try_for_each(|tool| server.terms(tool).map(drop))?;
-        let place = |it: &Server| api::ToolServerSpec { tools: Default::default(), ..it.spec.clone() };
-        let has_moved = known.as_ref().is_none_or(|known| place(known) != place(&server));
+        server.row.template = template_of(&self, &server).await?;
+        let has_moved =
+            known.as_ref().is_none_or(|known| known.digest_of_place() != server.digest_of_place());
         if has_moved {
             service.delete_machine(&server).await?;
             server.row.process = None;
@@ -117,9 +116,7 @@ impl Caller {
 
     pub async fn list_tool_servers(self, _: api::Empty) -> Result<api::ToolServerList> {
         let rows = self.service.catalog.tool_servers(&self.team).await?;
-        Ok(api::ToolServerList {
-            servers: rows.into_iter().map(|row| Server::from(row).describe()).collect(),
-        })
+        Ok(api::ToolServerList { servers: rows.into_iter().map(|row| self.shown(row.into())).collect() })
     }
 
     /// For an admin, the server is asked what it offers now.
@@ -128,7 +125,7 @@ impl Caller {
         if self.access.role == Role::Admin {
             problem = self.service.open_session(&mut server).await.err();
         }
-        Ok(api::ToolServer { problem, ..server.describe() })
+        Ok(api::ToolServer { problem, ..self.shown(server) })
     }
 
     pub async fn accept_tool_server(self, request: api::AcceptToolServerRequest) -> Result<api::ToolServer> {

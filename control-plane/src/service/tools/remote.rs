@@ -47,7 +47,11 @@ impl Remote {
         let (route, grant) = reach(url, server.spec.secret.clone()).ok_or("its URL is malformed")?;
         let gate = Gate::new(service.gate.clone(), Charter::new(team, "", grant), service.secrets_of(team))
             .unpoliced();
-        gate.note(|it| it.detail = Some(format!("for the tool server {}", server.row.name)));
+        // Its path can be a credential.
+        gate.note(|it| {
+            (it.detail, it.path) =
+                (Some(format!("for the tool server {}", server.row.name)), Some(String::new()))
+        });
         let mut config = StreamableHttpClientTransportConfig::with_uri(url);
         // That would send a call again.
         config.reinit_on_expired_session = false;

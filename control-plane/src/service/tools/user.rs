@@ -10,8 +10,14 @@ use coppice_policy::{Arguments, Denial};
 use coppice_proto::{Code, api, node};
 use std::{sync::Arc, time::SystemTime};
 
-/// After these, the call may have run.
-const MAY_HAVE_RUN: [Denial; 3] = [Denial::ToolFailed, Denial::PostconditionFailed, Denial::OutcomeUnknown];
+/// After these, the call may have run or may yet.
+const MAY_RUN: [Denial; 5] = [
+    Denial::ToolFailed,
+    Denial::PostconditionFailed,
+    Denial::OutcomeUnknown,
+    Denial::ApprovalPending,
+    Denial::StillRunning,
+];
 
 #[derive(Clone)]
 pub struct ToolUser {
@@ -143,7 +149,7 @@ impl Caller {
         let intent = Some(format!("to undo decision {decision}"));
         let called =
             user.call(ToolRequest { tool: step.tool, arguments, intent, wait_seconds: None }).await?;
-        if called.refusal.as_deref().and_then(Denial::named).is_some_and(|it| !MAY_HAVE_RUN.contains(&it)) {
+        if called.refusal.as_deref().and_then(Denial::named).is_some_and(|it| !MAY_RUN.contains(&it)) {
             catalog.set_compensated(&decision, false).await?;
         }
         Ok(called)

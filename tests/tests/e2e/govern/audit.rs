@@ -17,6 +17,11 @@ fn verify_finds_a_changed_dropped_or_reordered_record() {
     let earlier = verify(json!({}));
     let second = text(&book("bergen")["decision"]["id"]);
     book("molde");
+    for depth in [124, 125] {
+        let nested = (0..depth).fold(json!(0), |inner, _| json!([inner]));
+        let called = call(&team, "shop.book", json!({ "city": "deep", "extra": nested }));
+        assert_eq!(why(&team, &called["decision"])["decision"]["arguments"]["city"], "deep");
+    }
     let later = verify(json!({ "checkpoint": earlier["checkpoint"] }));
     assert!(
         later["problems"] == json!([]) && later["records"].as_u64() > earlier["records"].as_u64(),

@@ -26,6 +26,12 @@ fn narrowing_and_revoking_reach_every_descendant_and_cut_calls_in_flight() {
         assert_eq!(team.call(&route, body).code(), "grant_too_wide", "{route}");
     }
 
+    let (_, stranger) = new_key(&team, json!({ "name": "stranger", "ceiling": { "allow": [other] } }));
+    let bare = team.create(json!({}));
+    let widening = json!({ "grant": { "allow": [other] } });
+    assert_eq!(stranger.call(&bare.route("PUT /grant"), widening).code(), "grant_too_wide");
+    drop(bare);
+
     write(
         &team,
         "child.toml",
@@ -46,7 +52,7 @@ fn narrowing_and_revoking_reach_every_descendant_and_cut_calls_in_flight() {
         let stalled = scope.spawn(|| call(&agent, "shop.stall", json!({ "why": "to be cut off" })));
         until("the call to be in flight", || upstream.tool_calls("delegation", "stall").len() == 1);
         parent.call("PUT /grant", json!({ "grant": { "allow": [other, guarded] } })).ok();
-        assert_eq!(outcome(&stalled.join().unwrap()), "tool_not_granted");
+        assert_eq!(outcome(&stalled.join().unwrap()), "outcome_unknown");
     });
     assert_ne!(stream.finish()["exit"]["exit_code"], 0);
 
