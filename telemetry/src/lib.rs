@@ -73,7 +73,10 @@ pub fn init(settings: Settings) -> Guard {
 
 /// It sees no spans, so that they are disabled unless something else wants them.
 fn logs(json: bool) -> Box<dyn Layer<Registry> + Send + Sync> {
-    let events = filter_fn(|it| it.is_event() && *it.level() <= Level::INFO).with_max_level_hint(Level::INFO);
+    // That library logs each request, with what its caller said.
+    let events =
+        filter_fn(|it| it.is_event() && *it.level() <= Level::INFO && !it.target().starts_with("rmcp"))
+            .with_max_level_hint(Level::INFO);
     let layer = tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false);
     if json {
         let layer = layer.json().flatten_event(true).with_current_span(false).with_span_list(false);

@@ -82,7 +82,7 @@ impl ServerHandler for Tools {
             intent: meta("coppice/intent").and_then(Value::as_str).map(String::from),
             wait_seconds: meta("coppice/wait").and_then(Value::as_u64),
         };
-        let called = self.gone.run_until_cancelled(self.user.call(request)).await;
+        let called = self.gone.run_until_cancelled(Box::pin(self.user.call(request))).await;
         let called = called.unwrap_or_else(|| Err(Code::Unavailable.because("the caller has hung up")));
         called.map(|it| CallToolResponse::Complete(result_of(it))).map_err(error)
     }

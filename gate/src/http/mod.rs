@@ -7,6 +7,7 @@ mod pool;
 mod reply;
 mod request;
 mod tools;
+mod unread;
 pub mod wire;
 
 pub(crate) use pool::Pool;

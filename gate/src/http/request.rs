@@ -1,6 +1,6 @@
 //! One HTTP request: decided, paid for, recorded, given its secret and sent.
 
-use super::{Body, Route, head, keeping, reply::Ending, whole, wire};
+use super::{Body, Route, head, keeping, reply::Ending, unread::Lingering, whole, wire};
 use crate::{
     Action, Refusal, Secret,
     audit::cut,
@@ -82,7 +82,11 @@ impl Opened {
     }
 
     pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
-        let request = request.map(|body| if body.is_end_stream() { whole("") } else { body.boxed_unsync() });
+        let request = request.map(|body| match body.is_end_stream() {
+            true => whole(""),
+            false if self.http2 => Lingering(Some(body)).boxed_unsync(),
+            false => body.boxed_unsync(),
+        });
         self.pass_on(request).await.unwrap_or_else(Failure::into_response)
     }
 

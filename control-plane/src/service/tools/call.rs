@@ -144,7 +144,7 @@ impl Service {
                     let _ = service.copy_own_spool().await;
                     Ok(called)
                 };
-                self.change(send).await
+                self.change(Box::pin(send)).await
             }
         }
     }

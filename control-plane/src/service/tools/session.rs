@@ -34,8 +34,8 @@ impl Service {
     /// Asks what the server offers now, and notes that in `server` and the catalog.
     pub(super) async fn open_session(self: &Arc<Self>, server: &mut Server) -> Result<Session, String> {
         let session = match server.spec.url {
-            Some(_) => Session::Remote(within(LIST_WAIT, Remote::open(self, server)).await?),
-            None => Session::Local(Pipe::open(self, server).await.map_err(|fault| fault.message)?),
+            Some(_) => Session::Remote(within(LIST_WAIT, Box::pin(Remote::open(self, server))).await?),
+            None => Session::Local(Box::pin(Pipe::open(self, server)).await.map_err(|fault| fault.message)?),
         };
         let listed = async {
             match &session {
