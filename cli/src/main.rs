@@ -90,7 +90,7 @@ fn drive<T>(
     let telemetry = runtime.block_on(async { server::telemetry::start(service, &telemetry) })?;
     let result = runtime.block_on(job);
     drop(telemetry);
-    // A read of stdin cannot be cancelled, and must not keep the process alive.
-    runtime.shutdown_background();
+    // Shutting it down would wait for a read of stdin, and drop the tasks that hold VMs, which kills those.
+    std::mem::forget(runtime);
     result
 }
