@@ -24,8 +24,9 @@ ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
 
-test: seed minio clients stock
-	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests
+# The short form leaves out the Compose case, whose template alone takes minutes to make.
+test: seed minio clients $(if $(SHORT),$(INTERPRETER),stock)
+	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests -- $(if $(SHORT),--skip under_compose)
 	$(MAKE) --jobs 2 --output-sync firecracker-lifecycle firecracker-gate
 
 # An emulated host has one CPU, so two of them share the cases.
