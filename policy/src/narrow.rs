@@ -23,6 +23,12 @@ impl Grant {
         Ok(self.bind(child))
     }
 
+    /// As [`Grant::narrow_to`], for a grant that will be stored. What it takes on can make it too large for that.
+    pub fn delegate(&self, child: Grant) -> Result<Grant, Invalid> {
+        let child = self.narrow_to(child)?;
+        child.check_size().map(|()| child)
+    }
+
     /// What both this grant and `bound` allow, or less where their entries only partly overlap.
     pub fn within(&self, bound: &Grant) -> Grant {
         let mut cut = bound.bind(self.clone());

@@ -202,8 +202,7 @@ impl Caller {
     pub(super) fn under_ceiling(&self, grant: Grant) -> Result<Grant> {
         let Some(ceiling) = &self.access.ceiling else { return Ok(grant) };
         ceiling
-            .narrow_to(grant)
-            .and_then(|grant| grant.check_size().map(|()| grant))
+            .delegate(grant)
             .map_err(|why| Code::GrantTooWide.because(format!("this key's ceiling is narrower: {why}")))
     }
 

@@ -48,9 +48,7 @@ impl Caller {
         let Some(asked) = asked else {
             return Ok(Delegation { grant: sandbox.grant.clone(), parent: Some(sandbox) });
         };
-        let grant =
-            sandbox.grant.narrow_to(read_grant(asked)?).and_then(|grant| grant.check_size().map(|()| grant));
-        let grant = grant.map_err(|why| {
+        let grant = sandbox.grant.delegate(read_grant(asked)?).map_err(|why| {
             Code::GrantTooWide.because(format!("that grant may allow no more than its parent's: {why}"))
         })?;
         self.check_secrets_of(&grant).await.map(|()| Delegation { parent: Some(sandbox), grant })
