@@ -1,0 +1,35 @@
+"""Coppice's Python client. `Client` blocks, and `AsyncClient` has the same calls for asyncio."""
+
+from .client import AsyncClient
+from .errors import CommandError, CoppiceError, NotFoundError, PlatformError
+from .inputs import BuildOptions, CommandOptions, CreateOptions, Grant, Rule, load_grant
+from .models import Approval, Decision, ExecResult, Exit, Output, SandboxInfo, Snapshot
+from .process import AsyncProcess
+from .sandbox import AsyncSandbox
+from .sync import Client, Process, Sandbox
+
+__all__ = [
+    "Approval",
+    "AsyncClient",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "BuildOptions",
+    "Client",
+    "CommandError",
+    "CommandOptions",
+    "CoppiceError",
+    "CreateOptions",
+    "Decision",
+    "ExecResult",
+    "Exit",
+    "Grant",
+    "NotFoundError",
+    "Output",
+    "PlatformError",
+    "Process",
+    "Rule",
+    "Sandbox",
+    "SandboxInfo",
+    "Snapshot",
+    "load_grant",
+]
