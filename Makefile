@@ -19,7 +19,7 @@ SHORT := 1
 BENCH := --release --bins --bench figures
 ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/coppice $(call built,e2e,--all-targets)
 
-.PHONY: demo test test-full package test-package check-deploy lint bench fuzz build seed packages minio tools clients stock firecracker-lifecycle firecracker-gate
+.PHONY: demo test test-full package test-package check-deploy lint bench fuzz build seed packages minio tools sdk clients stock firecracker-lifecycle firecracker-gate
 
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
@@ -58,10 +58,11 @@ check-deploy:
 	@deploy/tools.sh $(CACHE)/test-deploy
 	tests/isolate.sh deploy/check.sh $(CACHE)/test-deploy
 
-lint: tools
+lint: tools sdk
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --features coppice-fuzz/libfuzzer-sys -- -D warnings
-	$(CACHE)/test-tools/lint/bin/ruff check --no-cache tests bench images
+	$(CACHE)/test-tools/lint/bin/ruff check --no-cache tests bench images sdk
+	cd sdk/python && $(CACHE)/test-sdk/env/bin/mypy --cache-dir $(CARGO_TARGET_DIR)/mypy
 	PYTHONPATH=$(CACHE)/test-tools/lint /usr/bin/python3 -m mypy --strict --ignore-missing-imports --cache-dir /dev/null images/recipes/interpreter
 	shellcheck .ci/run tests/*.sh tests/tests/e2e/*/*.sh deploy/*.sh deploy/debian/p*
 	shellcheck --shell=sh --exclude=SC2016 images/recipes/*.sh control-plane/src/api/e2b/*.sh
@@ -110,7 +111,10 @@ $(INTERPRETER): | build
 	$(RUN) --data-dir $@.data --template code-interpreter-v1 -- true
 	rm -rf $@.data && touch $@
 
-clients: tools
+sdk:
+	@tests/python-sdk.sh $(CACHE)/test-sdk
+
+clients: tools sdk
 	@tests/e2b-clients.sh $(CACHE)/test-e2b $(CACHE)/test-tools
 
 packages:

@@ -5,6 +5,7 @@ mod audit;
 mod fleet;
 mod gate;
 mod grants;
+mod mcp;
 mod policy;
 mod teams;
 mod templates;
@@ -15,6 +16,7 @@ pub use audit::AuditCommand;
 pub use fleet::{ConfigFile, NodesCommand, PlacementOptions};
 pub use gate::{CaCommand, LoginOptions, SecretCommand};
 pub use grants::{CheckOptions, GrantCommand, HistoryCommand};
+pub use mcp::McpOptions;
 pub use policy::{PolicyCommand, PricesCommand};
 pub use teams::{KeyCommand, KeyOptions, Limit, QuotaOptions, TeamCommand, UsageOptions};
 pub use templates::{BuildOptions, HintOptions, PoolCommand, TemplateCommand};
@@ -282,6 +284,8 @@ pub enum Command {
     /// Register MCP servers, and list or call their tools
     #[command(subcommand)]
     Tool(ToolCommand),
+    /// Offer sandboxes, forks and rewinds to an agent, as an MCP server on stdin and stdout
+    Mcp(McpOptions),
     /// Manage teams and their quotas, and what the sandboxes of E2B's clients may reach
     #[command(subcommand)]
     Team(TeamCommand),

@@ -14,6 +14,7 @@ mod history;
 mod keys;
 pub mod local;
 mod login;
+mod mcp;
 mod nodes;
 mod policy;
 pub mod sandboxes;
@@ -150,6 +151,7 @@ pub async fn run(data: DataDir, command: Command) -> Result<i32> {
         Command::Prices(command) => budgets::prices(client().await?, command).await?,
         Command::Approvals(command) => approvals::manage(client().await?, command).await?,
         Command::Tool(command) => return tools::manage(client().await?, command).await,
+        Command::Mcp(options) => mcp::serve(client().await?, options).await?,
         Command::Team(command) => return teams::manage(client().await?, command).await,
         Command::Key(KeyCommand::Create(options)) => keys::create(client().await?, options).await?,
         Command::Key(KeyCommand::Ls { team, format }) => keys::list(client().await?, team, format).await?,

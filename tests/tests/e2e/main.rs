@@ -21,6 +21,7 @@ mod pools;
 mod protocols;
 mod restart;
 mod s3;
+mod sdk;
 mod secrets;
 mod store;
 mod tools;

@@ -92,8 +92,8 @@ def _background(pid: int) -> asyncio.AbstractEventLoop:
     threading.Thread(target=loop.run_forever, name="coppice", daemon=True).start()
 
     async def finish() -> None:
-        if cancelled := [task for task in asyncio.all_tasks() if task.cancelling()]:
-            await asyncio.wait(cancelled, timeout=TIDY_SECONDS)
+        if unfinished := [task for task in asyncio.all_tasks() if task.cancelling() or task in _tidying]:
+            await asyncio.wait(unfinished, timeout=TIDY_SECONDS)
         await loop.shutdown_asyncgens()
 
     atexit.register(lambda: os.getpid() == pid and asyncio.run_coroutine_threadsafe(finish(), loop).result())
@@ -109,3 +109,8 @@ def block_on(call: Coroutine[Any, Any, T]) -> T:
     finally:
         # As after Ctrl-C.
         future.cancel()
+
+
+def leave_running(job: Callable[[], Awaitable[object]]) -> None:
+    """For a finalizer, which can run on the loop's own thread and so cannot wait. The process's end waits for it."""
+    asyncio.run_coroutine_threadsafe(tidy(job), _background(os.getpid()))

@@ -118,10 +118,14 @@ class AsyncClient:
     async def _review(self, verb: str, approval: Approval | str, comment: str | None) -> Approval:
         id, digest = (approval, None) if isinstance(approval, str) else (approval.id, approval.digest)
         path = route("/approvals/{}/{}", id, verb)
-        return Approval(**await self._transport.call("POST", path, {"digest": digest, "comment": comment}, repeat="never"))
+        return Approval(
+            **await self._transport.call("POST", path, {"digest": digest, "comment": comment}, repeat="never")
+        )
 
     async def request(
         self, method: str, path: str, json: Mapping[str, Any] | None = None, *, query: Mapping[str, Any] | None = None
     ) -> Any:
         """Any other route under `/api/v1` that answers with JSON. Only a GET is sent again after a break."""
-        return await self._transport.call(method, path, json, query=query, repeat="freely" if method == "GET" else "never")
+        return await self._transport.call(
+            method, path, json, query=query, repeat="freely" if method == "GET" else "never"
+        )

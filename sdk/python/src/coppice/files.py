@@ -36,7 +36,7 @@ class AsyncFiles:
     async def upload(self, local: LocalPath, path: str, *, user: str | None = None) -> None:
         """One file, with its mode."""
         query = {"path": path, "user": user, "mode": f"{Path(local).stat().st_mode & 0o777:o}"}
-        with Path(local).open("rb") as content:
+        with await asyncio.to_thread(open, local, "rb") as content:
             await self._transport.call("PUT", self._files, query=query, raw=content)
 
     async def download(
@@ -46,7 +46,7 @@ class AsyncFiles:
         with tempfile.TemporaryFile() as content:
             await self._transport.download(self._files, {"path": path, "user": user}, content, max_bytes)
             Path(local).parent.mkdir(parents=True, exist_ok=True)
-            with Path(local).open("wb") as file:
+            with await asyncio.to_thread(open, local, "wb") as file:
                 await asyncio.to_thread(shutil.copyfileobj, content, file)
 
     async def upload_dir(self, local: LocalPath, path: str, *, user: str | None = None) -> None:

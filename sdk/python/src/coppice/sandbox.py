@@ -88,9 +88,13 @@ class AsyncSandbox:
         *,
         stdin: bool = False,
         terminal: tuple[int, int] | None = None,
+        await_reader: bool = True,
         **options: Unpack[CommandOptions],
     ) -> AsyncProcess:
-        """Starts a command and returns. `stdin` keeps its input open, and `terminal` is columns and rows."""
+        """Starts a command and returns. `stdin` keeps its input open, and `terminal` is columns and rows.
+
+        With `await_reader` it blocks while much of its output is unread. Without, the oldest output is dropped.
+        """
         timeout = options.pop("timeout", None)
         fields = {
             **options,
@@ -98,7 +102,7 @@ class AsyncSandbox:
             "timeout_ms": None if timeout is None else math.ceil(timeout * 1000),
             "stdin": stdin,
             "terminal": terminal and {"columns": terminal[0], "rows": terminal[1]},
-            "await_reader": True,
+            "await_reader": await_reader,
         }
 
         async def begin() -> AsyncProcess:
@@ -125,7 +129,9 @@ class AsyncSandbox:
         """New sandboxes from its present state: all of them, or none."""
 
         async def make() -> list[AsyncSandbox]:
-            made = await self._transport.call("POST", f"{self._path}/fork", {**options, "count": count}, repeat="by_key")
+            made = await self._transport.call(
+                "POST", f"{self._path}/fork", {**options, "count": count}, repeat="by_key"
+            )
             return [AsyncSandbox(self._transport, info) for info in made["sandboxes"]]
 
         return await _loops.undo_if_cancelled(make(), lambda forks: asyncio.gather(*(it.delete() for it in forks)))
@@ -156,7 +162,9 @@ class AsyncSandbox:
 
     async def check_grant(self, url: str, *, method: str = "GET") -> Verdict:
         """What would be decided. Nothing is sent or spent."""
-        return Verdict(**await self._transport.call("POST", f"{self._path}/grant/check", {"url": url, "method": method}))
+        return Verdict(
+            **await self._transport.call("POST", f"{self._path}/grant/check", {"url": url, "method": method})
+        )
 
     async def budget(self) -> list[Account]:
         """Its own, then those that it also spends from."""

@@ -124,9 +124,12 @@ class Sandbox(_Facade[AsyncSandbox]):
         *,
         stdin: bool = False,
         terminal: tuple[int, int] | None = None,
+        await_reader: bool = True,
         **options: Unpack[CommandOptions],
     ) -> Process:
-        return Process(block_on(self.aio.start(command, stdin=stdin, terminal=terminal, **options)))
+        return Process(
+            block_on(self.aio.start(command, stdin=stdin, terminal=terminal, await_reader=await_reader, **options))
+        )
 
     def attach(self, process: str, *, offset: int = 0) -> Process:
         return Process(self.aio.attach(process, offset=offset))

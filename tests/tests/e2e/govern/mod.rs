@@ -24,7 +24,7 @@ pub const MCP_HEADERS: [(&str, &str); 3] = [
 
 /// A client of the admin of a new team.
 #[track_caller]
-fn team(name: &str) -> Server {
+pub fn team(name: &str) -> Server {
     Server::shared().call("POST /teams", json!({ "name": name })).ok();
     new_key(Server::shared(), json!({ "name": "admin", "role": "admin", "team": name })).1
 }

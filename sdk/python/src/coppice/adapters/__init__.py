@@ -1,0 +1,1 @@
+"""Coppice as the sandbox of an agent harness. Each adapter needs its harness installed."""
