@@ -7,7 +7,6 @@ import runpy
 from pathlib import Path
 
 import pytest
-
 from coppice import AsyncClient, Client, CommandError, CoppiceError, NotFoundError, load_grant
 
 

@@ -5,11 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from inspect_ai.log import read_eval_log
-from inspect_ai.util._sandbox.self_check import *
-
 from coppice.adapters.inspect import CoppiceSandboxEnvironment as Provider
 from coppice.adapters.inspect_config import settings
+from inspect_ai.log import read_eval_log
+from inspect_ai.util._sandbox.self_check import *
 
 pytestmark = pytest.mark.anyio
 

@@ -6,7 +6,6 @@ import os
 from urllib.parse import urlsplit
 
 import pytest
-
 from coppice import AsyncClient, PlatformError
 
 pytestmark = pytest.mark.anyio
