@@ -3,7 +3,7 @@
 //! Evaluating a statement costs more than passing a request on. So statements are grouped by the resource
 //! in their scope, and each group remembers its answers by the facts that its statements read.
 
-use crate::{Arguments, Denial, Effect, Invalid, Labels, Usd, path::Readings};
+use crate::{Arguments, Denial, Effect, Invalid, Labels, Usd, path::Readings, slips};
 use cedar_policy::{
     self as cedar, ActionConstraint, Authorizer, Context, Entities, Entity, EntityId, EntityUid, PolicyId,
     PolicySet, PrincipalConstraint, ResourceConstraint, RestrictedExpression as Literal, ValidationMode,
@@ -332,8 +332,11 @@ impl Policy {
         {
             return Err(format!("@id(\"{name:.70}\") must be unique, and 1 to {MAX_NAME} bytes"));
         }
-        let mut reads = BTreeSet::new();
-        note_reads(&statement.to_json().map_err(|error| error.to_string())?["conditions"], &mut reads);
+        let (json, mut reads) = (statement.to_json().map_err(|error| error.to_string())?, BTreeSet::new());
+        if let Some(slip) = slips::find(statement, &json) {
+            return Err(format!("{name}: {slip}"));
+        }
+        note_reads(&json["conditions"], &mut reads);
         reads.extend((statement.principal_constraint() != PrincipalConstraint::Any).then_some("principal"));
         reads.extend((statement.action_constraint() != ActionConstraint::Any).then_some("action"));
         let is_of_lookups = !permits && !defers && reads.iter().all(|it| OF_LOOKUPS.contains(it));

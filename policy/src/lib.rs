@@ -18,6 +18,7 @@ mod narrow;
 mod network;
 mod path;
 mod scheme;
+mod slips;
 mod terms;
 mod tool;
 

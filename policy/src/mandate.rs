@@ -133,7 +133,8 @@ impl Mandate {
         };
         match request.http {
             None if WEB_PORTS.contains(&request.port) && self.prefers_inspection(policy) => {
-                return Denial::RequestNotGranted.into();
+                let why = "a policy, history rule, budget or branch lets this port carry only HTTP";
+                return Objection::new(Denial::RequestNotGranted, why).into();
             }
             Some(http) if http.overridden && !policy.is_empty() => return Denial::AmbiguousRequest.into(),
             _ => {}

@@ -138,6 +138,7 @@ pub struct Condition {
     /// Without it, the condition is about the call's own result.
     pub call: Option<Step>,
     /// By JSON pointer.
+    #[serde(default)]
     expect: BTreeMap<String, Bound>,
 }
 
@@ -204,6 +205,8 @@ impl ToolTerms {
             format!("a tool has at most {MAX_CONDITIONS} conditions")
         } else if self.before.iter().any(|condition| condition.call.is_none()) {
             "a condition in `before` needs a `call`".into()
+        } else if self.conditions().any(|condition| condition.expect.is_empty()) {
+            "a condition must `expect` something".into()
         } else if expected().any(|(pointer, _)| !pointer.starts_with('/')) {
             "the keys of `expect` are JSON pointers, such as \"/json/state\"".into()
         } else {
@@ -224,10 +227,10 @@ impl ToolTerms {
             invalid(&Vec::from_iter(error.causes.iter().map(ToString::to_string)).join("; "))
         })?;
         Objection::check(&self.args, |name| value.get(name))?;
-        let amount = self
-            .amount
-            .as_ref()
-            .map(|name| Usd::of(&value[name]).map_err(|why| invalid(&format!("{name}: {why}"))));
+        let amount = self.amount.as_ref().map(|name| match &value[name] {
+            Value::Null => Err(invalid(&format!("give {name}, which is what the call costs"))),
+            given => Usd::of(given).map_err(|why| invalid(&format!("{name}: {why}"))),
+        });
         let amount = amount.transpose()?;
         let arguments = value.as_object_mut().map(std::mem::take).unwrap_or_default();
         Ok(ToolCall { name: name.into(), arguments, amount, effect: self.effect(), demands: self.demands() })

@@ -8,6 +8,10 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use coppice_proto::api::{Account, Budget, Empty, Prices, SandboxRef};
+use toml::Value;
+
+/// The API takes these as text, and a file may have them as numbers.
+const DOLLARS: [&str; 4] = ["input", "output", "cache_read", "cache_write"];
 
 pub async fn show(mut client: Client, sandbox: String, format: Format) -> Result<()> {
     let spending = client.get_spending(SandboxRef { sandbox }).await.answer()?;
@@ -41,7 +45,14 @@ pub async fn prices(mut client: Client, command: PricesCommand) -> Result<()> {
                 ensure!(!text.trim().is_empty(), "it is empty; to remove every price, write `prices = []`");
                 let is_single = text.lines().any(|line| line.trim() == "[prices]");
                 ensure!(!is_single, "write `[[prices]]`, with two brackets");
-                Ok(toml::from_str(&text)?)
+                let mut table: toml::Table = toml::from_str(&text)?;
+                let prices = table.get_mut("prices").and_then(Value::as_array_mut).into_iter().flatten();
+                for (name, value) in prices.filter_map(Value::as_table_mut).flatten() {
+                    if DOLLARS.contains(&name.as_str()) && (value.is_float() || value.is_integer()) {
+                        *value = value.to_string().into();
+                    }
+                }
+                Ok(table.try_into()?)
             })?;
             Ok(client.set_prices(prices).await.answer().map(drop)?)
         }

@@ -35,7 +35,15 @@ fn text(path: &Path, most_mib: u64) -> Result<String> {
 
 /// `parse` gets the text with plain line endings. A failure names `what` and the file.
 pub fn read<T>(what: &str, path: &Path, parse: impl FnOnce(String) -> Result<T>) -> Result<T> {
-    text(path, MAX_SETTINGS_MIB).and_then(parse).with_context(|| format!("{what} in {}", path.display()))
+    let mut note = String::new();
+    let parsed = text(path, MAX_SETTINGS_MIB).and_then(|text| {
+        // Pasted from a page, it looks like any space, and a parser blames what follows it.
+        if let Some(line) = text.lines().position(|line| line.contains('\u{a0}')) {
+            note = format!(", whose line {} has a no-break space", line + 1);
+        }
+        parse(text)
+    });
+    parsed.with_context(|| format!("{what} in {}{note}", path.display()))
 }
 
 /// For what was pasted, or put on the command line by `$(cat FILE)`.

@@ -14,6 +14,7 @@ pub struct DecisionRow {
     pub input_bytes: Option<i64>,
     pub tokens: Option<i64>,
     pub compensation: Option<String>,
+    pub compensated: i64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -37,7 +38,7 @@ pub enum Latest {
 macro_rules! select {
     ($($rest:literal),*) => {
         concat!(
-            "SELECT id, created_at, line, outcome, input_digest, input_bytes, tokens, compensation \
+            "SELECT id, created_at, line, outcome, input_digest, input_bytes, tokens, compensation, compensated \
              FROM decisions AS d JOIN audit AS a ON a.team = d.team AND a.position = d.position WHERE d.team = $1 AND ",
             $($rest),*
         )

@@ -27,8 +27,13 @@ pub(super) fn read_grant(grant: api::Grant) -> Result<Grant> {
 }
 
 impl Caller {
+    pub(super) async fn vet_grant(&self, grant: api::Grant) -> Result<Grant> {
+        let grant = read_grant(grant)?;
+        self.check_tools_of(&grant).await.map(|()| grant)
+    }
+
     pub(super) async fn issue_grant(&self, grant: api::Grant) -> Result<Grant> {
-        let grant = self.under_ceiling(read_grant(grant)?)?;
+        let grant = self.under_ceiling(self.vet_grant(grant).await?)?;
         self.check_secrets_of(&grant).await?;
         Ok(grant)
     }

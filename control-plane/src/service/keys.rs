@@ -5,7 +5,6 @@ use super::{
     access::{OPERATORS, Role},
     check,
     govern::{Delegation, Holder},
-    grants::read_grant,
     paging,
     sandboxes::{from_json, to_json},
     sha256,
@@ -129,9 +128,11 @@ impl Caller {
     /// `None` for a key that is to have no ceiling.
     async fn delegation_for(&self, request: &api::CreateKeyRequest) -> Result<Option<Delegation>> {
         let Some(sandbox) = &request.sandbox else {
-            let ceiling =
-                request.ceiling.clone().map(|grant| self.under_ceiling(read_grant(grant)?)).transpose()?;
-            let Some(ceiling) = ceiling.or_else(|| self.access.ceiling.clone()) else { return Ok(None) };
+            let ceiling = match (request.ceiling.clone(), &self.access.ceiling) {
+                (Some(asked), _) => self.under_ceiling(self.vet_grant(asked).await?)?,
+                (None, Some(own)) => own.clone(),
+                (None, None) => return Ok(None),
+            };
             return self.delegate_own(ceiling).await.map(Some);
         };
         let sandbox = Holder::from(self.started_sandbox(sandbox).await?);

@@ -177,3 +177,25 @@ fn a_widening_is_revoked_and_later_changes_stay() {
     // With no statement left it would allow everything.
     check(revoked(&[later], &[later, ALL], &[ALL]), &[(get, "policy_forbids")]);
 }
+
+#[test]
+fn a_forbid_that_no_call_could_match_is_refused() {
+    for (statement, advice) in [
+        (r#"forbid (principal, action, resource == Host::"API.test");"#, "lower case"),
+        (r#"forbid (principal, action, resource == Host::"*.test");"#, "context.host like"),
+        (r#"forbid (principal, action, resource) when { resource == Tool::"shop.*" };"#, "context.tool like"),
+        (r#"forbid (principal == Sandbox::"work", action, resource);"#, "not its name"),
+        (
+            r#"forbid (principal, action, resource) when { context.public && "put" == context.method };"#,
+            "upper case",
+        ),
+        (r#"forbid (principal, action, resource) when { context.effect == "write" };"#, "idempotent"),
+        ("@Defer forbid (principal, action, resource);", "write @defer"),
+    ] {
+        let error = Policy::parse(statement, 1).err().expect(statement).to_string();
+        assert!(error.contains(advice), "{statement}: {error}");
+    }
+    let possible = r#"forbid (principal == Sandbox::"sb0123456789abcdef", action, resource == Host::"2001:db8::1")
+        when { context.tool == "" };"#;
+    assert!(Policy::parse(possible, 1).is_ok());
+}

@@ -46,6 +46,12 @@ pub fn secret(it: &Decision) -> Option<String> {
 /// The command that compensates it, and the call which that makes.
 pub fn undoing(it: &Decision) -> Option<String> {
     let step = it.compensation.as_ref()?;
+    if it.compensated {
+        return Some(output::one_line(&format!(
+            "{} has been compensated, by a call of {}",
+            it.id, step.tool
+        )));
+    }
     let arguments = step.args.as_deref().unwrap_or("{}");
     Some(output::one_line(&format!("`coppice audit compensate {}` calls {} {arguments}", it.id, step.tool)))
 }

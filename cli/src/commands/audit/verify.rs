@@ -26,7 +26,11 @@ pub fn verify_file(path: &Path, public_key: Option<&str>, format: Format) -> Res
 pub fn report(verification: &AuditVerification, format: Format) -> Result<i32> {
     let AuditVerification { records, problems, checkpoint, public_key } = verification;
     output::show(format, verification, |_| {
-        if checkpoint.is_empty() { String::new() } else { output::one_line(checkpoint) + "\n" }
+        if checkpoint.is_empty() || !problems.is_empty() {
+            String::new()
+        } else {
+            output::one_line(checkpoint) + "\n"
+        }
     })?;
     for problem in problems {
         output::hint(&output::one_line(problem));

@@ -30,6 +30,7 @@ pub fn of(options: ToolServerOptions) -> Result<ToolServerSpec> {
 
 fn parse(text: &str) -> Result<ToolServerSpec> {
     let table: toml::Table = toml::from_str(text)?;
+    ensure!(!table.is_empty(), "it is empty; to register the server with no terms, leave out --file");
     table.iter().try_for_each(|(name, value)| check_fits_json(name, value))?;
     let spec: ToolServerSpec = toml::from_str(text)?;
     let is_table = |json: &Option<String>| json.as_ref().is_none_or(|json| json.starts_with('{'));

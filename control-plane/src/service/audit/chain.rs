@@ -161,6 +161,9 @@ struct Frame {
 
 /// With no key, it takes the export's own.
 pub fn verify_export(mut export: impl BufRead, public_key: Option<&str>) -> io::Result<AuditVerification> {
+    if public_key.is_some_and(|key| !hex::decode(key).is_ok_and(|bytes| bytes.len() == 32)) {
+        return Err(io::Error::other("the public key to check it by must be 64 hexadecimal digits"));
+    }
     let mut next = || {
         let mut line = Vec::new();
         let count = export.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)?;

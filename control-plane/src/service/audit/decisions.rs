@@ -64,6 +64,7 @@ impl From<Recorded> for api::Decision {
             tokens: row.tokens.map(|it| it as u64),
             usd: it.usd.map(|it| it.to_string()),
             compensation: row.compensation.as_deref().map(from_json),
+            compensated: row.compensated == 1,
         }
     }
 }

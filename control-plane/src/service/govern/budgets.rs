@@ -5,7 +5,7 @@ use crate::{
     Result, Service,
     catalog::{AccountRow, Amounts},
     service::{
-        Caller,
+        Caller, check,
         sandboxes::{from_json, to_json},
     },
 };
@@ -118,7 +118,11 @@ impl Service {
 
 impl Caller {
     pub async fn get_spending(self, request: api::SandboxRef) -> Result<api::Spending> {
-        let accounts = self.service.accounts_of(&self.sandbox(&request.sandbox).await?.spec.id).await?;
+        let holder = match &request.sandbox {
+            key if key.starts_with("ky") && check::is_id(key) => self.key(key).await?.id,
+            sandbox => self.sandbox(sandbox).await?.spec.id,
+        };
+        let accounts = self.service.accounts_of(&holder).await?;
         let shown = |amounts| Some(from_json(&to_json(&Budget::of(amounts))));
         let account = |row: AccountRow| {
             let spent = std::array::from_fn(|at| row.limits()[at].map(|_| row.spent()[at]));

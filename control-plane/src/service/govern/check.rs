@@ -6,7 +6,9 @@ use crate::{
     service::{Caller, check, grants::read_grant, tools::read_arguments},
 };
 use coppice_gate::{Route, route_of};
-use coppice_policy::{Effect, Host, Http, Mandate, Method, Objection, Policy, Request, Ruling, Usd, Verdict};
+use coppice_policy::{
+    Denial, Effect, Host, Http, Mandate, Method, Objection, Policy, Request, Ruling, Usd, Verdict,
+};
 use coppice_proto::{api, node::Cost};
 use hyper::Uri;
 use std::{net::IpAddr, time::SystemTime};
@@ -43,6 +45,7 @@ impl Caller {
                 .admit_call(&self.team, &mandate.grant, tool, read_arguments(request.arguments.as_deref())?)
                 .await?
             {
+                Ok((it, _)) if it.is_held() => denied(Denial::ToolHeld.into()),
                 Ok((_, call)) => {
                     amount = call.amount;
                     said(mandate.decide_tool(&policy, &call, SystemTime::now()))
@@ -98,7 +101,7 @@ impl Caller {
             Host::Name(name) => {
                 let lookup = mandate.decide_lookup(policy, name, now);
                 if matches!(lookup.verdict, Verdict::Deny(_)) {
-                    return Ok(said(lookup));
+                    return Ok(api::Verdict { effect: None, ..said(lookup) });
                 }
                 given.transpose()?.or(gate.upstream.fixed_address(&host))
             }

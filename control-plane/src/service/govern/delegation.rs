@@ -5,7 +5,7 @@ use crate::{
     Result, SECOND, Service,
     catalog::CascadeRow,
     now,
-    service::{Caller, grants::read_grant, sandboxes::from_json},
+    service::{Caller, sandboxes::from_json},
 };
 use coppice_policy::Grant;
 use coppice_proto::{Code, api};
@@ -48,7 +48,7 @@ impl Caller {
         let Some(asked) = asked else {
             return Ok(Delegation { grant: sandbox.grant.clone(), parent: Some(sandbox) });
         };
-        let grant = sandbox.grant.delegate(read_grant(asked)?).map_err(|why| {
+        let grant = sandbox.grant.delegate(self.vet_grant(asked).await?).map_err(|why| {
             Code::GrantTooWide.because(format!("that grant may allow no more than its parent's: {why}"))
         })?;
         self.check_secrets_of(&grant).await.map(|()| Delegation { parent: Some(sandbox), grant })

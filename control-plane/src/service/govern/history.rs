@@ -43,6 +43,11 @@ impl Caller {
         self.need_no_ceiling()?;
         check::within("the number of labels", request.labels.len(), 1..=MAX_LABELS)?;
         check::within("the length of the reason", request.reason.trim().len(), 1..=500)?;
+        let history = self.service.holder(&id).await?.standing.history;
+        if let Some(label) = request.labels.iter().find(|label| history.split(' ').all(|it| it != *label)) {
+            let label = check::quoted(label);
+            return Err(check::invalid(format!("its history has no label {label}; it has [{history}]")));
+        }
         self.record_first(&id, "clear", &format!("{}: {}", request.reason, request.labels.join(" "))).await?;
         let service = self.service.clone();
         let clear = async move {

@@ -20,14 +20,19 @@ pub(super) struct Rates([u64; 4]);
 
 impl Rates {
     fn of(price: &api::Price) -> Result<Rates> {
-        let read = |text: &String| {
+        let read = |part: &str, text: &String| {
             text.parse()
                 .map(|Usd(micros)| micros)
-                .map_err(|why| check::invalid(format!("{}: {why}", price.model)))
+                .map_err(|why| check::invalid(format!("`{part}` of {}: {why}", price.model)))
         };
         let [cache_read, cache_write] =
             [&price.cache_read, &price.cache_write].map(|it| it.as_ref().unwrap_or(&price.input));
-        Ok(Rates([read(&price.input)?, read(&price.output)?, read(cache_read)?, read(cache_write)?]))
+        Ok(Rates([
+            read("input", &price.input)?,
+            read("output", &price.output)?,
+            read("cache_read", cache_read)?,
+            read("cache_write", cache_write)?,
+        ]))
     }
 
     /// In millionths of a dollar, rounded up.

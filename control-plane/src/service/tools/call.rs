@@ -31,6 +31,13 @@ pub struct Registered {
     terms: ToolTerms,
 }
 
+impl Registered {
+    /// As of the last time that its server was asked.
+    pub fn is_held(&self) -> bool {
+        self.server.is_held()
+    }
+}
+
 /// How a call is made: by a caller who can wait this long, or on its release under the version that was approved.
 pub(super) enum Manner {
     Asked(Duration),

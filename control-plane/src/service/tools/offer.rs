@@ -23,6 +23,18 @@ pub struct Definition {
     pub input_schema: Value,
 }
 
+impl Definition {
+    pub fn check_arguments<'a>(&self, tool: &str, mut names: impl Iterator<Item = &'a String>) -> Result<()> {
+        let listed = self.input_schema["properties"].as_object();
+        match names.find(|name| listed.is_some_and(|listed| !listed.contains_key(*name))) {
+            Some(name) => {
+                Err(check::invalid(format!("the tool {tool} has no argument {}", check::quoted(name))))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
 /// By the server's own name for each.
 pub type Offer = BTreeMap<String, Definition>;
 
@@ -101,15 +113,8 @@ impl Server {
             })
         };
         for tool in self.spec.tools.keys() {
-            let (terms, listed) = (self.terms(tool)?, known(tool)?.input_schema["properties"].as_object());
-            if let Some(name) =
-                terms.arguments().find(|name| listed.is_some_and(|listed| !listed.contains_key(*name)))
-            {
-                return Err(check::invalid(format!(
-                    "the tool {tool} has no argument {}",
-                    check::quoted(name)
-                )));
-            }
+            let terms = self.terms(tool)?;
+            known(tool)?.check_arguments(tool, terms.arguments())?;
             terms.compensation.iter().try_for_each(|step| known(&step.tool).map(drop))?;
             for step in terms.conditions().flat_map(|it| &it.call) {
                 if known(&step.tool).and(self.terms(&step.tool))?.effect() != Effect::Read {

@@ -6,6 +6,7 @@ use crate::{
     catalog::ToolServerRow,
     service::{Caller, access::Role, check, sandboxes::to_json},
 };
+use coppice_policy::Grant;
 use coppice_proto::{Code, Fault, api};
 
 const MAX_NAME: usize = 48;
@@ -32,6 +33,25 @@ impl Caller {
                 check::quoted(name)
             ))
         })
+    }
+
+    /// A misspelt name would leave a tool without the denial or approval that was meant for it.
+    pub(in crate::service) async fn check_tools_of(&self, grant: &Grant) -> Result<()> {
+        let approved = grant.allow_tools.iter().filter(|rule| rule.demands.approval);
+        for rule in Vec::from_iter(grant.deny_tools.iter().chain(&grant.require_tools).chain(approved)) {
+            let name = rule.tool.to_string();
+            let Some((server, tool)) = name.split_once('.').filter(|_| !name.ends_with('*')) else {
+                continue;
+            };
+            let Some(server) = self.service.tool_server(&self.team, server).await? else { continue };
+            let known = server.accepted.get(tool).map(|it| &it.definition).or(server.offered.get(tool));
+            let missing =
+                || format!("the grant names {name}, which that server lacks; see `coppice tool ls`");
+            known
+                .ok_or_else(|| Code::InvalidGrant.because(missing()))?
+                .check_arguments(&name, rule.args.keys())?;
+        }
+        Ok(())
     }
 
     /// A URL or an environment can hold a credential.

@@ -14,7 +14,7 @@ use hyper::{
 use rmcp::{
     ClientLifecycleMode, ClientServiceExt, RoleClient,
     model::{CallToolRequestParams, CallToolResult, ClientJsonRpcMessage, Tool},
-    service::RunningService,
+    service::{ClientInitializeError, RunningService},
     transport::streamable_http_client::{
         StreamableHttpClient, StreamableHttpClientTransport, StreamableHttpClientTransportConfig,
         StreamableHttpError, StreamableHttpPostResponse,
@@ -58,7 +58,13 @@ impl Remote {
         let transport =
             StreamableHttpClientTransport::with_client(Carrier { gate: gate.into(), route }, config);
         let opened = ().serve_with_lifecycle(transport, ClientLifecycleMode::Initialize).await;
-        opened.map(Remote).map_err(|error| error.to_string())
+        opened.map(Remote).map_err(|error| match error {
+            // Its own text is mostly the names of types.
+            ClientInitializeError::TransportError { error, .. } => {
+                error.error.to_string().trim_start_matches("Client error: ").into()
+            }
+            error => error.to_string(),
+        })
     }
 
     pub async fn list(&self) -> Result<Vec<Tool>, String> {

@@ -83,6 +83,7 @@ fn a_rewind_lists_what_it_could_not_undo_and_a_compensation_runs_once() {
     let compensate = |effect: &Value| cli(&team, &format!("audit compensate {}", text(&effect["id"])));
     compensate(deletion).fails(1, "not_compensatable");
     compensate(booking).ok();
+    assert_has(&super::why(&team, &booking["id"])["decision"], json!({ "compensated": true }));
     let repeated = compensate(booking);
     assert_eq!(upstream.tool_calls("compensation", "cancel"), [json!({ "id": "in-oslo" })], "{repeated:?}");
 }

@@ -52,6 +52,7 @@ fn a_label_rules_out_writes_passes_to_all_that_descends_and_is_cleared_on_record
 
     let unexplained = json!({ "sandbox": sandbox.id, "labels": ["private"] });
     assert_eq!(team.call("POST /history/clear", unexplained).code(), "invalid_argument");
+    cli(&team, &format!("history clear {} privat --reason a-slip", sandbox.id)).fails(1, "it has [private]");
     cli(&team, &format!("history clear {} private --reason only-test-data", sandbox.id)).ok();
     expect(&sandbox, [(POST_OUT, "hello")]);
     expect(&fork, [(POST_OUT, "history_forbids")]);

@@ -235,3 +235,21 @@ fn a_published_server_runs_in_a_microvm_for_the_official_client_inside_and_outsi
         team.call("GET /sandboxes/tool-git", json!({})).code() == "sandbox_not_found"
     });
 }
+
+#[test]
+fn a_slip_that_would_leave_a_tool_unguarded_is_refused() {
+    let team = team("slips");
+    add_tools(&team, "shop", "slips", json!({}));
+    let key = |ceiling: Value| {
+        team.call("POST /keys", json!({ "name": "agent", "role": "agent", "ceiling": ceiling }))
+    };
+    assert_eq!(key(json!({ "deny": [{ "tool": "shop.boook" }] })).code(), "invalid_grant");
+    let misspelt = json!({ "tool": "shop.book", "args": { "cty": { "like": "rival*" } } });
+    assert_eq!(key(json!({ "deny": [misspelt] })).code(), "invalid_argument");
+    let made = key(json!({ "deny": [{ "tool": "later.book" }], "budget": { "requests": 7 } })).ok();
+    assert_mentions(&cli(&team, &format!("budget {}", text(&made["id"]))).ok(), &["0/7"]);
+
+    super::write(&team, "empty.toml", "");
+    cli(&team, "tool add shop --url https://api.test/mcp/slips --file empty.toml").fails(1, "it is empty");
+    cli(&team, "tool add lost --url https://api.test/mcp/slips").fails(1, "offers: it answered 4");
+}
