@@ -90,6 +90,9 @@ class Compose(DinDComposeOps):
         )
         self._variables = task._startup_env() | infrastructure.to_env_dict()
         self._variables |= legacy_log_mount_env_vars(mounts, host_value="target")
+        for mount in mounts:
+            # Compose 1.29 refuses Harbor's SELinux labels, and the guest has no SELinux.
+            mount.pop("bind", None)
         await self._as_root("mkdir", "-p", "-m", "777", "--", _CONTEXT, *(it["source"] for it in mounts))
         if task.environment_dir.is_dir():
             await self._host.upload_dir(task.environment_dir, _CONTEXT)
