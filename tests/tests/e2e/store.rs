@@ -202,10 +202,14 @@ fn another_vmm_release_refuses_the_ram_and_boots_the_disk_on_request() {
     assert_eq!((sandbox.sh("cat note"), &sandbox.inspect()["generation"]), ("kept".into(), &json!(2)));
 
     // The other release's booted templates are of no more use.
-    let booted = || fs::read_dir(server.data.join("store/public/snapshots")).unwrap().count();
-    let had = booted();
+    let count = |start: &str| {
+        let public = fs::read_dir(server.data.join("store/public/snapshots")).unwrap().flatten();
+        public.filter(|it| it.file_name().to_string_lossy().starts_with(start)).count()
+    };
+    assert!(count("boot") > 1);
     server.cli(&["store", "gc"]).ok();
-    assert_eq!((had > 3, booted()), (true, 3));
+    // Other cases may have added stock disks to the store that this one copies.
+    assert_eq!((count("boot"), count("disk") >= 2), (1, true));
     server.cli(&["store", "verify"]).ok();
 }
 

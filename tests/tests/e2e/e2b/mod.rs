@@ -89,7 +89,12 @@ fn the_python_sdk_of_the_first_generation() {
 
 #[test]
 fn the_newest_python_sdk() {
-    pytest(server(), "new", &[&EVERY_GENERATION[..], &["newest", "interpreter"]].concat());
+    pytest(server(), "new", &[&EVERY_GENERATION[..], &["newest"]].concat());
+}
+
+#[test]
+fn the_code_interpreter() {
+    pytest(server(), "new", &["interpreter"]);
 }
 
 #[test]
