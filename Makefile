@@ -24,18 +24,22 @@ ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
 
-# The short form leaves out the Compose case, whose template alone takes minutes to make.
-test: seed minio clients $(if $(SHORT),$(INTERPRETER),stock)
-	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests -- $(if $(SHORT),--skip under_compose)
+# The short form leaves these out: each takes minutes, or needs a template that does.
+SLOW := under_compose code_interpreter javascript_sdk first_generation inspects_self_check as_a_harness \
+	a_published_server whatever_dies
+
+test: seed minio clients $(if $(SHORT),,stock)
+	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests -- $(if $(SHORT),$(addprefix --skip ,$(SLOW)))
 	$(MAKE) --jobs 2 --output-sync firecracker-lifecycle firecracker-gate
 
 # An emulated host has one CPU, so two of them share the cases.
 firecracker-lifecycle:
-	$(ON_FIRECRACKER) lifecycle:: restart:: store::a_disk_only
+	$(ON_FIRECRACKER) store::a_disk_only \
+		$(if $(SHORT),lifecycle::the_first_command lifecycle::forks_carry lifecycle::rewind_brings restart::after_kill_9,lifecycle:: restart::)
 
 firecracker-gate:
-	$(ON_FIRECRACKER) gate:: ingress::forward leaks:: volumes::forks diff::diff_lists builds::equal \
-		$(if $(SHORT),,self_test volumes:: store::rewriting pools::a_warm)
+	$(ON_FIRECRACKER) leaks:: volumes::forks diff::diff_lists gate::the_gate_adds gate::with_no_grant gate::a_granted_host gate::rewind_reports \
+		$(if $(SHORT),,gate:: ingress::forward builds::equal self_test volumes:: store::rewriting pools::a_warm)
 
 test-full:
 	PROPTEST_CASES=2048 COPPICE_TEST_KILLS=200 COPPICE_TEST_DOWNLOAD_MIB=1024 $(MAKE) lint check-deploy demo test test-package SHORT=
