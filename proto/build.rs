@@ -3,7 +3,7 @@
 use prost::Message;
 use std::{env, error::Error, fs, path::PathBuf};
 
-const API: &str = "coppice/v1/coppice.proto";
+const API: &str = "coppice/v1/service.proto";
 
 /// Public messages that hold raw bytes. REST carries those as bodies, not as JSON.
 const BINARY: [&str; 6] = ["BlobPiece", "Bytes", "ProcessEvent", "Tunnel", "Upload", "WriteStdinRequest"];
@@ -43,11 +43,18 @@ const IN_PATH: &[&str] = &[
     "FinishLoginRequest.name",
     "SetGrantRequest.sandbox",
     "ExposeRequest.sandbox",
+    "ReadResultsRequest.task",
+    "CollectedRef.task",
+    "ReplayRequest.recording",
 ];
 
 /// Messages that REST takes from the query string.
 const IN_QUERY: &[&str] = &[
     "PolicyRef",
+    "ListTasksRequest",
+    "ReadResultsRequest",
+    "CollectedRef",
+    "ListRecordingsRequest",
     "ListApprovalsRequest",
     "ListToolsRequest",
     "ExportAuditRequest",

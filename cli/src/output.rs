@@ -93,6 +93,11 @@ pub fn show<T: Serialize>(format: Format, value: &T, plain: impl FnOnce(&T) -> S
     }
 }
 
+/// The same for one item of a stream, whose JSON is one line.
+pub fn show_item<T: Serialize>(format: Format, value: &T, plain: impl FnOnce(&T) -> String) -> Result<()> {
+    if format.json { line(&visible_json(&serde_json::to_string(value)?)) } else { print(&plain(value)) }
+}
+
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     columns([header.map(String::from)].into_iter().chain(rows))
 }

@@ -214,6 +214,12 @@ CREATE TABLE sandboxes (
     running_since BIGINT,
     -- The template's snapshot that it began at, as SCOPE/ID.
     booted        TEXT,
+    -- The node protocol's `Options`, in base64.
+    options       TEXT NOT NULL,
+    turns         BIGINT NOT NULL DEFAULT 0,
+    -- For the step cache: what it is known to be exactly like, and the snapshot that it has yet to be moved to.
+    step_state    TEXT,
+    step_due      TEXT,
     -- The rest mirrors the node's latest report.
     revision      BIGINT NOT NULL DEFAULT 0,
     state         TEXT NOT NULL DEFAULT 'starting',
@@ -222,6 +228,8 @@ CREATE TABLE sandboxes (
     head          TEXT NOT NULL DEFAULT '',
     error_code    TEXT,
     error_message TEXT,
+    waiting       BIGINT NOT NULL DEFAULT 0,
+    parked        BIGINT NOT NULL DEFAULT 0,
     UNIQUE (team, name)
 );
 CREATE INDEX sandboxes_in_order ON sandboxes (team, created_at, id);
@@ -232,6 +240,7 @@ CREATE INDEX sandboxes_by_node ON sandboxes (node);
 CREATE INDEX sandboxes_in_doubt ON sandboxes (id)
     WHERE committed = 0 OR moving = 1 OR (holds = 1 AND state <> 'running');
 CREATE INDEX sandboxes_by_head ON sandboxes (head);
+CREATE INDEX sandboxes_by_step ON sandboxes (step_due) WHERE step_due IS NOT NULL;
 CREATE INDEX sandboxes_by_branch ON sandboxes (branched_from) WHERE branched_from IS NOT NULL;
 
 CREATE TABLE public_ports (
@@ -269,14 +278,16 @@ CREATE TABLE snapshots (
     node         TEXT NOT NULL,
     platform     TEXT NOT NULL,
     replica      TEXT NOT NULL,
-    -- 0 if only a fork or pause made it, so that it goes when no sandbox is at it.
+    -- 0 if only a fork or pause made it, so that it goes when no sandbox is at it. That of a turn also waits for its sandbox to go.
     kept         BIGINT NOT NULL,
+    turn         BIGINT,
     expires_at   BIGINT,
     UNIQUE (team, name)
 );
 CREATE INDEX snapshots_in_order ON snapshots (team, created_at, id);
 CREATE INDEX snapshots_by_family ON snapshots (family);
 CREATE INDEX snapshots_by_parent ON snapshots (parent);
+CREATE INDEX snapshots_by_turn ON snapshots (sandbox, turn) WHERE turn IS NOT NULL;
 CREATE INDEX snapshots_by_state ON snapshots (state, kept);
 CREATE INDEX snapshots_by_expiry ON snapshots (expires_at);
 
@@ -582,6 +593,92 @@ CREATE TABLE spools (
     hash      TEXT NOT NULL
 );
 
+-- The API's `Task` describes the states.
+CREATE TABLE tasks (
+    id         TEXT PRIMARY KEY,
+    team       TEXT NOT NULL REFERENCES teams (id),
+    created_at BIGINT NOT NULL,
+    -- The key that it runs under.
+    made_by    TEXT NOT NULL,
+    state      TEXT NOT NULL DEFAULT 'queued',
+    priority   BIGINT NOT NULL,
+    deadline   BIGINT NOT NULL,
+    command    TEXT NOT NULL,
+    -- Sealed.
+    request    TEXT NOT NULL,
+    size       BIGINT NOT NULL,
+    ended      BIGINT NOT NULL DEFAULT 0,
+    succeeded  BIGINT NOT NULL DEFAULT 0,
+    lost       BIGINT NOT NULL DEFAULT 0,
+    replica    TEXT,
+    problem    TEXT,
+    started_at BIGINT,
+    ended_at   BIGINT
+);
+CREATE INDEX tasks_in_order ON tasks (team, created_at, id);
+CREATE INDEX tasks_by_end ON tasks (ended_at);
+CREATE INDEX tasks_in_line ON tasks (team, priority DESC, created_at) WHERE state = 'queued';
+CREATE INDEX tasks_by_deadline ON tasks (deadline) WHERE ended_at IS NULL;
+CREATE INDEX tasks_in_hand ON tasks (replica) WHERE replica IS NOT NULL;
+
+-- A row goes once what it waits for has succeeded.
+CREATE TABLE task_waits (
+    task    TEXT NOT NULL REFERENCES tasks (id) ON DELETE CASCADE,
+    earlier TEXT NOT NULL,
+    PRIMARY KEY (task, earlier)
+);
+
+CREATE TABLE rollouts (
+    task        TEXT NOT NULL REFERENCES tasks (id) ON DELETE CASCADE,
+    number      BIGINT NOT NULL,
+    attempts    BIGINT NOT NULL DEFAULT 0,
+    -- It is named before it is made, and `has_sandbox` is 1 until it is known to be gone.
+    sandbox     TEXT,
+    has_sandbox BIGINT NOT NULL DEFAULT 0,
+    -- Its place among the results, from 1. The result is sealed, and absent if its task was ended.
+    position    BIGINT,
+    result      TEXT,
+    PRIMARY KEY (task, number)
+);
+CREATE INDEX rollouts_to_clear ON rollouts (task) WHERE has_sandbox = 1 AND position IS NOT NULL;
+
+CREATE TABLE cached_steps (
+    team       TEXT NOT NULL REFERENCES teams (id),
+    digest     TEXT NOT NULL,
+    -- Sealed. It is absent for a step that cannot be cached, so that nobody waits for it.
+    result     TEXT,
+    -- Absent for a read-only step.
+    snapshot   TEXT,
+    history    TEXT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    PRIMARY KEY (team, digest)
+);
+CREATE INDEX cached_steps_by_expiry ON cached_steps (expires_at);
+
+CREATE TABLE recordings (
+    id         TEXT PRIMARY KEY,
+    team       TEXT NOT NULL REFERENCES teams (id),
+    created_at BIGINT NOT NULL,
+    snapshot   TEXT NOT NULL,
+    -- These two are its sandbox's. The grant is the latest under which a step was taken.
+    options    TEXT NOT NULL,
+    grant_json TEXT NOT NULL,
+    steps      BIGINT NOT NULL DEFAULT 0,
+    is_open    BIGINT NOT NULL DEFAULT 1
+);
+CREATE INDEX recordings_in_order ON recordings (team, created_at, id);
+CREATE INDEX recordings_by_age ON recordings (created_at);
+
+CREATE TABLE recorded_steps (
+    recording  TEXT NOT NULL REFERENCES recordings (id) ON DELETE CASCADE,
+    -- The same for a call that is made again.
+    name       TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    -- Sealed.
+    step       TEXT NOT NULL,
+    PRIMARY KEY (recording, name)
+);
+
 CREATE TABLE idempotent_calls (
     team       TEXT NOT NULL,
     call_key   TEXT NOT NULL,
@@ -611,8 +708,8 @@ END;
 CREATE TRIGGER quota_at_start AFTER UPDATE ON sandboxes FOR EACH ROW WHEN ((NEW.holds | NEW.moving) > (OLD.holds | OLD.moving))
 BEGIN
     UPDATE teams SET used_sandboxes = used_sandboxes + 1,
-        used_cpus = used_cpus + NEW.cpus,
-        used_memory_bytes = used_memory_bytes + NEW.memory_bytes,
+        used_cpus = used_cpus + NEW.cpus * (1 - NEW.parked),
+        used_memory_bytes = used_memory_bytes + NEW.memory_bytes * (1 - NEW.parked),
         over_quota = CASE WHEN NEW.state <> 'running' AND NEW.moving = 0
             AND (used_sandboxes + 1 > max_sandboxes OR used_cpus + NEW.cpus > max_cpus
             OR used_memory_bytes + NEW.memory_bytes > max_memory_bytes) THEN 1 ELSE 0 END
@@ -622,16 +719,25 @@ END;
 CREATE TRIGGER quota_at_stop AFTER UPDATE ON sandboxes FOR EACH ROW WHEN ((NEW.holds | NEW.moving) < (OLD.holds | OLD.moving))
 BEGIN
     UPDATE teams SET used_sandboxes = used_sandboxes - 1,
-        used_cpus = used_cpus - OLD.cpus,
-        used_memory_bytes = used_memory_bytes - OLD.memory_bytes
+        used_cpus = used_cpus - OLD.cpus * (1 - OLD.parked),
+        used_memory_bytes = used_memory_bytes - OLD.memory_bytes * (1 - OLD.parked)
     WHERE id = OLD.team;
+END;
+
+CREATE TRIGGER quota_at_parking AFTER UPDATE ON sandboxes FOR EACH ROW WHEN (
+    NEW.parked <> OLD.parked AND (NEW.holds | NEW.moving) = 1 AND (OLD.holds | OLD.moving) = 1
+)
+BEGIN
+    UPDATE teams SET used_cpus = used_cpus + NEW.cpus * (OLD.parked - NEW.parked),
+        used_memory_bytes = used_memory_bytes + NEW.memory_bytes * (OLD.parked - NEW.parked)
+    WHERE id = NEW.team;
 END;
 
 CREATE TRIGGER quota_at_delete AFTER DELETE ON sandboxes FOR EACH ROW WHEN ((OLD.holds | OLD.moving) = 1)
 BEGIN
     UPDATE teams SET used_sandboxes = used_sandboxes - 1,
-        used_cpus = used_cpus - OLD.cpus,
-        used_memory_bytes = used_memory_bytes - OLD.memory_bytes
+        used_cpus = used_cpus - OLD.cpus * (1 - OLD.parked),
+        used_memory_bytes = used_memory_bytes - OLD.memory_bytes * (1 - OLD.parked)
     WHERE id = OLD.team;
 END;
 

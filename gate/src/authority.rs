@@ -36,12 +36,12 @@ pub struct Authority {
     leaves: Mutex<LruCache<Host, (Instant, Arc<ServerConfig>)>>,
 }
 
-/// Valid from yesterday, for clients whose clock lags.
+/// Valid since 2000, for guests whose clock is pinned.
 fn parameters(names: Vec<String>, common_name: &str, days: u32) -> Result<CertificateParams, rcgen::Error> {
     let mut parameters = CertificateParams::new(names)?;
     parameters.distinguished_name = DistinguishedName::new();
     parameters.distinguished_name.push(DnType::CommonName, common_name);
-    parameters.not_before = (SystemTime::now() - DAY).into();
+    parameters.not_before = rcgen::date_time_ymd(2000, 1, 1);
     parameters.not_after = (SystemTime::now() + DAY * days).into();
     Ok(parameters)
 }

@@ -123,6 +123,7 @@ impl Gate {
                 self.forget_secrets();
             }
             next.mandate.is_approved = known.mandate.is_approved;
+            next.mandate.is_watched = known.mandate.is_watched;
             *known = next.into();
             true
         });

@@ -50,6 +50,17 @@ impl Gate {
             self.refuse(self.action_at("connect", host, port, &process), Denial::Malformed).await;
             return;
         };
+        if self.is_replay() {
+            // The recording answers each request before this refusal would.
+            let refusal = Refusal::new(coppice_proto::Id::random("d"), Denial::NotRecorded);
+            let _ = Box::pin(explain(
+                &Destination::new(self.clone(), host, port, process, Some(Vec::new())),
+                guest,
+                refusal,
+            ))
+            .await;
+            return;
+        }
         let resolved = self.addresses_of(&host).await;
         let destination =
             Destination::new(self.clone(), host, port, process, resolved.clone().unwrap_or(Some(Vec::new())));

@@ -63,6 +63,7 @@ impl Gate {
     ) -> Result<Option<(Id, HttpMessage)>, Refusal> {
         let (Postponed { why, target, digest, call, model, wait }, id) = (postponed, Id::random("d"));
         self.meters.await_turn().await;
+        let _wait = self.conduct.wait();
         let deferral = node::Deferral {
             decision: why.map(|_| id.to_string()).unwrap_or_default(),
             reason: why.map_or(REPEAT, Deferral::code).into(),

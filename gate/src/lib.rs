@@ -8,6 +8,7 @@ pub mod audit;
 mod authority;
 mod buffer;
 mod charter;
+mod conduct;
 mod connection;
 mod defer;
 mod destination;
@@ -20,12 +21,14 @@ mod model;
 mod names;
 mod record;
 mod secret;
+mod shelf;
 pub mod sniff;
 mod tool;
 mod upstream;
 
 pub use authority::Authority;
 pub use charter::{Charter, Policies};
+pub use conduct::Conduct;
 pub use defer::{MAX_DEFERRED, wait_of};
 pub use fetch::{Errand, FetchError, route_of};
 pub use http::{Body, Failure, Route, message, wire};
@@ -34,6 +37,7 @@ pub use ledger::Ledger;
 pub use limits::{DEFAULT_LIMITS, MAX_CONNECTIONS};
 pub use record::{Action, Refusal};
 pub use secret::{Secret, Secrets};
+pub use shelf::Shelf;
 pub use tool::{MAX_TOOL_MESSAGE, ToolLeave, ToolStep};
 pub use upstream::{Proxy, Upstream};
 
@@ -87,6 +91,8 @@ pub struct Gate {
     names: names::Names,
     meters: Arc<limits::Meters>,
     pool: http::Pool,
+    pub conduct: Arc<Conduct>,
+    keeping: Option<Arc<shelf::Keeping>>,
     lease: Lease,
     /// What each of its records starts from.
     notes: Mutex<Decision>,
@@ -107,6 +113,8 @@ impl Gate {
             secrets: secret::Cache::new(secrets),
             names: Default::default(),
             pool: Default::default(),
+            conduct: Default::default(),
+            keeping: None,
             lease: Lease::endless(),
             notes: Mutex::default(),
             traceparent: Mutex::default(),

@@ -51,7 +51,14 @@ impl Gate {
         if self.serves_tools_at(&name) {
             return Some(true);
         }
-        Some(self.look_up(&name).await.is_ok_and(|found| found.is_none_or(|found| !found.is_empty())))
+        if self.is_replay() {
+            return Some(self.has_taped_name(&name).await);
+        }
+        let exists = self.look_up(&name).await.is_ok_and(|found| found.is_none_or(|found| !found.is_empty()));
+        if exists {
+            self.tape_name(&name).await;
+        }
+        Some(exists)
     }
 
     pub(crate) async fn addresses_of(&self, host: &Host) -> Result<Addresses, Refusal> {

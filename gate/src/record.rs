@@ -90,12 +90,14 @@ impl Gate {
         let (id, effect) = (Id::random("d"), action.effect());
         let (_span, mut recorded) = self.write(&id, action, "allow", "granted");
         if recorded.is_ok() && effect != Effect::Read {
+            self.conduct.seen.lock().has_acted = true;
             recorded = self.node.spool.sync().await.map(drop);
         }
         match recorded {
             Ok(()) => Ok(Cleared { decision: id, permit, _span }),
             Err(error) => {
                 tracing::error!("cannot write the audit log, so the gate denies: {error}");
+                self.conduct.seen.lock().was_cut = true;
                 Err(Refusal::new(id, Denial::AuditUnavailable))
             }
         }
@@ -120,6 +122,12 @@ impl Gate {
 
     fn write_refusal(&self, mut action: Action, objection: Objection) -> Refusal {
         let id = Id::random("d");
+        {
+            // What a refusal depends on can change, so a step that has met one is not to be repeated from a cache.
+            let mut seen = self.conduct.seen.lock();
+            seen.has_acted |= objection.denial != Denial::HostNotGranted;
+            seen.was_cut |= matches!(objection.denial, Denial::NodeCutOff | Denial::LedgerUnavailable);
+        }
         action.record.detail = objection.detail.as_deref().map(cut).or(action.record.detail);
         self.write_unsent(&id, action, "deny", objection.denial.code());
         Refusal::new(id, objection)

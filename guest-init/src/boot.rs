@@ -69,7 +69,8 @@ fn mount_new(source: &str, target: &str, kind: &str, flags: MountFlags, options:
 
 /// Mounts the root disk and grows its filesystem to fill it.
 fn mount_root() -> Result<()> {
-    mount_new(ROOT_DISK, "/root", "ext4", MountFlags::empty(), ext4::OPTIONS)?;
+    // Reading a file must not count as a change.
+    mount_new(ROOT_DISK, "/root", "ext4", MountFlags::NOATIME, ext4::OPTIONS)?;
     let bytes = File::open(ROOT_DISK)?.seek(SeekFrom::End(0))?;
     ext4::grow(&File::open("/root")?, bytes).context("cannot grow the root filesystem")
 }

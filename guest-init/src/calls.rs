@@ -1,6 +1,6 @@
 //! Takes calls from the node, one per stream, and hands each to its module.
 
-use crate::{Machine, compare, files, net, process, usage};
+use crate::{Machine, compare, files, net, process, usage, vitals};
 use coppice_link::{Link, Stream};
 use coppice_proto::{
     Code, Fault, framing,
@@ -52,6 +52,7 @@ async fn answer(request: Request, mut stream: Stream, machine: &Rc<Machine>) -> 
         Some(Call::Files(request)) => return files::manage::answer(machine, request, stream).await,
         Some(Call::Watcher(request)) => files::watch::read(&machine.watchers, request, &mut stream).await,
         Some(Call::Usage(_)) => usage::report(machine, &mut stream).await,
+        Some(Call::Vitals(_)) => reply(&mut stream, Kind::Vitals(vitals::take())).await,
         None => {
             Err(Code::GuestError
                 .because("this sandbox's guest-init predates that call; create a new sandbox"))

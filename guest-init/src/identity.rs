@@ -1,15 +1,13 @@
 //! What makes a restored guest itself: the time, fresh entropy, its name and its environment.
 
-use crate::{calls::failed, process, trust, volumes};
+use crate::{calls::failed, entropy, process, trust, volumes};
 use coppice_proto::{Fault, guest};
 use rustix::time::{ClockId, Timespec};
-use std::{collections::BTreeMap, fs::File, io, os::fd::AsRawFd};
+use std::collections::BTreeMap;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// For a template's start command, which has been running since before the sandbox had variables.
 const ENVIRONMENT: &str = "/run/coppice-environment";
-const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
-const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
 /// Differs between a guest and each of its forks and rewinds.
 #[derive(Clone, Default, PartialEq)]
@@ -36,7 +34,8 @@ impl Identity {
         let (seconds, nanos) = (new.unix_nanos / 1_000_000_000, new.unix_nanos % 1_000_000_000);
         let now = Timespec { tv_sec: seconds as i64, tv_nsec: nanos as i64 };
         rustix::time::clock_settime(ClockId::Realtime, now).map_err(failed("setting the clock"))?;
-        reseed(&new.entropy).map_err(failed("reseeding the random generator"))?;
+        entropy::reseed(&new.entropy).map_err(failed("reseeding the random generator"))?;
+        entropy::pin(new.seed).map_err(failed("pinning the random bytes"))?;
 
         let timeline = Timeline { hostname: new.hostname, generation: new.generation };
         if timeline != self.timeline {
@@ -79,23 +78,4 @@ impl Identity {
             .chain(trust::variables())
             .chain(self.env.iter().map(|(name, value)| (name.as_str(), value.as_str())))
     }
-}
-
-fn reseed(entropy: &[u8]) -> io::Result<()> {
-    #[repr(C)]
-    struct PoolInfo {
-        bits: i32,
-        length: i32,
-        bytes: [u8; 32],
-    }
-    let bytes = *entropy.first_chunk().ok_or(io::ErrorKind::InvalidInput)?;
-    let info = PoolInfo { bits: 256, length: 32, bytes };
-    let random = File::open("/dev/urandom")?;
-    // SAFETY: the first ioctl reads `info`, which holds the `length` bytes that it claims, and the
-    // second takes no argument.
-    let failed = unsafe {
-        libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &info) != 0
-            || libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) != 0
-    };
-    if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

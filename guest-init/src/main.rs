@@ -1,12 +1,13 @@
 //! PID 1 of every guest. It sets up the machine, then serves the node over the link.
 //!
 //! It needs nothing from the user's image and runs on one thread, so that spawning and reaping
-//! cannot race. Only file transfers and the search for a connection's process get threads of their own.
+//! cannot race. Only file transfers, pinned entropy and the search for a connection's process get threads of their own.
 
 mod boot;
 mod calls;
 mod channel;
 mod compare;
+mod entropy;
 mod files;
 mod identity;
 mod modules;
@@ -14,6 +15,7 @@ mod net;
 mod process;
 mod trust;
 mod usage;
+mod vitals;
 mod volumes;
 
 use std::{cell::RefCell, process::ExitCode, rc::Rc};

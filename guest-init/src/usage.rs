@@ -30,7 +30,7 @@ pub struct Usage {
     ticks: (u64, u64),
 }
 
-fn numbers<'a>(text: &'a str, label: &str) -> impl Iterator<Item = u64> + use<'a> {
+pub fn numbers<'a>(text: &'a str, label: &str) -> impl Iterator<Item = u64> + use<'a> {
     text.lines().find_map(|line| line.strip_prefix(label)).unwrap_or_default().split(' ').flat_map(str::parse)
 }
 

@@ -64,6 +64,7 @@ struct Outbox {
     /// How many of `frames` the present channel has been given.
     sent: usize,
     channel: Option<Waker>,
+    listener: Option<Waker>,
     blocked_writers: HashMap<u32, Waker>,
 }
 
@@ -71,6 +72,7 @@ impl Outbox {
     fn push(&mut self, frame: Frame) {
         self.bytes += frame.payload.len();
         self.frames.push_back(frame);
+        self.listener.take().into_iter().for_each(Waker::wake);
         self.wake_channel();
     }
 
@@ -133,6 +135,17 @@ impl Session {
 
     pub fn received(&self) -> u32 {
         self.received
+    }
+
+    /// How many frames have been queued or received, modulo 2^32.
+    pub fn traffic(&self) -> u32 {
+        self.outbox.acked.wrapping_add(self.outbox.frames.len() as u32).wrapping_add(self.received)
+    }
+
+    /// Only a frame that is queued wakes the task.
+    pub fn poll_traffic(&mut self, since: u32, cx: &mut Context<'_>) -> Poll<()> {
+        self.outbox.listener = Some(cx.waker().clone());
+        if self.traffic() == since { Poll::Pending } else { Poll::Ready(()) }
     }
 
     pub fn is_ended(&self) -> bool {

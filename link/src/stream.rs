@@ -55,6 +55,16 @@ impl Link {
         let _ = self.answered.set(());
     }
 
+    /// A number that changes whenever either end says anything.
+    pub fn traffic(&self) -> u32 {
+        self.session.lock().traffic()
+    }
+
+    /// For a session that has no channel. Returns once [`traffic`](Self::traffic) has changed.
+    pub async fn stirred(&self, since: u32) {
+        std::future::poll_fn(|cx| self.session.lock().poll_traffic(since, cx)).await
+    }
+
     pub fn is_ended(&self) -> bool {
         self.session.lock().is_ended()
     }

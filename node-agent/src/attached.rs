@@ -7,13 +7,13 @@ use crate::{
     log::Log,
     machine::{Machine, STATE, read_console},
     node::Runtime,
-    pager,
+    pager::{self, Pager},
     process::Process,
     vmm::{Launch, Origin, Vm},
 };
 use coppice_gate::Gate;
 use coppice_proto::{
-    Code, Fault, PUBLIC_SCOPE,
+    Code, Fault, Id, PUBLIC_SCOPE,
     guest::Identity,
     node::{MachineState, Platform, Shape, SnapshotKey, Spec},
     pager::{AttachRequest, Attachment, Slot},
@@ -117,6 +117,14 @@ impl Attached {
         Ok(Attached { claim, vm, files, modules, state })
     }
 
+    pub fn id(&self) -> &Id {
+        &self.vm.id
+    }
+
+    pub fn pager(&self) -> &Pager {
+        &self.claim.pager
+    }
+
     pub fn boots(&self) -> bool {
         self.state.devices.is_empty()
     }
@@ -147,12 +155,18 @@ impl Attached {
     }
 
     /// Returns once the guest has taken on `identity`.
-    pub async fn start(mut self, log: &Log, gate: Option<Arc<Gate>>, identity: &Identity) -> Result<Machine> {
+    pub async fn start(self, log: &Log, gate: Option<Arc<Gate>>, identity: &Identity) -> Result<Machine> {
+        let public_roots = if self.boots() { fs::read(PUBLIC_ROOTS).unwrap_or_default() } else { Vec::new() };
+        let mut machine = self.launch(log).await?;
+        machine.connect(gate);
+        machine.identify(&Identity { public_roots: public_roots.into(), ..identity.clone() }).await
+    }
+
+    /// The VM has no link yet.
+    pub async fn launch(mut self, log: &Log) -> Result<Machine> {
         self.check_fit()?;
         let (runtime, devices) = (self.claim.runtime.clone(), std::mem::take(&mut self.state.devices));
-        let public_roots =
-            if devices.is_empty() { fs::read(PUBLIC_ROOTS).unwrap_or_default() } else { Vec::new() };
-        let identity = Identity { public_roots: public_roots.into(), ..identity.clone() };
+
         self.state.platform = Some(runtime.vmm.platform().clone());
         let from = match &devices[..] {
             [] => Origin::Boot { kernel: &runtime.kernel.image, initramfs: &runtime.kernel.initramfs },
@@ -184,7 +198,6 @@ impl Attached {
         if let Err(error) = machine.launch(&launch).await {
             return Err(machine.diagnose(Some(Code::VmmFailed.because(error))).await);
         }
-        machine.connect(gate);
-        machine.identify(&identity).await
+        Ok(machine)
     }
 }

@@ -44,7 +44,10 @@ fn first_grant(spec: &Spec) -> Grant {
 
 fn gate_knowing(runtime: &Runtime, spec: &Spec, grant: &Grant, known: Known) -> Result<Gate> {
     let (contact, secrets) = (&runtime.contact, secrets(runtime, spec, known));
-    let gate = Gate::new(runtime.gate.clone(), read(&spec.team, grant)?, secrets);
+    let (mut charter, options) = (read(&spec.team, grant)?, spec.options.clone().unwrap_or_default());
+    charter.mandate.is_watched =
+        options.turn_snapshots || options.download_cache || options.record || !options.step_cache.is_empty();
+    let gate = Gate::new(runtime.gate.clone(), charter, secrets).keeping(&runtime.shelf, &options);
     Ok(gate.under(if spec.leased { &contact.lease } else { &contact.offline }.clone()))
 }
 

@@ -100,14 +100,23 @@ pub async fn run(link: &Link, start: guest::Start, printed: &mut Vec<u8>) -> Res
     Err(Code::GuestProtocolError.because("the guest did not say how a command ended"))
 }
 
-/// Gives the guest its identity, with the time and fresh entropy.
+pub async fn vitals(link: &Link) -> Result<guest::Vitals> {
+    let mut stream = open(link, &Request { call: Some(Call::Vitals(guest::Empty {})) }).await?;
+    match next_reply(&mut stream).await?.and_then(|reply| reply.kind) {
+        Some(Kind::Vitals(vitals)) => Ok(vitals),
+        _ => Err(Code::GuestProtocolError.because("the guest's reply does not fit the call")),
+    }
+}
+
+/// Gives the guest its identity, with fresh entropy and the time. Until then, `unix_nanos` is how far that is ahead of
+/// the host's, modulo 2^64.
 pub async fn identify(link: &Link, identity: &Identity) -> Result<()> {
     link.connected().await;
     for _ in 0..CLOCK_ATTEMPTS {
         let (started, now) =
             (Instant::now(), SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
         let fresh = Identity {
-            unix_nanos: now.as_nanos() as u64,
+            unix_nanos: (now.as_nanos() as u64).wrapping_add(identity.unix_nanos),
             entropy: random::<32>().to_vec().into(),
             ..identity.clone()
         };

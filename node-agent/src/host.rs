@@ -31,6 +31,25 @@ pub(crate) fn own_memory(pid: u32) -> Option<u64> {
     bytes(&format!("/proc/{pid}/status"), "RssAnon")
 }
 
+/// The pages that a process has of its own and of files, in bytes. It is quick, and counts shared ones in full.
+pub(crate) fn resident(pid: u32) -> Option<[u64; 2]> {
+    let text = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
+    let mut numbers = text.split(' ').skip(1).map(|it| it.parse::<u64>().ok());
+    let (all, of_files) = (numbers.next()??, numbers.next()??);
+    Some([all.saturating_sub(of_files) << 12, of_files << 12])
+}
+
+/// Its share of those of files. This walks its page tables.
+pub(crate) fn share_of_files(pid: u32) -> Option<u64> {
+    bytes(&format!("/proc/{pid}/smaps_rollup"), "Pss_File")
+}
+
+pub(crate) fn cpu_time(pid: u32) -> Option<std::time::Duration> {
+    let text = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let ticks: u64 = text.rsplit_once(") ")?.1.split(' ').skip(11).take(2).flat_map(str::parse::<u64>).sum();
+    Some(std::time::Duration::from_millis(ticks * 10))
+}
+
 pub fn has_room_for(bytes: u64) -> bool {
     memory("MemAvailable") > bytes + MEMORY_RESERVE
 }

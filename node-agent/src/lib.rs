@@ -20,7 +20,9 @@ mod node;
 mod pager;
 mod pool;
 mod prefetch;
+mod pressure;
 pub mod process;
+mod pulse;
 mod record;
 mod report;
 mod room;
@@ -28,6 +30,7 @@ mod service;
 mod session;
 mod step;
 mod stock;
+mod turns;
 pub mod vmm;
 mod warmup;
 

@@ -47,6 +47,8 @@ pub enum Keep {
     UntilRemoved,
     /// For the node's own use. It gets no manifest.
     Briefly,
+    /// The same, and the capture takes no memory.
+    Parked,
 }
 
 pub fn read_console(vm: &Vm) -> io::Result<pipe::Receiver> {
@@ -119,14 +121,19 @@ impl Machine {
         machine.process.signal(Signal::CONT);
         // Firecracker 1.16.0 and 1.16.1 lose vsock for good if they resume without having made a snapshot.
         if machine.vm.folder.join(JOURNAL).exists() {
-            let _ = machine.take_capture(false).await;
+            let _ = machine.take_capture(false, false).await;
         }
         machine.resume().await?;
+        machine.set_balloon(0).await?;
         Ok(machine)
     }
 
     pub fn id(&self) -> &Id {
         &self.vm.id
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.pid
     }
 
     pub fn pager(&self) -> &Pager {
@@ -141,6 +148,26 @@ impl Machine {
     pub fn connect(&mut self, gate: Option<Arc<Gate>>) {
         self.process.signal(Signal::CONT);
         self.session = Some(Session::start(self.claim.runtime.vmm.clone(), self.vm.clone(), gate));
+    }
+
+    /// The session has no channel until another VM is given it.
+    pub fn take_session(&mut self) -> Option<Session> {
+        self.session.take().inspect(|session| session.redial(None))
+    }
+
+    /// For a VM that goes on from where the session's last one was stopped.
+    pub fn give_session(&mut self, session: Session) {
+        self.session.insert(session).redial(Some(self.vm.clone()));
+    }
+
+    /// Stops the VMM or lets it go on, and leaves the session as it is.
+    pub fn hold(&self, is_held: bool) {
+        self.process.signal(if is_held { Signal::STOP } else { Signal::CONT });
+    }
+
+    pub async fn set_balloon(&mut self, bytes: u64) -> Result<()> {
+        let set = self.process.unless_it_exits(timeout(VMM_TIMEOUT, self.control.set_balloon(bytes))).await;
+        set.map_or(Ok(()), |set| set?).map_err(failed(Code::VmmFailed, "cannot set the balloon"))
     }
 
     /// For a VM that has had none.
@@ -181,8 +208,9 @@ impl Machine {
         self.process.signal(Signal::STOP);
     }
 
-    async fn take_capture(&mut self, lost: bool) -> Result<vmm::Capture> {
-        let captured = self.process.unless_it_exits(timeout(VMM_TIMEOUT, self.control.capture(lost))).await;
+    async fn take_capture(&mut self, lost: bool, to_disk: bool) -> Result<vmm::Capture> {
+        let captured =
+            self.process.unless_it_exits(timeout(VMM_TIMEOUT, self.control.capture(lost, to_disk))).await;
         let captured = captured.ok_or_else(|| Code::VmmDied.because("the VMM died during the snapshot"))?;
         captured
             .unwrap_or_else(|late| Err(late.into()))
@@ -192,11 +220,17 @@ impl Machine {
     /// Makes a snapshot that can be restored at once, and that the pager goes on to store. Whether
     /// that succeeds or not, the guest may be stopped until [`resume`](Self::resume).
     pub async fn capture(&mut self, snapshot: &SnapshotKey, synced: bool, keep: Keep) -> Result<()> {
-        self.admit().await?;
+        if keep == Keep::Parked {
+            // It must not grow while the cache makes room.
+            self.hold(true);
+        }
+        let admitted = self.admit().await;
+        self.hold(false);
+        admitted?;
         let journal = self.vm.folder.join(JOURNAL);
         let lost = journal.exists();
         File::create(&journal).map_err(failed(Code::StoreFailed, "cannot journal the snapshot"))?;
-        let capture = self.take_capture(lost).await?;
+        let capture = self.take_capture(lost, keep == Keep::Parked).await?;
         let ram = wire::Ram {
             path: format!("/proc/{}/fd/{}", std::process::id(), capture.ram.as_raw_fd()),
             written: capture.written.iter().map(|run| Pages { start: run.start, end: run.end }).collect(),
@@ -277,7 +311,7 @@ impl Machine {
             machine: self.vm.id.to_string(),
             snapshot: Some(pager::key(snapshot)),
             state: state.encode_to_vec().into(),
-            transient: keep == Keep::Briefly,
+            transient: keep != Keep::UntilRemoved,
             ..Default::default()
         }
     }
@@ -285,7 +319,7 @@ impl Machine {
     pub async fn resume(&mut self) -> Result<()> {
         let resumed = self.process.unless_it_exits(timeout(VMM_TIMEOUT, self.control.resume())).await;
         if let Some(session) = self.session.as_ref().filter(|_| self.claim.runtime.vmm.drops_channels()) {
-            session.redial();
+            session.redial(Some(self.vm.clone()));
         }
         // A VM that cannot go on must not be taken for a running one.
         resumed.map_or(Ok(()), |resumed| resumed?).map_err(|error| {

@@ -6,10 +6,11 @@ use crate::{
     attached::MODULES_PREFIX,
     boot,
     claim::Claim,
-    driver::{Driver, Handle},
+    driver::{Driver, Handle, Left},
     failed, host,
     pager::Supervisor,
     pool::{self, Pools},
+    pressure,
     process::Process,
     record,
     report::Contact,
@@ -17,6 +18,7 @@ use crate::{
     stock,
     vmm::{Firecracker, PROGRAMS, Qemu, Vmm},
 };
+use coppice_gate::Shelf;
 use coppice_images::{Cache, Disk, Kernel, stock::BASE};
 use coppice_proto::{
     Code, Fault, Id, Locks,
@@ -26,6 +28,7 @@ use coppice_proto::{
     },
     pager::Settings,
 };
+use coppice_store::parcels::Parcels;
 use parking_lot::Mutex;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, hash_map::Entry},
@@ -33,6 +36,7 @@ use std::{
     num::NonZeroU16,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
@@ -46,6 +50,7 @@ use tonic::{
 /// Clones share their clean pages, and few guests touch all of their RAM.
 const DEFAULT_OVERCOMMIT: f64 = 4.0;
 const DEFAULT_QUEUE: u16 = 1024;
+const DEFAULT_IDLE_TIME: Duration = Duration::from_secs(10);
 const PREFETCHES: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
@@ -65,6 +70,8 @@ pub struct Limits {
     pub pool_bytes: Option<u64>,
     pub memory_bytes: Option<u64>,
     pub overcommit: Option<f64>,
+    pub idle_time: Option<Duration>,
+    pub park: Option<bool>,
 }
 
 pub struct Config {
@@ -116,6 +123,9 @@ pub struct Runtime {
     pub description: Description,
     pub authority_version: Mutex<u64>,
     pub room: Arc<Room>,
+    /// After this long with nothing to do, a sandbox is waiting.
+    pub idle_time: Duration,
+    pub shelf: Arc<Shelf>,
     pub starts: Starts,
     pub pools: Pools,
     pub cache: Cache,
@@ -135,7 +145,21 @@ impl Runtime {
             (spec.clone(), self.gate.authority.borrow().certificate().into());
         let volumes =
             volumes.into_iter().map(|it| guest::Mount { path: it.path, read_only: it.read_only }).collect();
-        Identity { hostname, generation, env, user, workdir, authority, volumes, ..Identity::default() }
+        let pins = spec.options.as_ref().and_then(|it| it.pins);
+        let (seed, unix_nanos) =
+            (pins.map(|it| it.seed.into()), pins.map_or(0, |it| it.ahead_micros.wrapping_mul(1000) as u64));
+        Identity {
+            hostname,
+            generation,
+            env,
+            user,
+            workdir,
+            authority,
+            volumes,
+            seed,
+            unix_nanos,
+            ..Identity::default()
+        }
     }
 
     /// Of the largest VM.
@@ -174,8 +198,10 @@ impl Node {
             config.folder.join("pager"),
             config.store.clone(),
         ));
-        let is_alive =
-            |record: &&Record| !record.vm.is_empty() && Process::find(&PROGRAMS, &record.vm).is_some();
+        let is_alive = |record: &&Record| {
+            !record.parked.is_empty()
+                || (!record.vm.is_empty() && Process::find(&PROGRAMS, &record.vm).is_some())
+        };
         let in_use = records.iter().find(is_alive).map(|record| record.vmm.clone());
         let started = async {
             pager.get().await?.import(&config.probe.0).await?;
@@ -192,6 +218,7 @@ impl Node {
         let node = Node { runtime, drivers: Arc::default(), assigning: Arc::default() };
         node.take_over(records).await?;
         node.runtime.background.spawn(pool::tend(node.runtime.clone()));
+        node.runtime.background.spawn(pressure::tend(node.clone()));
         Ok(node)
     }
 
@@ -205,14 +232,16 @@ impl Node {
         let claim = |vm: &str| vm.parse::<Id>().ok().map(|id| Claim::existing(&self.runtime, &pager, id));
         for record in records {
             left.remove(&record.vm);
-            self.add(record.spec.unwrap_or_default(), record.status.unwrap_or_default(), claim(&record.vm))?;
+            let left =
+                claim(&record.vm).map(|claim| Left { claim, parked: record.parked, is_busy: record.is_busy });
+            self.add(record.spec.unwrap_or_default(), record.status.unwrap_or_default(), left)?;
         }
         left.iter().for_each(|vm| drop(claim(vm)));
         Ok(())
     }
 
     /// A sandbox that has a driver keeps it.
-    pub(crate) fn add(&self, spec: Spec, status: Status, left: Option<Claim>) -> Result<Handle> {
+    pub(crate) fn add(&self, spec: Spec, status: Status, left: Option<Left>) -> Result<Handle> {
         Ok(match self.drivers.lock().entry(spec.id.clone()) {
             Entry::Occupied(existing) => existing.get().clone(),
             Entry::Vacant(slot) => slot.insert(Driver::spawn(&self.runtime, spec, status, left)?).clone(),
@@ -303,8 +332,9 @@ async fn choose_vmm(config: &Config, pager: &Arc<Supervisor>, in_use: Option<&st
                 .because(format!("sandboxes were left running under {other}; start with that VMM")));
         }
     };
+    let shelf = Shelf::new(Parcels::connect(&config.store).await?);
     let probe = async |vmm: Arc<dyn Vmm>| {
-        let runtime = runtime(config, pager, vmm)?;
+        let runtime = runtime(config, pager, vmm, shelf.clone())?;
         boot::prepare(&runtime, &runtime.helper.0, runtime.helper.1).await?;
         Result::Ok(runtime)
     };
@@ -334,16 +364,22 @@ fn find_firecracker(config: &Config) -> Result<Firecracker> {
     Firecracker::at(&program).map_err(|error| cannot(&error))
 }
 
-fn runtime(config: &Config, pager: &Arc<Supervisor>, vmm: Arc<dyn Vmm>) -> Result<Arc<Runtime>> {
+fn runtime(
+    config: &Config,
+    pager: &Arc<Supervisor>,
+    vmm: Arc<dyn Vmm>,
+    shelf: Arc<Shelf>,
+) -> Result<Arc<Runtime>> {
     let vms = config.folder.join("vms");
     fs::create_dir_all(&vms).map_err(failed(Code::StoreFailed, vms.display()))?;
-    let (Limits { starts, queue, pool_bytes, memory_bytes, overcommit }, base) =
+    let (Limits { starts, queue, pool_bytes, memory_bytes, overcommit, idle_time, park }, base) =
         (config.limits, stock::template(&BASE, &config.probe.0));
     let starts = starts.map_or(2 * host::cpus() as usize, |starts| starts.get().into());
     let (own, contact) = (host::memory("MemTotal").saturating_sub(host::MEMORY_RESERVE), Contact::default());
     let room = Room::new(
         memory_bytes.unwrap_or(own),
         overcommit.unwrap_or(DEFAULT_OVERCOMMIT),
+        park.unwrap_or(true),
         contact.urgent.clone(),
     );
     let description = Description {
@@ -371,6 +407,8 @@ fn runtime(config: &Config, pager: &Arc<Supervisor>, vmm: Arc<dyn Vmm>) -> Resul
         description,
         authority_version: config.authority_version.into(),
         room,
+        idle_time: idle_time.unwrap_or(DEFAULT_IDLE_TIME),
+        shelf,
         starts: Starts::new(starts, queue.map_or(DEFAULT_QUEUE, NonZeroU16::get).into()),
         pools: Pools::new(pool_bytes.unwrap_or(host::memory("MemTotal") / 8)),
         cache: config.cache.clone(),

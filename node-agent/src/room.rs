@@ -1,4 +1,4 @@
-//! The node's last word on admission: the memory that is set aside for its sandboxes.
+//! The node's last word on admission: the memory that is set aside for its sandboxes, and that which is really free.
 
 use crate::{Result, host};
 use coppice_proto::{
@@ -7,13 +7,35 @@ use coppice_proto::{
     reserved_bytes,
 };
 use parking_lot::Mutex;
-use std::sync::Arc;
-use tokio::sync::Notify;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+use tokio::{
+    sync::{Notify, watch},
+    time::timeout,
+};
+
+/// What a VM that has just started is expected to take.
+pub const START_BYTES: u64 = 48 << 20;
+const START_PATIENCE: Duration = Duration::from_secs(30);
+const WAKE_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Room {
     pub memory_bytes: u64,
     pub overcommit: f64,
+    pub parks: bool,
     load: Mutex<Load>,
+    /// What starts and wakes may still take, as last measured.
+    spare: watch::Sender<u64>,
+    line: tokio::sync::Mutex<()>,
+    /// By those that wait for it.
+    wanted: AtomicU64,
+    /// While it is set, guests stand still, so that they do not outgrow those that are being parked.
+    pub brake: watch::Sender<bool>,
     /// Told when room comes free that someone may be waiting for.
     freed: Arc<Notify>,
 }
@@ -25,9 +47,52 @@ pub struct Share {
     is_starting: bool,
 }
 
+fn no_room() -> coppice_proto::Fault {
+    Code::NoRoom.because("the node is out of memory; pause or remove a sandbox")
+}
+
 impl Room {
-    pub fn new(memory_bytes: u64, overcommit: f64, freed: Arc<Notify>) -> Arc<Room> {
-        Arc::new(Room { memory_bytes, overcommit, load: Mutex::default(), freed })
+    pub fn new(memory_bytes: u64, overcommit: f64, parks: bool, freed: Arc<Notify>) -> Arc<Room> {
+        let ((load, line, wanted, brake), spare) = (Default::default(), watch::Sender::new(u64::MAX));
+        Arc::new(Room { memory_bytes, overcommit, parks, load, spare, line, wanted, brake, freed })
+    }
+
+    pub fn wanted(&self) -> u64 {
+        self.wanted.load(Relaxed)
+    }
+
+    pub fn measured(&self, spare: u64, parkable_bytes: u64) {
+        self.spare.send_replace(spare);
+        let mut load = self.load.lock();
+        if std::mem::replace(&mut load.parkable_bytes, parkable_bytes) < parkable_bytes
+            && load.reserved_bytes > self.memory_bytes / 2
+        {
+            self.freed.notify_one();
+        }
+    }
+
+    /// Takes turns. The first in line goes on after `patience` even without the memory.
+    async fn claim(&self, bytes: u64, patience: Duration) {
+        struct Wish<'a>(&'a AtomicU64, u64);
+        impl Drop for Wish<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(self.1, Relaxed);
+            }
+        }
+        self.wanted.fetch_add(bytes, Relaxed);
+        let (_wish, mut spare) = (Wish(&self.wanted, bytes), self.spare.subscribe());
+        let _first = self.line.lock().await;
+        let _ = timeout(patience, spare.wait_for(|spare| *spare >= bytes)).await;
+        self.spare.send_modify(|spare| *spare = spare.saturating_sub(bytes));
+    }
+
+    pub async fn await_start(&self) -> Result<()> {
+        timeout(START_PATIENCE, self.claim(START_BYTES, Duration::MAX)).await.map_err(|_| no_room())
+    }
+
+    /// It is never refused. If it goes on without the memory, another sandbox is parked for it.
+    pub async fn await_wake(&self, bytes: u64) {
+        self.claim(bytes, WAKE_PATIENCE).await
     }
 
     pub fn load(&self) -> Load {
@@ -36,8 +101,9 @@ impl Room {
 
     pub fn admit(self: &Arc<Self>, spec: &Spec) -> Result<Share> {
         let share = self.take(spec);
-        if self.load.lock().reserved_bytes > self.memory_bytes || !host::has_room_for(0) {
-            return Err(Code::NoRoom.because("the node is out of memory; pause or remove a sandbox"));
+        let Load { reserved_bytes, parkable_bytes, .. } = *self.load.lock();
+        if reserved_bytes > self.memory_bytes + parkable_bytes || !(self.parks || host::has_room_for(0)) {
+            return Err(no_room());
         }
         Ok(share)
     }

@@ -135,6 +135,7 @@ impl node::node_server::Node for Node {
             return Err(Code::NoRoom.because("the node has no word from the control plane").into());
         }
         let share = self.runtime.room.admit(&spec)?;
+        self.runtime.room.await_start().await?;
         let start = match source.ok_or_else(|| Code::InvalidArgument.because("a create needs a source"))? {
             create_request::Source::Snapshot(from) => Ask::Start { from, cold_boot, warm: None, share },
             create_request::Source::Template(template) => {
@@ -229,6 +230,14 @@ impl node::node_server::Node for Node {
             return Err(Code::InvalidArgument.because("a call starts with its head").into());
         };
         let driver = self.driver(&head.sandbox)?;
+        let call = head.request.as_ref().and_then(|it| it.call.as_ref());
+        let only_looks = matches!(
+            call,
+            Some(
+                Call::List(_) | Call::Usage(_) | Call::ReadFile(_) | Call::ReadArchive(_) | Call::Watcher(_)
+            )
+        );
+        let open = driver.pulse.call(!only_looks).await;
         let (link, generation) = driver.link(head.generation).await?;
         let dials = head.request.as_ref().is_some_and(|request| matches!(request.call, Some(Call::Dial(_))));
         let place = dials.then(|| driver.dials.clone().try_acquire_owned()).transpose();
@@ -244,7 +253,7 @@ impl node::node_server::Node for Node {
             }
         }
         let relaying = async move {
-            let _place = place;
+            let _held = (place, open);
             let relayed = tokio::select! {
                 relayed = relay(&link, head.request.unwrap_or_default(), input, &replies) => relayed,
                 () = replies.closed() => Ok(()),
@@ -261,6 +270,10 @@ impl node::node_server::Node for Node {
 
     async fn log(&self, request: Request<SandboxId>) -> Answer<LogText> {
         Ok(Response::new(LogText { text: self.driver(&request.get_ref().id)?.log.read().into() }))
+    }
+
+    async fn get_conduct(&self, request: Request<SandboxId>) -> Answer<Conduct> {
+        Ok(Response::new(self.driver(&request.get_ref().id)?.keeper.gate.conduct.seen.lock().clone()))
     }
 
     async fn read_audit(&self, request: Request<AuditCursor>) -> Answer<AuditBatch> {

@@ -17,7 +17,7 @@ use std::{
 };
 use tokio::{
     net::UnixStream,
-    sync::Notify,
+    sync::watch,
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -33,28 +33,29 @@ const MAX_EGRESS: usize = 1024;
 pub struct Session {
     pub link: Link,
     pub gate: Arc<OnceLock<Arc<Gate>>>,
-    redial: Arc<Notify>,
+    /// Whom it dials.
+    vm: watch::Sender<Option<Vm>>,
     task: AbortOnDropHandle<&'static str>,
 }
 
 impl Session {
     /// A guest with no gate can reach nothing.
     pub fn start(vmm: Arc<dyn Vmm>, vm: Vm, gate: Option<Arc<Gate>>) -> Session {
-        let (link, redial) = (Link::host(u64::from_le_bytes(random())), Arc::new(Notify::new()));
+        let (link, (vm, dialled)) = (Link::host(u64::from_le_bytes(random())), watch::channel(Some(vm)));
         let gate = Arc::new(gate.map_or_else(OnceLock::new, OnceLock::from));
-        let (own_link, own_gate, notified) = (link.clone(), gate.clone(), redial.clone());
+        let (own_link, own_gate) = (link.clone(), gate.clone());
         let task = tokio::spawn(async move {
             tokio::select! {
-                violation = carry(&own_link, &*vmm, &vm, &notified) => violation,
+                violation = carry(&own_link, &*vmm, dialled) => violation,
                 never = serve_egress(&own_link, &own_gate) => never,
             }
         });
-        Session { link, gate, redial, task: AbortOnDropHandle::new(task) }
+        Session { link, gate, vm, task: AbortOnDropHandle::new(task) }
     }
 
-    /// Moves the session to a new channel. Its streams do not notice.
-    pub fn redial(&self) {
-        self.redial.notify_one();
+    /// Moves the session to a new channel, or to none. Its streams do not notice.
+    pub fn redial(&self, vm: Option<Vm>) {
+        self.vm.send_replace(vm);
     }
 
     /// Returns if the guest breaks the protocol.
@@ -74,12 +75,16 @@ impl Drop for Session {
     }
 }
 
-async fn carry(link: &Link, vmm: &dyn Vmm, vm: &Vm, redial: &Notify) -> &'static str {
+async fn carry(link: &Link, vmm: &dyn Vmm, mut dialled: watch::Receiver<Option<Vm>>) -> &'static str {
     loop {
-        let carried = async { Err::<(), _>(connect(link, vmm, vm).await?.run().await) };
+        let vm = dialled.borrow_and_update().clone();
+        let carried = async {
+            let Some(vm) = vm else { return std::future::pending().await };
+            Err::<(), _>(connect(link, vmm, &vm).await?.run().await)
+        };
         tokio::select! {
             biased;
-            () = redial.notified() => {}
+            Ok(()) = dialled.changed() => {}
             ended = carried => match ended {
                 Err(Error::Protocol(violation)) => return violation,
                 _ => sleep(REDIAL_PAUSE).await,

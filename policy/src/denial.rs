@@ -64,6 +64,7 @@ reasons! {
     ModelNotPriced = "model_not_priced", "The budget limits money, and that model has no price. Ask the operator to add it to the price table.";
     CannotMeter = "cannot_meter", "The budget limits tokens or money, and the gate cannot tell what that call to a model API would use.";
     LedgerUnavailable = "ledger_unavailable", "The call needs a budget, an approval or a label, and the control plane does not answer. Try again later.";
+    NotRecorded = "not_recorded", "This sandbox is a replay, and its recording has no answer to that request.";
     ToolNotGranted = "tool_not_granted", "The grant does not list that tool. Ask its owner to add it.";
     ToolNotFound = "tool_not_found", "No tool of that name is registered.";
     ToolHeld = "tool_held", "The tool's server has changed what it offers, and is held until an admin accepts that.";

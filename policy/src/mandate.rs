@@ -37,6 +37,8 @@ pub struct Mandate {
     pub branch: Branch,
     /// Only for one call that an approver has released.
     pub is_approved: bool,
+    /// A cache, a recording or turn snapshots need to see its requests.
+    pub is_watched: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -90,6 +92,7 @@ impl Mandate {
     pub fn prefers_inspection(&self, policy: &Policy) -> bool {
         let (grant, budget) = (&self.grant, self.grant.budget);
         !policy.is_empty()
+            || self.is_watched
             || self.branch != Branch::Real
             || budget.requests.or(budget.irreversible).is_some()
             || !grant.history.is_empty()
@@ -133,7 +136,7 @@ impl Mandate {
         };
         match request.http {
             None if WEB_PORTS.contains(&request.port) && self.prefers_inspection(policy) => {
-                let why = "a policy, history rule, budget or branch lets this port carry only HTTP";
+                let why = "a policy, history rule, budget, branch, cache or recording lets this port carry only HTTP";
                 return Objection::new(Denial::RequestNotGranted, why).into();
             }
             Some(http) if http.overridden && !policy.is_empty() => return Denial::AmbiguousRequest.into(),

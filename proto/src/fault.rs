@@ -50,6 +50,8 @@ codes! {
     ApprovalNotFound = "approval_not_found", 404, false;
     DecisionNotFound = "decision_not_found", 404, false;
     ToolServerNotFound = "tool_server_not_found", 404, false;
+    TaskNotFound = "task_not_found", 404, false;
+    RecordingNotFound = "recording_not_found", 404, false;
     RouteNotFound = "route_not_found", 404, false;
     SandboxNotFound = "sandbox_not_found", 404, false;
     SnapshotNotFound = "snapshot_not_found", 404, false;

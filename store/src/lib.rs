@@ -12,6 +12,7 @@ mod map;
 pub mod objects;
 mod overlay;
 pub mod pager;
+pub mod parcels;
 mod reader;
 mod snapshot;
 mod store;

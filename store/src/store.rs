@@ -42,7 +42,7 @@ pub struct Store {
     pub(crate) objects: Arc<dyn Objects>,
     pub(crate) cache: Arc<Cache>,
     pub(crate) encrypt: bool,
-    master_key: [u8; 32],
+    pub(crate) master_key: [u8; 32],
     pub(crate) recent: Mutex<Recent>,
     pub(crate) index: Mutex<Index>,
     /// The scopes whose layers have been read into the index since it was last refreshed, or are being.

@@ -2,6 +2,7 @@
 
 mod approvals;
 mod audit;
+mod farm;
 mod fleet;
 mod gate;
 mod grants;
@@ -13,6 +14,7 @@ mod tools;
 
 pub use approvals::{ApprovalsCommand, ReviewOptions};
 pub use audit::AuditCommand;
+pub use farm::{FarmOptions, RecordingsCommand, StepOptions, SubmitOptions, TaskCommand};
 pub use fleet::{ConfigFile, NodesCommand, PlacementOptions};
 pub use gate::{CaCommand, LoginOptions, SecretCommand};
 pub use grants::{CheckOptions, GrantCommand, HistoryCommand};
@@ -211,7 +213,11 @@ pub enum Command {
     /// Put a sandbox back at a snapshot. What it did to the world stays done
     Rewind {
         sandbox: String,
-        snapshot: String,
+        #[arg(required_unless_present = "turn")]
+        snapshot: Option<String>,
+        /// Go back to the end of this turn instead
+        #[arg(long, value_name = "N", conflicts_with = "snapshot")]
+        turn: Option<u64>,
         #[command(flatten)]
         boot: Boot,
     },
@@ -246,6 +252,22 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Run commands over groups of sandboxes, from a durable queue
+    #[command(subcommand)]
+    Task(TaskCommand),
+    /// Run a command to its end, or take its result from the sandbox's step cache
+    Step(StepOptions),
+    /// Do a recording's steps again with the outside switched off. Exits with 1 if an outcome varies
+    Replay {
+        recording: String,
+        #[arg(long, value_name = "N", default_value_t = 1)]
+        runs: u32,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List, show or remove recordings
+    #[command(subcommand)]
+    Recordings(RecordingsCommand),
     /// Build, list, name or remove templates
     #[command(subcommand)]
     Template(TemplateCommand),
@@ -452,6 +474,8 @@ pub struct CreateOptions {
     pub reach: Reach,
     #[command(flatten)]
     pub placement: PlacementOptions,
+    #[command(flatten)]
+    pub farm: FarmOptions,
 }
 
 #[derive(Args, Default)]
@@ -485,6 +509,12 @@ pub struct ExecOptions {
     /// Run it on a terminal
     #[arg(short, long)]
     pub tty: bool,
+    #[command(flatten)]
+    pub command: CommandOptions,
+}
+
+#[derive(Args, Default)]
+pub struct CommandOptions {
     /// A name or number, with an optional :GROUP
     #[arg(short, long)]
     pub user: Option<String>,
@@ -494,4 +524,10 @@ pub struct ExecOptions {
     /// Kill it and all its descendants after this long, and exit with 124
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     pub timeout: Option<Duration>,
+}
+
+impl CommandOptions {
+    pub fn timeout_ms(&self) -> Option<u64> {
+        self.timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX))
+    }
 }

@@ -2,11 +2,12 @@
 
 use super::terminal::{self, Mode};
 use crate::{
-    args::ExecOptions,
+    args::{ExecOptions, StepOptions},
     client::{Answer, Client},
     output,
 };
 use anyhow::{Context, Result};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::BytesMut;
 use coppice_proto::{
     Code, Fault,
@@ -68,15 +69,15 @@ pub async fn run(
     env: Vec<(String, String)>,
     options: ExecOptions,
 ) -> Result<i32> {
-    let ExecOptions { interactive, tty, user, workdir, timeout } = options;
+    let ExecOptions { interactive, tty, command } = options;
     let signals = Signals::catch()?;
     let request = StartProcessRequest {
         sandbox: sandbox.clone(),
         argv,
         env: env.into_iter().collect(),
-        user,
-        workdir,
-        timeout_ms: timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
+        timeout_ms: command.timeout_ms(),
+        user: command.user,
+        workdir: command.workdir,
         stdin: interactive,
         terminal: tty.then(terminal::size),
         await_reader: true,
@@ -103,6 +104,31 @@ pub async fn run(
     Ok(exit.exit_code)
 }
 
+/// It has its output only at the end, since that may come from the cache. Returns the exit code.
+pub async fn step(mut client: Client, options: StepOptions) -> Result<i32> {
+    let StepOptions { read_only, command, env, sandbox, argv } = options;
+    let (timeout_ms, env, encoding) =
+        (command.timeout_ms(), env.into_iter().collect(), Some("base64".into()));
+    let request = ExecRequest {
+        sandbox,
+        argv,
+        env,
+        user: command.user,
+        workdir: command.workdir,
+        timeout_ms,
+        stdin: None,
+        encoding,
+        read_only,
+    };
+    let result = client.exec(request).await.answer()?;
+    output::is_read(BASE64_STANDARD.decode(result.stdout)?)?;
+    write(tokio::io::stderr(), &BASE64_STANDARD.decode(result.stderr)?).await?;
+    if result.truncated {
+        output::hint("output past 10 MiB was dropped");
+    }
+    Ok(result.exit_code)
+}
+
 pub async fn follow(client: Client, sandbox: String, process: String, offset: u64) -> Result<()> {
     Remote { client, sandbox, process }.copy_output(offset).await.map(drop)
 }
@@ -113,7 +139,7 @@ async fn write(mut to: impl AsyncWrite + Unpin, bytes: &[u8]) -> io::Result<()> 
 }
 
 /// Whether to try again after `fault`, once this has waited.
-async fn passes(fault: &Fault, failures: &mut u32) -> bool {
+pub(super) async fn passes(fault: &Fault, failures: &mut u32) -> bool {
     *failures += 1;
     let passing = fault.code == Code::Unavailable && *failures <= RETRIES;
     if passing {

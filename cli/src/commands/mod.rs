@@ -17,16 +17,18 @@ mod login;
 mod mcp;
 mod nodes;
 mod policy;
+mod recordings;
 pub mod sandboxes;
 mod snapshots;
 mod store;
+mod tasks;
 mod teams;
 mod templates;
 mod terminal;
 mod tools;
 
 use crate::{
-    args::{AuditCommand, Command, ExecOptions, KeyCommand},
+    args::{AuditCommand, Command, CommandOptions, ExecOptions, KeyCommand},
     client::{self, Answer, Client},
     data_dir::DataDir,
     doctor, output,
@@ -66,8 +68,7 @@ pub async fn run(data: DataDir, command: Command) -> Result<i32> {
             let options = ExecOptions {
                 interactive: true,
                 tty: std::io::stdin().is_terminal(),
-                user,
-                ..ExecOptions::default()
+                command: CommandOptions { user, ..Default::default() },
             };
             let argv = ["/bin/sh", "-c", r#"exec "${SHELL:-/bin/sh}" -l"#].map(String::from).into();
             return exec::run(client().await?, sandbox, argv, Vec::new(), options).await;
@@ -119,13 +120,27 @@ pub async fn run(data: DataDir, command: Command) -> Result<i32> {
             snapshots::fork(client().await?, sandbox, count, grant, speculative).await?
         }
         Command::Commit { sandbox, format } => approvals::commit(client().await?, sandbox, format).await?,
-        Command::Rewind { sandbox, snapshot, boot } => {
-            snapshots::rewind(client().await?, RewindRequest { sandbox, snapshot, cold_boot: boot.cold_boot })
-                .await?
+        Command::Rewind { sandbox, snapshot, turn, boot } => {
+            snapshots::rewind(
+                client().await?,
+                RewindRequest {
+                    sandbox,
+                    snapshot: snapshot.unwrap_or_default(),
+                    turn,
+                    cold_boot: boot.cold_boot,
+                },
+            )
+            .await?
         }
         Command::Diff { from, to, path, format } => {
             snapshots::diff(client().await?, DiffRequest { from, to, path }, format).await?
         }
+        Command::Task(command) => return tasks::manage(client().await?, command).await,
+        Command::Step(options) => return exec::step(client().await?, options).await,
+        Command::Replay { recording, runs, format } => {
+            return recordings::replay(client().await?, recording, runs, format).await;
+        }
+        Command::Recordings(command) => return recordings::manage(client().await?, command).await,
         Command::Template(command) => return templates::manage(client().await?, command).await,
         Command::Pool(command) => templates::pool(client().await?, command).await?,
         Command::Hint(options) => templates::hint(client().await?, options).await?,

@@ -2,7 +2,7 @@
 
 use super::{PAGE_SIZE, all_pages, grants};
 use crate::{
-    args::{CreateOptions, Format, PlacementOptions},
+    args::{CreateOptions, FarmOptions, Format, PlacementOptions},
     client::{Answer, Client},
     output::{self, or_dash},
     units::show_size,
@@ -13,6 +13,8 @@ use coppice_proto::api::{self, CreateSandboxRequest, ListSandboxesRequest, Sandb
 pub fn request(options: CreateOptions) -> Result<CreateSandboxRequest> {
     // A child with no grant of its own takes its parent's.
     let grant = grants::given(options.reach)?.or_else(|| options.parent.is_none().then(api::Grant::default));
+    let FarmOptions { turn_snapshots, step_cache, download_cache, record, reproducible, seed, start_time } =
+        options.farm;
     Ok(CreateSandboxRequest {
         template: options.template,
         image: options.image,
@@ -30,6 +32,11 @@ pub fn request(options: CreateOptions) -> Result<CreateSandboxRequest> {
         volumes: options.volume,
         cold_boot: options.boot.cold_boot,
         placement: placement(options.placement),
+        turn_snapshots,
+        step_cache,
+        download_cache,
+        record,
+        reproducible: reproducible.then(|| api::Reproducible { seed: seed.unwrap_or_default(), start_time }),
         ..Default::default()
     })
 }
@@ -67,10 +74,14 @@ pub async fn list(mut client: Client, format: Format) -> Result<()> {
                 expires,
                 or_dash(&it.branch),
                 output::filled(&it.history.join(",")),
+                or_dash(&it.activity),
             ]
         };
         output::table(
-            ["ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "NODE", "EXPIRES", "BRANCH", "HISTORY"],
+            [
+                "ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "NODE", "EXPIRES", "BRANCH", "HISTORY",
+                "ACTIVITY",
+            ],
             list.sandboxes.iter().map(row),
         )
     })

@@ -123,7 +123,11 @@ pub async fn manage(mut client: Client, command: SnapshotsCommand) -> Result<i32
 }
 
 fn origin(snapshot: &Snapshot) -> String {
-    if snapshot.disk_only { "disk-only".into() } else { snapshot.origin.clone() }
+    match snapshot.turn {
+        Some(turn) => format!("turn {turn}"),
+        None if snapshot.disk_only => "disk-only".into(),
+        None => snapshot.origin.clone(),
+    }
 }
 
 fn stored(snapshot: &Snapshot) -> String {

@@ -37,6 +37,8 @@ const KEYS: &[&str] = &[
     "node.labels",
     "node.memory",
     "node.overcommit",
+    "node.idle_time",
+    "node.park",
     "node.server",
     "node.listen",
     "node.address",
@@ -140,6 +142,8 @@ pub struct Node {
     pub labels: BTreeMap<String, String>,
     pub memory: Option<Value>,
     pub overcommit: Option<f64>,
+    pub idle_time: Option<Value>,
+    pub park: Option<bool>,
     pub server: Vec<String>,
     pub listen: Option<String>,
     pub address: Option<String>,
@@ -225,12 +229,14 @@ impl Node {
         let memory_bytes = text(&self.memory).map(units::size).transpose();
         let memory_bytes = memory_bytes.map_err(|why| anyhow!("node.memory: {why}"))?;
         ensure!(memory_bytes != Some(0), "node.memory must be more than 0B");
-        let Node { starts, queue, overcommit, .. } = *self;
+        let idle_time = text(&self.idle_time).map(units::duration).transpose();
+        let idle_time = idle_time.map_err(|why| anyhow!("node.idle_time: {why}"))?;
+        let Node { starts, queue, overcommit, park, .. } = *self;
         ensure!(
             overcommit.is_none_or(|it| it.is_finite() && it >= 1.0),
             "node.overcommit must be at least 1"
         );
-        Ok(Limits { starts, queue, pool_bytes, memory_bytes, overcommit })
+        Ok(Limits { starts, queue, pool_bytes, memory_bytes, overcommit, idle_time, park })
     }
 }
 

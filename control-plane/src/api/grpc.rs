@@ -177,6 +177,13 @@ face! {
     explain_decision(DecisionRef) -> Explanation;
     compensate(DecisionRef) -> ToolResult;
     verify_audit(VerifyAuditRequest) -> AuditVerification;
+    create_task(CreateTaskRequest) -> Task;
+    list_tasks(ListTasksRequest) -> TaskList;
+    get_task(TaskRef) -> Task;
+    cancel_task(TaskRef) -> Task;
+    list_recordings(ListRecordingsRequest) -> RecordingList;
+    get_recording(RecordingRef) -> Recording;
+    delete_recording(RecordingRef) -> Empty;
     {
         type ReadOutputStream = Answers<ProcessEvent>;
         type ReadFileStream = Answers<Bytes>;
@@ -185,6 +192,24 @@ face! {
         type ReadBuildStream = Answers<BuildEvent>;
         type ReadEventsStream = Answers<Event>;
         type ExportAuditStream = Answers<Bytes>;
+        type ReadResultsStream = Answers<Rollout>;
+        type ReadCollectedStream = Answers<Bytes>;
+        type ReplayStream = Answers<ReplayRun>;
+
+        async fn read_results(&self, request: Request<ReadResultsRequest>) -> Answer<Answers<Rollout>> {
+            let (caller, request) = self.open(request).await?;
+            Ok(Response::new(caller.read_results(request).await?.err_into().boxed()))
+        }
+
+        async fn read_collected(&self, request: Request<CollectedRef>) -> Answer<Answers<Bytes>> {
+            let (caller, request) = self.open(request).await?;
+            download(caller.read_collected(request).await?)
+        }
+
+        async fn replay(&self, request: Request<ReplayRequest>) -> Answer<Answers<ReplayRun>> {
+            let (caller, request) = self.open(request).await?;
+            Ok(Response::new(caller.replay(request).await?.err_into().boxed()))
+        }
 
         async fn list_tools(&self, request: Request<ListToolsRequest>) -> Answer<ToolList> {
             let (caller, request) = self.open_for_tools(request).await?;

@@ -11,7 +11,7 @@ use sqlx::{
 };
 
 /// Each comes after those that it refers to.
-pub(super) const COPIED: [&str; 28] = [
+pub(super) const COPIED: [&str; 34] = [
     "teams",
     "api_keys",
     "sandboxes",
@@ -40,6 +40,12 @@ pub(super) const COPIED: [&str; 28] = [
     "grant_records",
     "events",
     "runs",
+    "tasks",
+    "task_waits",
+    "rollouts",
+    "cached_steps",
+    "recordings",
+    "recorded_steps",
 ];
 /// With fewer parameters than either database allows.
 const ROWS_AT_ONCE: usize = 200;
@@ -122,6 +128,7 @@ impl Catalog {
         }
         // The original may have run them since.
         to.execute("UPDATE held SET state = 'unknown' WHERE state IN ('released', 'running')").await?;
+        to.execute("UPDATE tasks SET deadline = 0 WHERE ended_at IS NULL").await?;
         to.execute("UPDATE sandboxes SET fenced_at = 0 WHERE fenced_at > 0").await?;
         to.commit().await
     }

@@ -2,6 +2,7 @@
 
 mod audit;
 mod builds;
+mod cached_steps;
 mod calls;
 mod copy;
 mod decisions;
@@ -16,12 +17,14 @@ mod keys;
 mod nodes;
 mod placements;
 mod policies;
+mod recordings;
 mod replicas;
 mod sandboxes;
 mod secrets;
 mod snapshots;
 mod steps;
 mod stored;
+mod tasks;
 mod teams;
 mod templates;
 #[cfg(test)]
@@ -31,6 +34,7 @@ mod uploads;
 mod volumes;
 
 pub use audit::{ChainRow, Copying, Indexed};
+pub use cached_steps::CachedStep;
 pub use decisions::{DecisionRow, Filter, Latest};
 pub use dialect::Database;
 pub use drafts::DraftRow;
@@ -42,10 +46,12 @@ pub use keys::KeyRow;
 pub use nodes::NodeRow;
 pub use placements::Placed;
 pub use policies::PolicyRow;
+pub use recordings::RecordingRow;
 pub use sandboxes::{Lineage, NewSandbox, SandboxRow};
 pub use secrets::SecretRow;
 pub use snapshots::{NewSnapshot, Origin, SnapshotRow};
 pub use steps::StepRow;
+pub use tasks::{RolloutRow, TaskRow};
 pub use teams::TeamRow;
 pub use templates::{NameRow, PoolRow, TemplateRow};
 pub use tools::ToolServerRow;

@@ -31,7 +31,7 @@ macro_rules! placed {
 pub(super) fn lose(node: &str, fences: [i64; 3], why: &str) -> Statement {
     let lose = query(
         "UPDATE sandboxes SET state = 'lost', error_code = 'node_lost', error_message = $2, holds = 0, moving = leased, \
-         running_since = NULL, paused_at = NULL, deletes_at = NULL, fenced_at = CASE \
+         waiting = 0, parked = 0, running_since = NULL, paused_at = NULL, deletes_at = NULL, fenced_at = CASE \
          WHEN EXISTS (SELECT 1 FROM mounts WHERE sandbox = sandboxes.id AND writes = 1) THEN $5 \
          WHEN leased = 1 THEN $3 ELSE $4 END WHERE node = $1 AND holds = 1 AND committed = 1",
     );

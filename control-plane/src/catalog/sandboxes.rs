@@ -2,7 +2,7 @@
 
 use super::{Catalog, Page, Slot, Statement, database, naming, volumes};
 use crate::{Result, now};
-use coppice_proto::node::{Mount, Shape, SnapshotKey, Spec, State, Status};
+use coppice_proto::node::{Activity, Mount, Shape, SnapshotKey, Spec, State, Status};
 use sqlx::{FromRow, query, query_as, query_scalar};
 
 /// What a snapshot takes from its sandbox and hands to the sandboxes made from it.
@@ -76,6 +76,8 @@ pub struct NewSandbox {
     pub parent: Option<String>,
     pub branch: Option<String>,
     pub branched_from: Option<String>,
+    pub options: String,
+    pub step_state: Option<String>,
 }
 
 #[derive(Clone, FromRow)]
@@ -95,6 +97,10 @@ pub struct SandboxRow {
     pub moving: i64,
     pub fenced_at: Option<i64>,
     pub booted: Option<String>,
+    pub turns: i64,
+    pub step_due: Option<String>,
+    pub waiting: i64,
+    pub parked: i64,
     /// Separated by spaces.
     pub public_ports: Option<String>,
     pub revision: i64,
@@ -134,7 +140,7 @@ macro_rules! mirror {
              WHEN expires_at <= $9 AND state IN ('lost', 'failed') THEN $9 + ttl \
              ELSE COALESCE(expires_at, $9 + ttl_left) END, \
              booted = CASE WHEN $6 LIKE 'boot%' THEN $5 || '/' || $6 ELSE booted END, \
-             running_since = CASE WHEN $3 = 'running' THEN COALESCE(running_since, $9) END, \
+             waiting = $11, parked = $12, running_since = CASE WHEN $3 = 'running' AND $12 = 0 THEN COALESCE(running_since, $9) END, \
              holds = CASE WHEN $3 IN ('starting', 'running') THEN 1 ELSE 0 END, fenced_at = NULL, \
              moving = CASE WHEN $3 = state THEN moving WHEN $3 = 'lost' THEN leased WHEN $3 = 'paused' THEN moving ELSE 0 END",
             $($rest),*
@@ -194,9 +200,9 @@ impl Catalog {
             "INSERT INTO sandboxes (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, \
              disk_bytes, env, labels, grant_json, ttl, ttl_left, on_expiry, volumes, copied_slots, head_scope, head, \
              template_id, workdir, traffic, paused_ttl, placement, leased, node, replica, \
-             history, parent, branch, branched_from) \
+             history, parent, branch, branched_from, options, step_state) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $14, $15, $16, $17, $18, $19, $20, $21, $22, \
-             $23, $24, $25, $26, $27, $28, $29, $30, $31)",
+             $23, $24, $25, $26, $27, $28, $29, $30, $31, $32, $33)",
         )
         .bind(&new.id)
         .bind(&new.team)
@@ -228,7 +234,7 @@ impl Catalog {
         .bind(&new.lineage.history)
         .bind(&new.parent)
         .bind(&new.branch)
-        .bind(&new.branched_from)
+        .bind(&new.branched_from).bind(&new.options).bind(&new.step_state)
     }
 
     /// Commits all of the sandboxes, or none if one has been deleted.
@@ -352,6 +358,10 @@ impl Catalog {
         keep.bind(id).bind(span).bind(now() + span).execute(&self.pool).await.map_err(database).map(drop)
     }
 
+    pub async fn count_turn(&self, id: &str) -> Result<()> {
+        self.run(query("UPDATE sandboxes SET turns = turns + 1 WHERE id = $1").bind(id)).await.map(drop)
+    }
+
     /// Commits that branch and abandons its siblings, whose ids it returns too.
     pub async fn commit_branch(&self, id: &str, branched_from: &str) -> Result<Vec<String>> {
         let commit = query_scalar(
@@ -394,6 +404,7 @@ async fn commit(connection: &mut sqlx::AnyConnection, status: &Status) -> sqlx::
 
 fn mirroring(sql: &'static str, status: &Status) -> Statement {
     let head = status.head.clone().unwrap_or_default();
+    let is = |activity| i64::from(status.state() == State::Running && status.activity() == activity);
     query(sql)
         .bind(status.id.clone())
         .bind(status.revision as i64)
@@ -405,4 +416,6 @@ fn mirroring(sql: &'static str, status: &Status) -> Statement {
         .bind(status.fault.as_ref().map(|fault| fault.message.replace('\0', "")))
         .bind(now())
         .bind(status.epoch as i64)
+        .bind(is(Activity::Waiting))
+        .bind(is(Activity::Parked))
 }

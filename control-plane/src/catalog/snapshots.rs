@@ -22,6 +22,7 @@ pub struct SnapshotRow {
     pub kept: i64,
     pub node: String,
     pub platform: String,
+    pub turn: Option<i64>,
     pub expires_at: Option<i64>,
 }
 
@@ -31,6 +32,9 @@ pub enum Origin {
     Snapshot,
     Fork,
     Pause,
+    Turn(i64),
+    Step,
+    Recording,
 }
 
 /// What is chosen when a snapshot is taken.
@@ -99,12 +103,15 @@ impl Catalog {
             Origin::Snapshot => "snapshot",
             Origin::Fork => "fork",
             Origin::Pause => "pause",
+            Origin::Turn(_) => "turn",
+            Origin::Step => "step",
+            Origin::Recording => "recording",
         };
         let lineage = &of.spec.lineage;
         query(
             "INSERT INTO snapshots (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, disk_bytes, \
-             env, parent, sandbox, origin, volumes, disk_only, kept, expires_at, template_id, workdir, node, platform, replica, history) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24)",
+             env, parent, sandbox, origin, volumes, disk_only, kept, expires_at, template_id, workdir, node, platform, replica, history, turn) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25)",
         )
         .bind(id)
         .bind(&of.spec.team)
@@ -122,14 +129,14 @@ impl Catalog {
         .bind(origin)
         .bind(&lineage.volumes)
         .bind(i64::from(new.disk_only))
-        .bind(i64::from(new.origin == Origin::Snapshot))
+        .bind(i64::from(matches!(new.origin, Origin::Snapshot | Origin::Step | Origin::Recording)))
         .bind(new.expires_at)
         .bind(&lineage.template_id)
         .bind(&lineage.workdir)
         .bind(&of.node)
         .bind(platform)
         .bind(&self.replica)
-        .bind(&lineage.history)
+        .bind(&lineage.history).bind(if let Origin::Turn(turn) = new.origin { Some(turn) } else { None })
         .execute(&self.pool)
         .await
         .map_err(naming("snapshot", new.name))
@@ -189,10 +196,11 @@ impl Catalog {
         transaction.commit().await.map_err(database)
     }
 
-    /// Returns false, and does nothing, if a paused sandbox needs it.
+    /// Returns false, and does nothing, if a sandbox is paused as it or has yet to be moved to it.
     pub async fn remove_snapshot(&self, id: &str) -> Result<bool> {
         let [_, statement] = removal!(
-            "$1 > 0 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id AND sandboxes.state = 'paused')"
+            "$1 > 0 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id AND sandboxes.state = 'paused') \
+             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE step_due = snapshots.id)"
         );
         let mut transaction = self.pool.begin().await.map_err(database)?;
         let removed = remove(&mut transaction, statement, id).await?;
@@ -201,7 +209,7 @@ impl Catalog {
 
     pub async fn remove_expired_snapshots(&self) -> Result<()> {
         self.remove_all(removal!(
-            "expires_at <= $1 AND state <> 'requested' \
+            "expires_at <= $1 AND state <> 'requested' AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE step_due = snapshots.id) \
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id AND sandboxes.state = 'paused')"
         ))
         .await
@@ -211,6 +219,7 @@ impl Catalog {
     pub async fn remove_unneeded_snapshots(&self) -> Result<()> {
         self.remove_all(removal!(
             "state = 'durable' AND kept = 0 AND created_at <= $1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id) \
+             AND (turn IS NULL OR NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = snapshots.sandbox)) \
              AND NOT EXISTS (SELECT 1 FROM snapshots AS child WHERE child.parent = snapshots.id AND child.state = 'captured')"
         ))
         .await
@@ -249,6 +258,12 @@ impl Catalog {
             .bind(team)
             .bind(id_or_name);
         find.fetch_optional(&self.pool).await.map_err(database)
+    }
+
+    /// That of the latest turn up to this one which has one.
+    pub async fn snapshot_of_turn(&self, sandbox: &str, turn: i64) -> Result<Option<SnapshotRow>> {
+        let find = query_as(select_visible!("sandbox = $1 AND turn <= $2 ORDER BY turn DESC LIMIT 1"));
+        find.bind(sandbox).bind(turn).fetch_optional(&self.pool).await.map_err(database)
     }
 
     pub async fn list_snapshots(

@@ -2,7 +2,7 @@
 
 use super::{Catalog, database};
 use crate::Result;
-use sqlx::{query, query_as};
+use sqlx::{query, query_as, query_scalar};
 
 impl Catalog {
     /// The team and id of each.
@@ -22,6 +22,14 @@ impl Catalog {
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id) \
              UNION ALL SELECT team, id FROM volumes WHERE state = 'removed' \
              UNION ALL SELECT team, id FROM steps WHERE state = 'removed'",
+        );
+        ids.fetch_all(&self.pool).await.map_err(database)
+    }
+
+    /// The ids of all that can have parcels.
+    pub async fn parcel_owners(&self) -> Result<Vec<String>> {
+        let ids = query_scalar(
+            "SELECT id FROM teams WHERE removed = 0 UNION ALL SELECT id FROM tasks UNION ALL SELECT id FROM recordings",
         );
         ids.fetch_all(&self.pool).await.map_err(database)
     }

@@ -87,6 +87,10 @@ impl Catalog {
             "DELETE FROM documents WHERE team = $1",
             "DELETE FROM held WHERE team = $1",
             "DELETE FROM pools WHERE team = $1",
+            "DELETE FROM tasks WHERE team = $1",
+            "DELETE FROM cached_steps WHERE team = $1",
+            "DELETE FROM recordings WHERE team = $1",
+            "UPDATE snapshots SET kept = 0 WHERE team = $1 AND origin IN ('step', 'recording') AND name IS NULL",
             "UPDATE steps SET kept = 0 WHERE team = $1",
         ] {
             query(statement).bind(id).execute(&mut *transaction).await.map_err(database)?;

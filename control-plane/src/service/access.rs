@@ -100,12 +100,16 @@ impl Service {
             )));
         }
         self.spend_request(&key).await?;
+        let (call, idempotency_key) =
+            (ApiCall::made_by(self, &key.team, &key.id), header("idempotency-key").map(sha256));
+        Ok(Caller { call, idempotency_key, ..self.caller_of(key)? })
+    }
+
+    pub(super) fn caller_of(self: &Arc<Self>, key: KeyRow) -> Result<Caller> {
         let (team, role, ceiling) =
             (key.team.clone(), key.role.parse()?, key.ceiling.as_deref().map(from_json));
-        let call = ApiCall::made_by(self, &team, &key.id);
-        let (access, idempotency_key) =
-            (Arc::new(Access { key, role, ceiling }), header("idempotency-key").map(sha256));
-        Ok(Caller { service: self.clone(), team, access, idempotency_key, call })
+        let access = Arc::new(Access { key, role, ceiling });
+        Ok(Caller { service: self.clone(), team, access, idempotency_key: None, call: ApiCall::default() })
     }
 
     /// For the holder of a token that the service has signed, once that has been checked.

@@ -38,7 +38,7 @@ impl Caller {
     }
 
     async fn diff_side(&self, id_or_name: &str) -> Result<Side> {
-        match (self.started_sandbox(id_or_name).await, self.snapshot(id_or_name).await) {
+        match (self.entered_sandbox(id_or_name).await, self.snapshot(id_or_name).await) {
             (Ok(sandbox), Ok(snapshot)) => Err(check::invalid(format!(
                 "{id_or_name} is both sandbox {} and snapshot {}; give one of those ids",
                 sandbox.spec.id, snapshot.id

@@ -4,8 +4,8 @@ use super::{
     ByteStream, Caller, check,
     guest::{Target, unexpected},
 };
-use crate::Result;
 use crate::service::access::Role;
+use crate::{Result, catalog::SandboxRow};
 use coppice_proto::{
     api,
     guest::{self, reply::Kind, request::Call},
@@ -33,29 +33,30 @@ impl Caller {
             })
         };
         let mode = file.mode.take().map(octal).transpose()?;
-        let (target, file) = self.locate(file).await?;
-        self.command(target, Call::WriteFile(guest::Target { mode, ..file }), Some(body)).await
+        let (row, file) = self.locate(file).await?;
+        self.upload_as_step(&row, Call::WriteFile(guest::Target { mode, ..file }), body).await
     }
 
     pub async fn write_archive(self, file: api::FileRef, body: ByteStream) -> Result<api::Empty> {
-        let (target, file) = self.locate(file).await?;
-        self.command(target, Call::WriteArchive(file), Some(body)).await
+        let (row, file) = self.locate(file).await?;
+        self.upload_as_step(&row, Call::WriteArchive(file), body).await
     }
 
     /// Waits for the first bytes, so that a missing file is the call's error and not the stream's.
     async fn download(self, file: api::FileRef, call: fn(guest::Target) -> Call) -> Result<ByteStream> {
-        let (target, file) = self.locate(file).await?;
-        let mut bytes = self.call_guest(target, call(file), None).await?.map(|reply| match reply? {
-            Kind::Data(bytes) => Ok(bytes),
-            _ => Err(unexpected()),
-        });
+        let (row, file) = self.locate(file).await?;
+        let mut bytes =
+            self.call_guest(Target::of(&row), call(file), None).await?.map(|reply| match reply? {
+                Kind::Data(bytes) => Ok(bytes),
+                _ => Err(unexpected()),
+            });
         Ok(match bytes.try_next().await? {
             Some(first) => stream::iter([Ok(first)]).chain(bytes).boxed(),
             None => stream::empty().boxed(),
         })
     }
 
-    async fn locate(&self, file: api::FileRef) -> Result<(Target, guest::Target)> {
+    async fn locate(&self, file: api::FileRef) -> Result<(SandboxRow, guest::Target)> {
         self.need(Role::Member)?;
         if file.path.is_empty() {
             return Err(check::invalid("path is missing"));
@@ -65,9 +66,6 @@ impl Caller {
         }
         let user = file.user.unwrap_or_default();
         check::path("path", &file.path).and(check::path("user", &user))?;
-        Ok((
-            Target::of(&self.started_sandbox(&file.sandbox).await?),
-            guest::Target { path: file.path, user, mode: None },
-        ))
+        Ok((self.entered_sandbox(&file.sandbox).await?, guest::Target { path: file.path, user, mode: None }))
     }
 }

@@ -5,7 +5,7 @@ use crate::{Result, catalog::SandboxRow};
 use bytes::Bytes;
 use coppice_proto::{
     Code, Fault,
-    guest::{Request, reply, request::Call},
+    guest::{Request, files::Action, reply, request::Call},
     node::{self, CallHead, CallInput, State, call_input::Kind},
 };
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream, stream::BoxStream};
@@ -30,15 +30,21 @@ pub(super) struct Target {
     pub generation: Option<u64>,
     /// Where its VM is thought to be, and in which epoch.
     place: Option<(String, i64)>,
+    /// A call that could change it ends its use of the step cache.
+    pub follows_steps: bool,
+    pub is_recorded: bool,
 }
 
 impl Target {
     pub fn of(row: &SandboxRow) -> Target {
+        let options = row.spec.options();
         let has_vm = row.holds == 1 && (row.moving == 0 || row.is(State::Running));
         Target {
             sandbox: row.spec.id.clone(),
             generation: None,
             place: has_vm.then(|| (row.node.clone(), row.epoch)),
+            follows_steps: !options.step_cache.is_empty(),
+            is_recorded: options.record,
         }
     }
 
@@ -53,6 +59,21 @@ impl Target {
     /// Its node is looked up anew.
     pub fn wherever(self) -> Target {
         Target { place: None, ..self }
+    }
+}
+
+pub(super) fn could_change(call: &Call) -> bool {
+    match call {
+        Call::Files(it) => {
+            !matches!(it.action, Some(Action::Stat(_) | Action::List(_) | Action::Read(_) | Action::Watch(_)))
+        }
+        Call::Read(_)
+        | Call::List(_)
+        | Call::ReadFile(_)
+        | Call::ReadArchive(_)
+        | Call::Watcher(_)
+        | Call::Usage(_) => false,
+        _ => true,
     }
 }
 
@@ -84,7 +105,10 @@ impl Service {
         call: Call,
         mut body: Option<ByteStream>,
     ) -> Result<Replies> {
-        let (Target { sandbox, generation, mut place }, mut attempts) = (target, 0);
+        let (Target { sandbox, generation, mut place, follows_steps, .. }, mut attempts) = (target, 0);
+        if follows_steps && could_change(&call) {
+            self.catalog.leave_steps(&sandbox).await?;
+        }
         let (replies, epoch) = loop {
             if let Some((node, epoch)) = place {
                 let head = CallHead {

@@ -17,7 +17,7 @@ impl From<EventRow> for api::Event {
     }
 }
 
-fn instant(what: &str, text: &str) -> Result<i64> {
+pub(super) fn instant(what: &str, text: &str) -> Result<i64> {
     let parsed = text.parse().or_else(|_| format!("{text}T00:00:00Z").parse::<jiff::Timestamp>());
     let parsed = parsed.map_err(|_| {
         check::invalid(format!(

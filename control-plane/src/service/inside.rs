@@ -64,7 +64,7 @@ impl Service {
             let why = row.error_message.map(|why| format!(": {why}")).unwrap_or_default();
             return Err(Code::SandboxNotFound.because(format!("it is {}{why}", row.state)));
         }
-        Ok(Inside { caller: self.acting_for(&row.spec.team), row })
+        Ok(Inside { caller: self.acting_for(&row.spec.team), row: self.catch_up_with_steps(row).await? })
     }
 
     /// The id and access token of the sandbox whose token `fits`.

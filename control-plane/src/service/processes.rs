@@ -4,8 +4,8 @@ use super::{
     Caller, check,
     guest::{Replies, Target, unexpected},
 };
-use crate::Result;
 use crate::service::access::Role;
+use crate::{Result, catalog::NewSandbox};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use coppice_proto::{
@@ -28,8 +28,16 @@ const REATTACH: Duration = Duration::from_secs(60);
 const REATTACH_PAUSE: Duration = Duration::from_millis(250);
 const TIMED_OUT: i32 = 124;
 
+/// A command to run to its end.
+#[derive(Clone)]
+pub(super) struct Run {
+    pub start: guest::Start,
+    pub input: Option<Bytes>,
+    pub base64: bool,
+}
+
 fn exit(exit: guest::Exit) -> api::Exit {
-    let guest::Exit { code, signal, timed_out, out_of_memory } = exit;
+    let guest::Exit { code, signal, timed_out, out_of_memory, .. } = exit;
     api::Exit {
         exit_code: if timed_out { TIMED_OUT } else { code },
         signal: (signal != 0).then_some(signal),
@@ -107,8 +115,17 @@ impl Caller {
     }
 
     pub(super) async fn plan(&self, request: api::StartProcessRequest) -> Result<(Target, guest::Start)> {
+        let row = self.entered_sandbox(&request.sandbox).await?;
+        Ok((Target::as_it_is(&row), self.start_in(&row.spec, request).await?))
+    }
+
+    pub(super) async fn start_in(
+        &self,
+        sandbox: &NewSandbox,
+        request: api::StartProcessRequest,
+    ) -> Result<guest::Start> {
         let api::StartProcessRequest {
-            sandbox,
+            sandbox: _,
             argv,
             env,
             user,
@@ -128,29 +145,24 @@ impl Caller {
             .transpose()?
             .unwrap_or(0);
         let terminal = terminal.map(|terminal| size(terminal.columns, terminal.rows)).transpose()?;
-        let row = self.started_sandbox(&sandbox).await?;
-        let env = self.placeholders(&row.spec).await?.into_iter().chain(env).collect();
-        let target = Target::as_it_is(&row);
+        let env = self.placeholders(sandbox).await?.into_iter().chain(env).collect();
         // With the id taken from the key, even a retry after a crash here joins the first process.
         let id = match &self.idempotency_key {
             Some(key) => format!("p{}", &super::sha256(format!("{key}{argv:?}").as_bytes())[..24]),
             None => Id::random("p").to_string(),
         };
-        Ok((
-            target,
-            guest::Start {
-                id,
-                argv,
-                env,
-                user,
-                workdir,
-                timeout_ms,
-                stdin,
-                terminal,
-                await_reader,
-                ..Default::default()
-            },
-        ))
+        Ok(guest::Start {
+            id,
+            argv,
+            env,
+            user,
+            workdir,
+            timeout_ms,
+            stdin,
+            terminal,
+            await_reader,
+            ..Default::default()
+        })
     }
 
     pub async fn exec(self, request: api::ExecRequest) -> Result<api::ExecResult> {
@@ -159,7 +171,8 @@ impl Caller {
     }
 
     async fn run_to_end(self, request: api::ExecRequest) -> Result<api::ExecResult> {
-        let api::ExecRequest { sandbox, argv, env, user, workdir, timeout_ms, stdin, encoding } = request;
+        let api::ExecRequest { sandbox, argv, env, user, workdir, timeout_ms, stdin, encoding, read_only } =
+            request;
         let base64 = match encoding.as_deref() {
             None | Some("text") => false,
             Some("base64") => true,
@@ -184,11 +197,19 @@ impl Caller {
             stdin: input.is_some(),
             ..Default::default()
         };
-        let (mut target, start) = self.plan(request).await?;
+        let row = self.started_sandbox(&request.sandbox).await?;
+        let run = Run { start: self.start_in(&row.spec, request).await?, input, base64 };
+        match row.spec.options().step_cache.is_empty() {
+            true => self.run(Target::as_it_is(&row), &run).await,
+            false => Box::pin(self.run_as_step(row, &run, read_only)).await,
+        }
+    }
+
+    pub(super) async fn run(&self, mut target: Target, run: &Run) -> Result<api::ExecResult> {
         let mut patience = Patience::default();
         // The guest knows the process by its id, so after a break this joins it and reads from the start.
         loop {
-            match self.follow(target.clone(), start.clone(), input.clone(), base64).await {
+            match self.follow(target.clone(), run.clone()).await {
                 Err(fault) => patience.bear(&self, fault).await?,
                 ended => return ended,
             }
@@ -196,13 +217,7 @@ impl Caller {
         }
     }
 
-    async fn follow(
-        &self,
-        target: Target,
-        start: guest::Start,
-        input: Option<Bytes>,
-        base64: bool,
-    ) -> Result<api::ExecResult> {
+    async fn follow(&self, target: Target, Run { start, input, base64 }: Run) -> Result<api::ExecResult> {
         let timeout_ms = Some(start.timeout_ms).filter(|timeout| *timeout > 0);
         let stdin = guest::Stdin { id: start.id.clone(), offset: Some(0), close: true };
         let mut replies = self
@@ -314,7 +329,7 @@ impl Caller {
     }
 
     async fn current(&self, sandbox: &str) -> Result<Target> {
-        Ok(Target::as_it_is(&self.started_sandbox(sandbox).await?))
+        Ok(Target::as_it_is(&self.entered_sandbox(sandbox).await?))
     }
 
     /// The generation that a process belongs to, and the guest's id for it.
@@ -342,14 +357,32 @@ async fn collect(mut replies: Replies, base64: bool) -> Result<api::ExecResult> 
                 kept.extend(&output.data[..output.data.len().min(room)]);
             }
             Some(Kind::Gap(_)) => truncated = true,
-            Some(Kind::Exit(ended)) => break exit(ended),
+            Some(Kind::Exit(ended)) => break ended,
             _ => return Err(unexpected()),
         }
     };
+    Ok(result_of(ended, outputs, truncated, base64))
+}
+
+pub(super) fn result_of(
+    ended: guest::Exit,
+    outputs: [Vec<u8>; 2],
+    truncated: bool,
+    base64: bool,
+) -> api::ExecResult {
     let invalid_utf8 = !base64 && outputs.iter().any(|output| std::str::from_utf8(output).is_err());
     let [stdout, stderr] = outputs.map(|output| {
         if base64 { BASE64_STANDARD.encode(output) } else { String::from_utf8_lossy(&output).into() }
     });
-    let api::Exit { exit_code, timed_out, out_of_memory, .. } = ended;
-    Ok(api::ExecResult { exit_code, stdout, stderr, truncated, invalid_utf8, timed_out, out_of_memory })
+    let api::Exit { exit_code, timed_out, out_of_memory, .. } = exit(ended);
+    api::ExecResult {
+        exit_code,
+        stdout,
+        stderr,
+        truncated,
+        invalid_utf8,
+        timed_out,
+        out_of_memory,
+        cached: false,
+    }
 }

@@ -1,21 +1,19 @@
-//! Making, finding, changing and deleting sandboxes.
+//! Finding, changing and deleting sandboxes.
 
-use super::{Caller, Service, check, govern::united, paging};
+use super::{Caller, Service, check, paging};
 use crate::service::access::Role;
 use crate::{
     Result, SECOND,
-    catalog::{Lineage, NewSandbox, SandboxRow, Slot},
+    catalog::{NewSandbox, SandboxRow, Slot},
     rfc3339, words,
 };
 use coppice_proto::{
-    Code, Fault, Id, api,
-    node::{SandboxId, Shape, SnapshotKey, Spec, Standing, State, create_request::Source},
+    Code, Fault, api,
+    node::{SandboxId, Shape, SnapshotKey, Spec, Standing, State},
 };
 use serde::{Serialize, de::DeserializeOwned};
-use std::collections::BTreeMap;
 
 pub const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory_bytes: 512 << 20, disk_bytes: 8 << 30 };
-const DEFAULT_TTL_SECONDS: u64 = 3600;
 
 pub(super) fn to_json(value: &impl Serialize) -> String {
     serde_json::to_string(value).unwrap_or_default()
@@ -28,7 +26,12 @@ pub(super) fn from_json<T: DeserializeOwned + Default>(json: &str) -> T {
 
 impl From<SandboxRow> for api::Sandbox {
     fn from(row: SandboxRow) -> Self {
-        let public_ports = row.public_ports();
+        let (public_ports, options) = (row.public_ports(), row.spec.options());
+        let activity = row.is(State::Running).then(|| match (row.parked, row.waiting) {
+            (1, _) => "parked".into(),
+            (_, 1) => "waiting".into(),
+            _ => "active".into(),
+        });
         // To its user, a sandbox that a drain is moving runs on.
         let state = match (row.committed, row.moving) {
             (0, _) => "starting".into(),
@@ -63,6 +66,15 @@ impl From<SandboxRow> for api::Sandbox {
             copy: index < copied_slots,
         };
         api::Sandbox {
+            activity,
+            turn_snapshots: options.turn_snapshots,
+            turns: row.turns as u64,
+            step_cache: Some(options.step_cache).filter(|it| !it.is_empty()),
+            download_cache: options.download_cache,
+            record: options.record,
+            reproducible: options
+                .pins
+                .map(|it| api::Reproducible { seed: it.seed, start_time: Some(rfc3339(it.start_micros)) }),
             history: words(&lineage.history),
             parent,
             branch,
@@ -106,6 +118,7 @@ impl From<&NewSandbox> for Spec {
             grant,
             memory_request_bytes,
             leased: leased == 1,
+            options: Some(sandbox.options()),
             standing: Some(Standing {
                 history: words(&lineage.history),
                 branch: sandbox.branch.clone().unwrap_or_default(),
@@ -117,133 +130,6 @@ impl From<&NewSandbox> for Spec {
 }
 
 impl Caller {
-    pub async fn create_sandbox(self, request: api::CreateSandboxRequest) -> Result<api::Sandbox> {
-        self.need(Role::Member)?;
-        self.once(request, async |caller, request| {
-            caller.service.clone().change(caller.create(request)).await
-        })
-        .await
-    }
-
-    async fn create(self, request: api::CreateSandboxRequest) -> Result<api::Sandbox> {
-        check::name(request.name.as_deref()).and(self.need_right_to(request.name.as_deref()))?;
-        check::labels(&request.labels)?;
-        check::env(&request.env)?;
-        let ttl = check::ttl(request.ttl_seconds.unwrap_or(DEFAULT_TTL_SECONDS))?;
-        let on_expiry = check::on_expiry(request.on_expiry.as_deref().unwrap_or("pause"))?.to_owned();
-        let (traffic, paused_ttl) = (
-            request.traffic.clone().unwrap_or_default(),
-            request.paused_ttl_seconds.map(check::paused_ttl).transpose()?,
-        );
-        check::traffic(&traffic)?;
-        if traffic.resumes && on_expiry == "pause_disk" {
-            return Err(check::invalid("traffic resumes only a sandbox that is paused with its RAM"));
-        }
-        let delegation = match &request.parent {
-            Some(parent) => {
-                self.delegate_from(self.started_sandbox(parent).await?.into(), request.grant.clone()).await?
-            }
-            None => {
-                self.delegate_own(self.issue_grant(request.grant.clone().unwrap_or_default()).await?).await?
-            }
-        };
-        let (id, (branch, branched_from)) = (Id::random("sb").to_string(), delegation.branch(false));
-        self.call.is_about(&id);
-        let (mut lineage, from) = match &request.snapshot {
-            Some(snapshot) => self.source_snapshot(&id, snapshot, &request).await?,
-            None if request.cold_boot => {
-                return Err(check::invalid("cold_boot needs a snapshot to boot from"));
-            }
-            None => self.source_template(&id, &request).await?,
-        };
-        lineage.history = united(&lineage.history, delegation.history());
-        let copied_slots = lineage.slots().len() as i64;
-        lineage.volumes = to_json(&self.add_slots(lineage.slots(), &request.volumes).await?);
-        let mut env: BTreeMap<_, _> = from_json(&lineage.env);
-        env.extend(request.env);
-        check::env(&env)?;
-        lineage.env = to_json(&env);
-
-        let (labels, placement) = (to_json(&request.labels), request.placement.unwrap_or_default());
-        check::placement(&placement, lineage.memory_bytes as u64)?;
-        if placement.restore && request.volumes.iter().any(|mount| !mount.read_only) {
-            return Err(check::invalid(
-                "a sandbox that writes to a volume cannot be restored unasked, since the old copy could still write",
-            ));
-        }
-        let new = NewSandbox {
-            id,
-            team: self.team.clone(),
-            name: request.name,
-            lineage,
-            copied_slots,
-            labels,
-            grant_json: to_json(&delegation.grant),
-            parent: delegation.parent.as_ref().map(|it| it.id.clone()),
-            branch,
-            branched_from,
-            ttl,
-            on_expiry,
-            traffic: to_json(&traffic),
-            paused_ttl,
-            leased: placement.restore.into(),
-            placement: to_json(&placement),
-        };
-        Ok(self.service.start_all(&[new], &delegation, from, request.cold_boot, None).await?.remove(0).into())
-    }
-
-    async fn source_snapshot(
-        &self,
-        id: &str,
-        snapshot: &str,
-        request: &api::CreateSandboxRequest,
-    ) -> Result<(Lineage, Source)> {
-        let row = self.snapshot(snapshot).await?;
-        let (had, mut lineage) = (row.lineage.shape(), row.lineage);
-        let shape = check::shape(shape_of(request, had), had.disk_bytes)?;
-        if request.template.is_some() || request.image.is_some() {
-            return Err(check::invalid("a snapshot fixes the template; leave it out"));
-        }
-        if shape != had && !request.cold_boot && row.disk_only == 0 {
-            return Err(check::invalid(
-                "a snapshot fixes the CPUs, memory and disk; leave them out, or ask for a cold boot (--cold-boot), which drops its processes",
-            ));
-        }
-        // A sandbox can be rewound to any snapshot of its family, so all of those have the same devices.
-        if shape != had || !request.volumes.is_empty() {
-            lineage.family = id.into();
-            (lineage.cpus, lineage.memory_bytes, lineage.disk_bytes) =
-                (shape.cpus.into(), shape.memory_bytes as i64, shape.disk_bytes as i64);
-        }
-        Ok((lineage, Source::Snapshot(SnapshotKey { scope: row.team, id: row.id })))
-    }
-
-    async fn source_template(
-        &self,
-        family: &str,
-        request: &api::CreateSandboxRequest,
-    ) -> Result<(Lineage, Source)> {
-        let template = self.await_template(request.template.as_deref(), request.image.as_deref()).await?;
-        let (shape, config) = (
-            template.shape(request.cpus, request.memory_bytes, request.disk_bytes)?,
-            &template.settings.config,
-        );
-        let lineage = Lineage {
-            family: family.into(),
-            template: template.name.clone(),
-            template_id: template.id().into(),
-            default_user: config.user().into(),
-            workdir: config.workdir.clone(),
-            cpus: shape.cpus.into(),
-            memory_bytes: shape.memory_bytes as i64,
-            disk_bytes: shape.disk_bytes as i64,
-            env: to_json(&config.env),
-            volumes: "[]".into(),
-            history: String::new(),
-        };
-        Ok((lineage, Source::Template(self.service.locate(&template).await?)))
-    }
-
     pub(super) async fn sandbox(&self, id_or_name: &str) -> Result<SandboxRow> {
         let found = if check::is_name(id_or_name) {
             self.service.catalog.find_sandbox(&self.team, id_or_name).await?
@@ -330,14 +216,6 @@ impl Caller {
             }
             Err(fault) => Err(fault),
         }
-    }
-}
-
-fn shape_of(request: &api::CreateSandboxRequest, default: Shape) -> Shape {
-    Shape {
-        cpus: request.cpus.unwrap_or(default.cpus),
-        memory_bytes: request.memory_bytes.unwrap_or(default.memory_bytes),
-        disk_bytes: request.disk_bytes.unwrap_or(default.disk_bytes),
     }
 }
 

@@ -1,8 +1,8 @@
 //! Snapshots, and what is built on them: pause, fork and rewind.
 
 use super::{
-    Caller, Service, check,
-    fleet::{Client, Restart, refusal},
+    Caller, Service, check, farm,
+    fleet::{Client, Restart, encode, refusal},
     paging,
     sandboxes::to_json,
 };
@@ -14,7 +14,7 @@ use crate::{
 };
 use coppice_proto::{
     Code, Id, api,
-    node::{Shape, SnapshotKey, SnapshotRequest, State, create_request::Source},
+    node::{Options, Shape, SnapshotKey, SnapshotRequest, State, create_request::Source},
 };
 use std::{sync::Arc, time::Duration};
 
@@ -41,6 +41,7 @@ impl From<SnapshotRow> for api::Snapshot {
             created_at: rfc3339(row.created_at),
             disk_only: row.disk_only == 1,
             expires_at: row.expires_at.map(rfc3339),
+            turn: row.turn.map(|it| it as u64),
         }
     }
 }
@@ -56,7 +57,7 @@ impl Caller {
 
     async fn take_snapshot(self, request: api::CreateSnapshotRequest) -> Result<api::Snapshot> {
         check::name(request.name.as_deref())?;
-        let sandbox = self.started_sandbox(&request.sandbox).await?;
+        let sandbox = self.entered_sandbox(&request.sandbox).await?;
         self.need_storage().await?;
         let expires_at = request.ttl_seconds.map(check::ttl).transpose()?.map(|ttl| now() + ttl);
         let new = NewSnapshot {
@@ -98,7 +99,7 @@ impl Caller {
     async fn make_forks(self, request: api::ForkRequest) -> Result<api::ForkResult> {
         let count = check::within("count", request.count.unwrap_or(1), 1..=MAX_FORKS)?;
         let (ttl, parent) =
-            (request.ttl_seconds.map(check::ttl).transpose()?, self.started_sandbox(&request.sandbox).await?);
+            (request.ttl_seconds.map(check::ttl).transpose()?, self.entered_sandbox(&request.sandbox).await?);
         let delegation = self.delegate_from(parent.clone().into(), request.grant).await?;
         self.need_storage().await?;
         let key =
@@ -108,7 +109,10 @@ impl Caller {
         let history = self.service.row(&parent.spec.id).await.map(|row| row.spec.lineage.history);
         let history = history.inspect_err(|_| self.service.settle_later(key.id.clone()))?;
         let (branch, branched_from) = delegation.branch(request.speculative);
+        let options = Options { record: false, ..parent.spec.options() };
         let child = |_| NewSandbox {
+            options: encode(&options),
+            step_state: farm::first_state(&options, &key.id, false),
             lineage: Lineage { history: history.clone(), ..parent.spec.lineage.clone() },
             parent: Some(parent.spec.id.clone()),
             branch: branch.clone(),
@@ -131,19 +135,25 @@ impl Caller {
     }
 
     pub async fn rewind(self, request: api::RewindRequest) -> Result<api::RewindResult> {
-        let (SandboxRow { spec: sandbox, node: last_node, grant_revision, .. }, snapshot) =
-            (self.started_sandbox(&request.sandbox).await?, self.snapshot(&request.snapshot).await?);
+        let row = self.started_sandbox(&request.sandbox).await?;
+        let snapshot = match request.turn {
+            None => self.snapshot(&request.snapshot).await?,
+            Some(turn) if request.snapshot.is_empty() => self.snapshot_of_turn(&row, turn).await?,
+            Some(_) => return Err(check::invalid("give a snapshot or a turn, and not both")),
+        };
+        let SandboxRow { spec: sandbox, node: last_node, grant_revision, .. } = row;
         if snapshot.lineage.family != sandbox.lineage.family {
             return Err(check::invalid(format!(
                 "snapshot {} is not in this sandbox's tree; create a sandbox from it instead",
                 snapshot.id
             )));
         }
+        let step_state = farm::first_state(&sandbox.options(), &snapshot.id, request.cold_boot);
         let how = Restart {
             to: Some(SnapshotKey { scope: snapshot.team, id: snapshot.id }),
             cold_boot: request.cold_boot,
         };
-        let (service, id) = (self.service.clone(), sandbox.id.clone());
+        let (service, id, options) = (self.service.clone(), sandbox.id.clone(), sandbox.options());
         let rewind = async move {
             let _alone = service.lock(id.clone()).await?;
             let marked = service.mark(&id, &snapshot.lineage.history).await?;
@@ -156,7 +166,16 @@ impl Caller {
             };
             // First too, so that neither a crash nor a commit in between lets them run.
             drop_calls().await?;
+            if options.record {
+                service.catalog.close_recording(&id).await?;
+            }
+            if step_state.is_some() {
+                service.catalog.leave_steps(&id).await?;
+            }
             service.restart(&id, &how).await?;
+            if let Some(state) = step_state {
+                service.catalog.restart_steps(&id, &state).await?;
+            }
             drop_calls().await?;
             service.row(&id).await
         };
@@ -248,7 +267,7 @@ impl Caller {
         let id = self.snapshot(&request.snapshot).await?.id;
         if !self.service.catalog.remove_snapshot(&id).await? {
             return Err(Code::SnapshotInUse
-                .because(format!("snapshot {id} is a paused sandbox; resume or remove that first")));
+                .because(format!("snapshot {id} is a paused sandbox, or the cached step that one is at; resume or remove that first")));
         }
         Ok(api::Empty {})
     }
@@ -348,6 +367,8 @@ impl Service {
     }
 
     pub(super) async fn pause(self: &Arc<Self>, sandbox: &SandboxRow, disk_only: bool) -> Result<()> {
+        // A step that cannot be reached must not keep it from its TTL.
+        let sandbox = &self.reach_step(sandbox.clone()).await.unwrap_or_else(|_| sandbox.clone());
         let new = NewSnapshot { origin: Origin::Pause, disk_only, ..Default::default() };
         let id = self.capture(sandbox, new).await?.id;
         self.settle(&id).await.inspect_err(|_| self.settle_later(id.clone()))

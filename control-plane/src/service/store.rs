@@ -1,7 +1,7 @@
 //! The store as a whole: its statistics, its collection and its verification. Only a replica deletes from it.
 
 use super::{Caller, Service, access::Role};
-use crate::{Result, now};
+use crate::{Result, SECOND, now};
 use bytes::Bytes;
 use coppice_proto::{
     Code, PUBLIC_SCOPE, api,
@@ -191,8 +191,17 @@ impl Service {
         };
         let (collection, sizes) = store.collect(keys(&removed)?, keys(&expected)?, &pagers).await?;
         catalog.drop_removed(&removed).await?;
+        let (parcels, listed) = (store.parcels(), store.parcels().list().await?);
+        let parcelled = parcels
+            .sweep(listed, &catalog.parcel_owners().await?.into_iter().collect(), now() / SECOND)
+            .await?;
         for team in catalog.all_teams().await? {
-            catalog.set_stored_bytes(&team.id, sizes.get(&team.id).copied().unwrap_or(0)).await?;
+            catalog
+                .set_stored_bytes(
+                    &team.id,
+                    sizes.get(&team.id).into_iter().chain(parcelled.get(&team.id)).sum(),
+                )
+                .await?;
         }
         catalog.put_setting(LAST_ENDED, &now().to_string()).await.map(|()| collection)
     }

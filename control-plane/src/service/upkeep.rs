@@ -52,6 +52,7 @@ impl Service {
         tokio::spawn(self.clone().watch_nodes());
         self.every(EXPIRY_TICK, "expire", Service::expire);
         self.every(MEND_TICK, "mend", Service::mend);
+        self.every(EXPIRY_TICK, "tend tasks", Service::tend_tasks);
         self.every(SWEEP_TICK, "sweep uploads", Service::sweep_shared_blobs);
         self.every(TIDY_TICK, "tidy", Service::tidy);
         self.every(EXPIRY_TICK, "tend deferred calls", |it| async move {
@@ -159,6 +160,7 @@ impl Service {
     async fn forget(self: Arc<Self>) -> Result<()> {
         self.catalog.forget_held_before(now() - HELD_LAST).await?;
         while self.catalog.forget_holders(now() - DAY).await? > 0 {}
+        self.forget_old_rollouts().await?;
         self.forget_old_records().await
     }
 

@@ -13,7 +13,7 @@ pub mod wire;
 pub(crate) use pool::Pool;
 pub use pool::Route;
 pub use request::Failure;
-pub(crate) use request::Opened;
+pub(crate) use request::{Opened, refused};
 pub(crate) use tools::serve_tools;
 
 use crate::{Duplex, Refusal, destination::Destination};

@@ -11,6 +11,7 @@ use crate::{
     limits::Count,
     model,
     secret::{Echoes, Prepared},
+    shelf::Found,
 };
 use coppice_policy::{Deferral, Denial, Host, Http, Permit, is_model_call};
 use coppice_proto::{Id, node::ModelCall};
@@ -87,7 +88,13 @@ impl Opened {
             false if self.http2 => Lingering(Some(body)).boxed_unsync(),
             false => body.boxed_unsync(),
         });
-        self.pass_on(request).await.unwrap_or_else(Failure::into_response)
+        let (gate, this) = (&self.destination.gate, &self);
+        let answer =
+            |request| async move { this.pass_on(request).await.unwrap_or_else(Failure::into_response) };
+        if gate.has_tape() {
+            return Box::pin(gate.through_tape(self.destination.action("http"), request, answer)).await;
+        }
+        answer(request).await
     }
 
     pub async fn pass_on(&self, mut request: Request<Body>) -> Result<Response<Body>, Failure> {
@@ -131,7 +138,11 @@ impl Opened {
 
         let mut marks = permit.demands.marks.clone();
         marks.extend(bare.iter().flat_map(|it| it.0.demands.marks.clone()));
-        let in_use = Arc::new((slot, held.map_err(not_yet)?, bare));
+        let (method, path) = (request.method().as_str(), request.uri().path());
+        let asks_a_model = permit.demands.meter
+            && is_model_call(&Http { method, path, upgrade: upgrade.is_some(), overridden: false });
+        let in_use =
+            Arc::new((slot, held.map_err(not_yet)?, bare, asks_a_model.then(|| gate.conduct.wait())));
         let mut request =
             request.map(|body| if body.is_end_stream() { body } else { keeping(body, in_use.clone()) });
         let secret = self.secret_of(&permit, &named).await;
@@ -154,6 +165,15 @@ impl Opened {
         let (cleared, charge) = gate.pay_and_clear(action, permit, marks, model).await?;
         let ending = Ending::new(gate.clone(), cleared.decision.clone(), charge, model_input);
         let route = Route { host: host.clone(), port: *port, tls: self.tls.clone(), http2: self.http2 };
+        let found = match gate.keeping.as_ref().filter(|_| upgrade.is_none()) {
+            Some(keeping) => Box::pin(keeping.find_download(&route, cleared.permit(), &mut request)).await,
+            None => None,
+        };
+        let filling = match found {
+            Some(Found::Hit(response)) => return Ok(ending.watch(response, in_use)),
+            Some(Found::Miss(filling)) => Some(filling),
+            None => None,
+        };
         let sent = async {
             let echoes =
                 prepared.as_ref().map(|prepared| prepared.add_to(&mut request)).transpose()?.flatten();
@@ -169,8 +189,16 @@ impl Opened {
                 None => response,
             })
         };
-        match sent.await {
-            Ok(response) => Ok(ending.watch(response, in_use)),
+        let turn = async {
+            if asks_a_model {
+                Box::pin(gate.conduct.end_turn()).await
+            }
+        };
+        match tokio::join!(sent, turn).0 {
+            Ok(response) => Ok(match filling {
+                Some(filling) => Box::pin(filling.fill(ending.watch(response, in_use))).await,
+                None => ending.watch(response, in_use),
+            }),
             Err(cause) => {
                 ending.fail(&cause);
                 Err(Failure::Upstream { decision: cleared.decision, host: host.clone(), cause })
@@ -246,7 +274,7 @@ async fn tunnel(guest: OnUpgrade, upstream: OnUpgrade, echoes: Option<Arc<Echoes
     tokio::try_join!(forward(BufReader::new(from_guest), to_upstream), inward).map(drop)
 }
 
-pub(super) fn refused(refusal: &Refusal) -> Response<Body> {
+pub(crate) fn refused(refusal: &Refusal) -> Response<Body> {
     let is_busy = refusal.objection.denial == Denial::TooManyConnections;
     error_response(
         if is_busy { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::FORBIDDEN },

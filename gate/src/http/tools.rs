@@ -13,8 +13,11 @@ use std::{convert::Infallible, time::Duration};
 const PATIENCE: Duration = Duration::from_secs(1800);
 
 pub(crate) async fn serve_tools(gate: &Gate, process: Option<String>, guest: Box<dyn Duplex>) {
-    let answer = |request| async {
-        Ok::<_, Infallible>(gate.carry(request, &process).await.unwrap_or_else(|refusal| refused(&refusal)))
+    let carry =
+        |request| async { gate.carry(request, &process).await.unwrap_or_else(|refusal| refused(&refusal)) };
+    let answer = |request: Request<Incoming>| async {
+        let action = gate.action_at("http", TOOLS_HOST, 80, &process);
+        Ok::<_, Infallible>(gate.through_tape(action, request.map(BodyExt::boxed_unsync), carry).await)
     };
     let _ = http1::Builder::new()
         .max_buf_size(BUFFER)
@@ -29,12 +32,13 @@ impl Gate {
 
     async fn carry(
         &self,
-        request: Request<Incoming>,
+        request: Request<Body>,
         process: &Option<String>,
     ) -> Result<Response<Body>, Refusal> {
         let action = self.action_at("connect", TOOLS_HOST, 80, process);
         let Some(_slot) = self.meters.take(Count::Requests) else { return Err(self.shed(action)) };
-        let (head, mut body) = request.map(BodyExt::boxed_unsync).into_parts();
+        let (head, mut body) = request.into_parts();
+        let _wait = self.conduct.wait();
         let carried = async {
             let body = self.room.gather(&mut body, MAX_TOOL_MESSAGE).await.ok_or(Denial::Malformed)?;
             self.meters.await_turn().await;

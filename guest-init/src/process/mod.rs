@@ -19,11 +19,14 @@ use coppice_proto::{
     guest::{self, reply::Kind},
 };
 use output::Output;
-use rustix::{
-    process::{Pid, WaitStatus},
-    termios::Winsize,
+use rustix::{process::Pid, termios::Winsize};
+use std::{
+    cell::Cell,
+    io,
+    os::{fd::OwnedFd, unix::process::ExitStatusExt},
+    rc::Rc,
+    time::{Duration, Instant},
 };
-use std::{cell::Cell, io, os::fd::OwnedFd, rc::Rc, time::Duration};
 use tokio::{
     io::{AsyncReadExt, Interest, unix::AsyncFd},
     sync::{Mutex, oneshot, watch},
@@ -85,9 +88,9 @@ impl Process {
     }
 
     /// Waits for the end of the process and of its output, and records how it ended.
-    async fn supervise(&self, status: oneshot::Receiver<WaitStatus>, pipes: Vec<Pipe>, timeout_ms: u64) {
+    async fn supervise(&self, status: oneshot::Receiver<table::Ending>, pipes: Vec<Pipe>, timeout_ms: u64) {
         let oom_kills_before = cgroup::oom_kills();
-        let timed_out = Cell::new(false);
+        let (timed_out, began) = (Cell::new(false), Instant::now());
         let deadline = async {
             if timeout_ms > 0 {
                 tokio::time::sleep(Duration::from_millis(timeout_ms)).await;
@@ -99,25 +102,32 @@ impl Process {
         let ended = async {
             let status = tokio::select! { biased; status = status => status.ok(), never = deadline => never };
             self.reaped.send_replace(true);
-            status
+            (status.unzip(), began.elapsed())
         };
         let pumps = pipes
             .into_iter()
             .enumerate()
             .map(|(index, pipe)| self.output.pump(pipe, index == 1, self.ended()));
-        let (status, _) = tokio::join!(ended, futures_util::future::join_all(pumps));
+        let (((status, usage), lasted), _) = tokio::join!(ended, futures_util::future::join_all(pumps));
 
-        let signal = status.and_then(WaitStatus::terminating_signal).unwrap_or(0);
-        let code = status.and_then(WaitStatus::exit_status).unwrap_or(128 + signal);
+        let signal = status.and_then(|it| it.signal()).unwrap_or(0);
+        let code = status.and_then(|it| it.code()).unwrap_or(128 + signal);
         // A shell reports its child's death by the same code.
         let out_of_memory =
             code == 128 + libc::SIGKILL && !self.killed_by_us.get() && cgroup::oom_kills() > oom_kills_before;
         self.stdin.set(None);
+        let micros = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
+        let [stdout_digest, stderr_digest] = self.output.digests();
         self.output.finish(guest::Exit {
             code,
             signal: signal as u32,
             timed_out: timed_out.get(),
             out_of_memory,
+            micros: lasted.as_micros() as u64,
+            cpu_micros: usage.map_or(0, |it| micros(it.ru_utime) + micros(it.ru_stime)),
+            peak_memory_bytes: usage.map_or(0, |it| (it.ru_maxrss as u64) << 10),
+            stdout_digest,
+            stderr_digest,
         });
     }
 
@@ -137,6 +147,9 @@ pub async fn start(machine: &Rc<Machine>, request: guest::Start, stream: &mut St
             let (process, pipes) =
                 spawn::spawn(&request, &machine.identity.borrow(), machine.processes.admit()?)?;
             let (process, status) = machine.processes.insert(process);
+            if request.digests {
+                process.output.keep_digests();
+            }
             if request.await_reader || request.follow {
                 process.output.hold(process.output.cursor(0));
             }

@@ -7,6 +7,7 @@ use super::{
 use coppice_proto::guest::{Exit, reply::Kind};
 use std::{
     cell::{Cell, RefCell},
+    hash::{DefaultHasher, Hasher},
     rc::{Rc, Weak},
     time::Duration,
 };
@@ -32,6 +33,8 @@ pub struct Output {
     exit: Cell<Option<Exit>>,
     cursors: RefCell<Vec<Weak<Cell<u64>>>>,
     hold: RefCell<Option<JoinHandle<()>>>,
+    /// Of stdout and stderr, if they are wanted.
+    digests: RefCell<Option<[DefaultHasher; 2]>>,
     grown: Notify,
     read: Notify,
 }
@@ -47,6 +50,14 @@ impl Output {
 
     pub fn exit(&self) -> Option<Exit> {
         self.exit.get()
+    }
+
+    pub fn keep_digests(&self) {
+        self.digests.replace(Some(Default::default()));
+    }
+
+    pub fn digests(&self) -> [u64; 2] {
+        self.digests.take().map_or([0; 2], |both| both.map(|it| it.finish()))
     }
 
     pub fn finish(&self, exit: Exit) {
@@ -93,6 +104,7 @@ impl Output {
         let mut buffer = [std::mem::MaybeUninit::uninit(); PIECE];
         let (data, _) = rustix::io::read(pipe, &mut buffer)?;
         if let Some(stderr) = stderr.filter(|_| !data.is_empty()) {
+            self.digests.borrow_mut().iter_mut().for_each(|both| both[usize::from(stderr)].write(data));
             self.ring.borrow_mut().push(stderr, data, self.slowest());
             self.grown.notify_waiters();
         }

@@ -2,11 +2,13 @@
 
 use super::{Process, cgroup::Cgroup};
 use coppice_proto::{Code, Fault};
-use rustix::process::{Pid, WaitOptions, WaitStatus};
+use rustix::process::Pid;
 use std::{
     cell::{Cell, RefCell},
     collections::{HashMap, VecDeque},
     io,
+    os::unix::process::ExitStatusExt,
+    process::ExitStatus,
     rc::Rc,
 };
 use tokio::{
@@ -19,7 +21,17 @@ const MAX_RUNNING: usize = 1024;
 const MAX_FINISHED: usize = 256;
 const MAX_FINISHED_BYTES: usize = 8 << 20;
 
-type Waiting = Rc<RefCell<HashMap<Pid, oneshot::Sender<WaitStatus>>>>;
+pub(super) type Ending = (ExitStatus, libc::rusage);
+type Waiting = Rc<RefCell<HashMap<Pid, oneshot::Sender<Ending>>>>;
+
+fn reap() -> Option<(Pid, Ending)> {
+    // SAFETY: the struct is plain numbers, and the call writes one value through each pointer.
+    let (pid, status, usage) = unsafe {
+        let (mut status, mut usage) = (0, std::mem::zeroed());
+        (libc::wait4(-1, &mut status, libc::WNOHANG, &mut usage), status, usage)
+    };
+    Some((Pid::from_raw(pid.max(0))?, (ExitStatus::from_raw(status), usage)))
+}
 
 #[derive(Default)]
 pub struct Table {
@@ -37,7 +49,7 @@ impl Table {
         let (waiting, mut children) = (table.waiting.clone(), signal(SignalKind::child())?);
         tokio::task::spawn_local(async move {
             while children.recv().await.is_some() {
-                while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+                while let Some((pid, status)) = reap() {
                     if let Some(waiter) = waiting.borrow_mut().remove(&pid) {
                         let _ = waiter.send(status);
                     }
@@ -81,7 +93,7 @@ impl Table {
     }
 
     /// Must follow the spawn with no await between, or the reaper could miss the exit.
-    pub(super) fn insert(&self, process: Process) -> (Rc<Process>, oneshot::Receiver<WaitStatus>) {
+    pub(super) fn insert(&self, process: Process) -> (Rc<Process>, oneshot::Receiver<Ending>) {
         let (process, (waiter, status)) = (Rc::new(process), oneshot::channel());
         self.waiting.borrow_mut().insert(process.pid, waiter);
         self.processes.borrow_mut().insert(process.listed.id.clone(), process.clone());

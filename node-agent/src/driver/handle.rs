@@ -1,10 +1,10 @@
 //! How the rest of the node reaches a sandbox's driver.
 
-use crate::{Result, grant::Keeper, log::Log, pool::Warm, room::Share};
+use crate::{Result, grant::Keeper, log::Log, pool::Warm, pulse::Pulse, room::Share};
 use coppice_link::Link;
 use coppice_proto::{
     Code, Id,
-    node::{Captured, Deleted, Shape, SnapshotKey, Status},
+    node::{Activity, Captured, Deleted, Shape, SnapshotKey, Status},
 };
 use std::sync::{Arc, OnceLock};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
@@ -40,8 +40,25 @@ pub enum Request {
     Settle,
     /// Captures a running sandbox's disks for the node's own use, and leaves its head as it is.
     Peek(Id),
-    /// Does nothing, and so tells whether a call would be taken once all before it is done.
+    /// Wakes a parked sandbox, and tells whether a call would be taken once all before it is done.
     Call,
+    /// It does nothing to a sandbox that has no VM.
+    Chore(Chore),
+}
+
+/// What the node does to a sandbox for its own memory's sake.
+#[derive(Clone, Copy)]
+pub enum Chore {
+    Note(Activity),
+    /// Takes back what the guest has freed.
+    Squeeze {
+        own_bytes: u64,
+    },
+    /// With the link's traffic, it is a waiting sandbox. Any other goes on by itself when there is room.
+    Park {
+        unless_stirred: Option<u32>,
+        bytes: u64,
+    },
 }
 
 pub type Job = (Request, Span, oneshot::Sender<Result<Captured>>);
@@ -64,11 +81,26 @@ pub struct Handle {
     pub keeper: Arc<Keeper>,
     /// For connections into the guest.
     pub dials: Arc<Semaphore>,
+    pub pulse: Arc<Pulse>,
+    pub reserved_bytes: u64,
+    pub may_park: bool,
 }
 
 impl Handle {
     pub fn status(&self) -> Status {
         self.published.borrow().0.clone()
+    }
+
+    pub fn activity(&self) -> Activity {
+        self.published.borrow().0.activity()
+    }
+
+    pub fn traffic(&self) -> u32 {
+        self.published.borrow().1.as_ref().map_or(0, Link::traffic)
+    }
+
+    pub async fn deleted(&self) {
+        self.deletion.asked.cancelled().await
     }
 
     pub async fn ask(&self, request: Request) -> Result<Captured> {

@@ -1,8 +1,9 @@
 //! One task for each sandbox. It owns the VM and runs accepted requests one at a time.
 
 mod handle;
+mod idling;
 
-pub use handle::{Handle, Request};
+pub use handle::{Chore, Handle, Request};
 
 use crate::{
     Result,
@@ -16,16 +17,19 @@ use crate::{
     machine::{FLUSH_WAIT, Keep, Machine, not_flushed, pager_died},
     node::Runtime,
     pool::Warm,
+    pulse::Pulse,
     record,
     room::Share,
+    turns,
 };
 use coppice_gate::Gate;
 use coppice_link::Link;
 use coppice_proto::{
     Code, Fault, Id,
-    node::{Captured, Record, SnapshotKey, Spec, State, Status},
+    node::{Activity, Captured, Conduct, Record, SnapshotKey, Spec, State, Status},
 };
 use handle::{Deletion, Job};
+use idling::{Parked, end_of};
 use std::{
     fs,
     path::PathBuf,
@@ -42,6 +46,13 @@ pub const MAX_DIALS: usize = coppice_link::MAX_HOST_STREAMS / 2;
 /// How long a pause waits for the guest to flush its filesystems. RAM is saved either way.
 const SYNC_WAIT: Duration = Duration::from_secs(2);
 
+/// The VM that an earlier agent left running, or failed to, or the files of a sandbox that it had parked.
+pub struct Left {
+    pub claim: Claim,
+    pub parked: String,
+    pub is_busy: bool,
+}
+
 pub struct Driver {
     runtime: Arc<Runtime>,
     folder: PathBuf,
@@ -50,6 +61,9 @@ pub struct Driver {
     gate: Arc<Gate>,
     log: Log,
     machine: Option<Machine>,
+    /// A running sandbox has this or a VM.
+    parked: Option<Parked>,
+    pulse: Arc<Pulse>,
     share: Option<Share>,
     /// Its lease has lapsed, so another node may be about to restore it.
     is_frozen: bool,
@@ -59,8 +73,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// `left` is the VM that an earlier agent left running, or failed to.
-    pub fn spawn(runtime: &Arc<Runtime>, spec: Spec, status: Status, left: Option<Claim>) -> Result<Handle> {
+    pub fn spawn(runtime: &Arc<Runtime>, spec: Spec, status: Status, left: Option<Left>) -> Result<Handle> {
         let folder = runtime.sandboxes.join(spec.id.parse::<Id>()?);
         let (keeper, log) = (Arc::new(Keeper::new(runtime, &spec, &folder)?), Log::in_folder(&folder));
         fs::create_dir_all(&folder).map_err(failed(Code::StoreFailed, folder.display()))?;
@@ -69,8 +82,21 @@ impl Driver {
         let (gate, dials) = (keeper.gate.clone(), Semaphore::new(MAX_DIALS).into());
         let (shape, share) =
             (spec.shape.unwrap_or_default(), left.is_some().then(|| runtime.room.take(&spec).started()));
-        let handle =
-            Handle { jobs, published, deletion: Arc::default(), shape, log: log.clone(), keeper, dials };
+        let handle = Handle {
+            jobs,
+            published,
+            deletion: Arc::default(),
+            shape,
+            log: log.clone(),
+            keeper,
+            dials,
+            pulse: Pulse::new(),
+            reserved_bytes: coppice_proto::reserved_bytes(shape.memory_bytes, 0, runtime.room.overcommit),
+            may_park: spec.memory_request_bytes == 0,
+        };
+        if spec.options.as_ref().is_some_and(|it| it.turn_snapshots) {
+            tokio::spawn(turns::follow(runtime.clone(), handle.clone()));
+        }
         let driver = Driver {
             runtime: runtime.clone(),
             folder,
@@ -79,6 +105,8 @@ impl Driver {
             gate,
             log,
             machine: None,
+            parked: None,
+            pulse: handle.pulse.clone(),
             share,
             is_frozen: false,
             catching_up: None,
@@ -89,11 +117,11 @@ impl Driver {
         Ok(handle)
     }
 
-    async fn run(mut self, mut queue: mpsc::Receiver<Job>, deletion: Arc<Deletion>, left: Option<Claim>) {
+    async fn run(mut self, mut queue: mpsc::Receiver<Job>, deletion: Arc<Deletion>, left: Option<Left>) {
         // A VM that is dropped half adopted takes its unsaved writes with it.
         let interrupt = if self.writes_back() { &CancellationToken::new() } else { &deletion.asked };
-        if let Some(claim) = left {
-            interrupt.run_until_cancelled(self.adopt(claim)).await;
+        if let Some(left) = left {
+            interrupt.run_until_cancelled(self.adopt(left)).await;
         }
         deletion.asked.run_until_cancelled(self.serve(&mut queue)).await;
         if let Err(fault) = self.end().await {
@@ -104,6 +132,9 @@ impl Driver {
 
     /// Removes all that the sandbox has. It fails only if its volumes were not saved whole.
     async fn end(&mut self) -> Result<()> {
+        if self.writes_back() {
+            self.wake().await;
+        }
         let (mut machine, mut saving) = (self.machine.take(), None);
         if let Some(machine) = machine.as_mut().filter(|_| self.writes_back()) {
             saving = Some((machine.save_volumes().await, machine.pager().clone()));
@@ -113,6 +144,7 @@ impl Driver {
         if let Some(machine) = machine {
             machine.release().await;
         }
+        self.parked = None;
         let _ = fs::remove_dir_all(&self.folder);
 
         let Some((synced, pager)) = saving else { return Ok(()) };
@@ -129,25 +161,40 @@ impl Driver {
 
     async fn serve(&mut self, queue: &mut mpsc::Receiver<Job>) {
         let mut authority = self.runtime.gate.authority.subscribe();
-        let lease = self.runtime.contact.lease.clone();
+        let (lease, mut brake) = (self.runtime.contact.lease.clone(), self.runtime.room.brake.subscribe());
         loop {
-            let is_leased = self.spec.leased && self.machine.is_some();
-            let ended = async {
-                match &mut self.machine {
-                    Some(machine) => machine.ended().await,
+            let is_leased = self.spec.leased && self.is_live();
+            let stirred = async {
+                match &self.parked {
+                    Some(parked) => parked.stirred(self.is_frozen).await,
                     None => std::future::pending().await,
                 }
             };
             tokio::select! {
                 biased;
-                cause = ended => if let Some(machine) = self.machine.take() {
+                cause = end_of(&mut self.machine) => if let Some(machine) = self.machine.take() {
                     self.crashed(machine.diagnose(cause).await).await;
                 },
                 () = lease.changed_from(!self.is_frozen), if is_leased => self.follow_lease(),
                 Ok(()) = authority.changed() => self.catch_up(),
-                Some((request, span, answer)) = queue.recv() => drop(answer.send(self.handle(request).instrument(span).await)),
+                Ok(()) = brake.changed() => self.follow_brake(*brake.borrow()),
+                Some((request, span, answer)) = queue.recv() => {
+                    if *brake.borrow() || brake.has_changed().unwrap_or(true) {
+                        self.follow_brake(false);
+                        brake.mark_changed();
+                    }
+                    let _ = answer.send(self.handle(request).instrument(span).await);
+                }
+                stirred = stirred => match stirred {
+                    Ok(()) => self.wake().await,
+                    Err(fault) => self.crashed(fault).await,
+                },
             }
         }
+    }
+
+    fn is_live(&self) -> bool {
+        self.machine.is_some() || self.parked.is_some()
     }
 
     fn follow_lease(&mut self) {
@@ -155,6 +202,8 @@ impl Driver {
         if self.is_frozen {
             self.log.event("frozen, as its node has no word from the control plane");
             self.machine.iter_mut().for_each(Machine::freeze);
+            self.parked.iter_mut().for_each(|parked| parked.session = None);
+            self.gate.conduct.seen.lock().was_cut = true;
             self.publish(self.status.clone());
         } else {
             self.log.event("running again");
@@ -165,17 +214,19 @@ impl Driver {
     async fn handle(&mut self, request: Request) -> Result<Captured> {
         let action = match request {
             Request::Settle => {
-                let status =
-                    self.save(self.status.clone(), self.machine.as_ref().map(|it| it.id().clone())).await?;
+                let vm =
+                    self.machine.as_ref().map(Machine::id).or(self.parked.as_ref().map(|it| it.files.id()));
+                let status = self.save_as(self.status.clone(), vm.cloned(), self.parked.as_ref()).await?;
                 self.publish(status.clone());
                 return Ok(Captured { parent: None, status: Some(status) });
             }
+            Request::Chore(chore) => return self.do_chore(chore).await.map(|()| Captured::default()),
             _ if self.is_frozen => {
                 return Err(Code::Unavailable
                     .because("the sandbox is frozen until its node hears from the control plane"));
             }
             Request::Resume { revision, .. } | Request::Rewind { revision, .. }
-                if self.machine.is_none() && revision != self.status.revision =>
+                if !self.is_live() && revision != self.status.revision =>
             {
                 return Err(Code::Unavailable.because("the sandbox changed meanwhile; try again"));
             }
@@ -186,6 +237,9 @@ impl Driver {
             Request::Rewind { .. } => Action::Rewind,
             Request::Call => Action::Call,
         };
+        if matches!(action, Action::Snapshot | Action::Pause | Action::Call) {
+            self.wake().await;
+        }
         let (state, parent) = (self.status.state(), self.status.head.clone());
         match lifecycle::decide(state, action) {
             Verdict::Refuse(code) => return Err(self.refusal(code)),
@@ -220,16 +274,20 @@ impl Driver {
             // A boot ends the processes, so their handles must not work afterwards.
             Request::Resume { cold_boot, .. } => {
                 let head = self.status.head.clone().unwrap_or_default();
+                self.gate.conduct.seen.lock().was_cut = true;
                 self.restore(head, cold_boot, generation + u64::from(cold_boot), next).await
             }
-            Request::Rewind { to, cold_boot, .. } => self.restore(to, cold_boot, generation + 1, next).await,
+            Request::Rewind { to, cold_boot, .. } => self
+                .restore(to, cold_boot, generation + 1, next)
+                .await
+                .inspect(|()| *self.gate.conduct.seen.lock() = Conduct::default()),
             Request::Snapshot { id, disk_only } => self.snapshot(self.key(&id), disk_only).await,
             Request::Pause { id, disk_only } => self.pause(self.key(&id), disk_only).await,
             Request::Peek(id) => {
                 let key = self.key(&id);
                 self.running()?.capture_disks(&key, Keep::Briefly).await
             }
-            Request::Call | Request::Settle => Ok(()),
+            Request::Call | Request::Settle | Request::Chore(_) => Ok(()),
         }
     }
 
@@ -243,7 +301,10 @@ impl Driver {
         next: State,
     ) -> Result<()> {
         if self.share.is_none() {
-            self.share = Some(self.runtime.room.admit(&self.spec)?);
+            let room = &self.runtime.room;
+            self.share =
+                Some(if self.parked.is_some() { room.take(&self.spec) } else { room.admit(&self.spec)? });
+            room.await_start().await?;
         }
         let _turn = self.runtime.starts.queue(&self.spec.team, &snapshot.id).await?;
         let attached =
@@ -285,10 +346,17 @@ impl Driver {
         next: State,
     ) -> Result<()> {
         let event = format!("{how} snapshot {}, generation {generation}", head.id);
-        let status =
-            Status { state: next.into(), generation, head: Some(head), fault: None, ..self.status.clone() };
+        let status = Status {
+            state: next.into(),
+            generation,
+            head: Some(head),
+            fault: None,
+            activity: Activity::Active.into(),
+            ..self.status.clone()
+        };
         let status = self.save(status, Some(machine.id().clone())).await?;
         (self.machine, self.share) = (Some(machine), self.share.take().map(Share::started));
+        self.parked = None;
         self.runtime.contact.note_kin(&self.spec.kin);
         self.log.event(event);
         self.publish(status);
@@ -364,13 +432,21 @@ impl Driver {
         Ok(())
     }
 
-    async fn adopt(&mut self, claim: Claim) {
-        match Machine::adopt(claim, &self.log).await {
-            Ok(machine) => {
-                self.log.event("adopted by a new node agent");
+    async fn adopt(&mut self, Left { claim, parked, is_busy }: Left) {
+        *self.gate.conduct.seen.lock() = Conduct { has_acted: true, was_cut: true, unrecorded: None };
+        let adopted = if parked.is_empty() {
+            Machine::adopt(claim, &self.log).await.map(|machine| {
+                // The catalog may have a later activity than the record.
+                self.status =
+                    self.revised(Status { activity: Activity::Active.into(), ..self.status.clone() });
                 self.machine = Some(machine);
                 self.reconnect();
-            }
+            })
+        } else {
+            self.adopt_parked(claim, parked, is_busy).await
+        };
+        match adopted {
+            Ok(()) => self.log.event("adopted by a new node agent"),
             Err(fault) => self.crashed(fault).await,
         }
     }
@@ -403,6 +479,7 @@ impl Driver {
 
     /// The sandbox has no VM, and must say so even if that cannot be saved.
     async fn stop(&mut self, state: State, fault: Fault) {
+        self.parked = None;
         let status = Status { state: state.into(), fault: Some(fault.into()), ..self.status.clone() };
         let saved = self.save(status.clone(), None).await;
         self.publish(saved.unwrap_or_else(|_| self.revised(status)));
@@ -416,6 +493,15 @@ impl Driver {
     }
 
     fn save(&self, status: Status, vm: Option<Id>) -> impl Future<Output = Result<Status>> + use<> {
+        self.save_as(status, vm, None)
+    }
+
+    fn save_as(
+        &self,
+        status: Status,
+        vm: Option<Id>,
+        parked: Option<&Parked>,
+    ) -> impl Future<Output = Result<Status>> + use<> {
         // After a power cut a running sandbox is lost whatever its record says, so only pauses must be exact.
         let durable = [status.state(), self.status.state()].contains(&State::Paused);
         let (status, folder, vmm) =
@@ -425,6 +511,8 @@ impl Driver {
             status: Some(status.clone()),
             vm: vm.as_deref().unwrap_or_default().into(),
             vmm,
+            parked: parked.map(|it| it.snapshot.clone()).unwrap_or_default(),
+            is_busy: parked.is_some_and(|it| it.is_busy),
             ..Record::default()
         };
         async move {
@@ -436,8 +524,11 @@ impl Driver {
     }
 
     fn publish(&mut self, status: Status) {
-        if self.machine.is_none() {
-            (self.share, self.is_frozen) = (None, false);
+        self.share.take_if(|_| self.machine.is_none());
+        self.is_frozen &= self.is_live();
+        self.pulse.beat().pid = self.machine.as_ref().map(Machine::pid);
+        if status.activity != self.status.activity {
+            self.runtime.contact.urgent.notify_one();
         }
         self.status = status;
         self.note_head();

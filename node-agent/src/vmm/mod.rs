@@ -99,7 +99,9 @@ pub trait Control: Send + Sync {
 
     /// Stops the guest and takes its device state and the pages written since the last capture, or if
     /// that one was `lost`, enough pages to make up for it. The guest stays stopped.
-    async fn capture(&mut self, lost: bool) -> io::Result<Capture>;
+    async fn capture(&mut self, lost: bool, to_disk: bool) -> io::Result<Capture>;
+    /// The guest inflates or deflates it in its own time.
+    async fn set_balloon(&mut self, bytes: u64) -> io::Result<()>;
 
     /// Does no harm to a running guest.
     async fn resume(&mut self) -> io::Result<()>;

@@ -1,4 +1,4 @@
-//! The wrapping of manifests and forwards: a magic number, whether it is encrypted, and one chunk.
+//! The wrapping of manifests, forwards and parcels: a magic number, whether it is encrypted, and one chunk.
 
 use super::{check_magic, cipher::Cipher};
 use crate::{Error, Result};
@@ -7,6 +7,7 @@ use prost::Message;
 
 pub const MANIFEST: &[u8; 8] = b"CPSNAP02";
 pub const FORWARD: &[u8; 8] = b"CPFRWD01";
+pub const PARCEL: &[u8; 8] = b"CPPRCL01";
 const MAX_CONTENT: usize = 64 << 20;
 
 /// The object's own name is sealed in, so that it cannot pass for another.

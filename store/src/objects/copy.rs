@@ -51,7 +51,10 @@ pub async fn copy(from: &dyn Objects, to: &dyn Objects) -> Result<u64> {
     let there: HashMap<_, _> = to.list("").await?.into_iter().map(|it| (it.name, it.size)).collect();
     let mut rest = from.list("").await?;
     rest.retain(|Listed { name, .. }| {
-        ![OWNER, CATALOG].contains(&&**name) && !name.starts_with(UPLOADS) && !is_manifest(name)
+        ![OWNER, CATALOG].contains(&&**name)
+            && !name.starts_with(UPLOADS)
+            && !crate::parcels::is_download(name)
+            && !is_manifest(name)
     });
     let (mut layers, others): (Vec<_>, Vec<_>) = rest
         .into_iter()

@@ -1,5 +1,6 @@
 //! The REST face: one table of routes, from which both the router and its OpenAPI description come.
 
+mod farm;
 mod fleet;
 mod govern;
 mod routes;
@@ -35,6 +36,8 @@ pub fn router(service: Arc<Service>) -> Router {
     govern::approvals(&mut routes);
     govern::tools(&mut routes);
     govern::audit(&mut routes);
+    farm::tasks(&mut routes);
+    farm::recordings(&mut routes);
     fleet::teams(&mut routes);
     fleet::nodes(&mut routes);
     let (router, description) = routes.finish();

@@ -107,7 +107,7 @@ impl ApiCall {
 }
 
 /// `None` for a call that neither changes the guest nor reads a file.
-fn describe(call: &Call) -> Option<Decision> {
+pub fn describe(call: &Call) -> Option<Decision> {
     let about = |method, detail: &str| Decision { detail: Some(cut(detail)), ..act(method, "") };
     Some(match call {
         Call::Start(start) => about("exec", &start.argv.join(" ")),
@@ -200,6 +200,18 @@ impl Caller {
     }
 
     pub(in crate::service) async fn call_guest(
+        &self,
+        target: Target,
+        call: Call,
+        body: Option<ByteStream>,
+    ) -> Result<Replies> {
+        match target.is_recorded {
+            true => Box::pin(self.call_recorded(target, call, body)).await,
+            false => self.call_audited(target, call, body).await,
+        }
+    }
+
+    pub(in crate::service) async fn call_audited(
         &self,
         target: Target,
         call: Call,

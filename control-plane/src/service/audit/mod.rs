@@ -6,6 +6,6 @@ mod decisions;
 mod log;
 mod spools;
 
-pub use calls::ApiCall;
+pub use calls::{ApiCall, describe};
 pub use chain::verify_export;
 pub(super) use decisions::{Recorded, before_all};

@@ -13,7 +13,7 @@ mod starting;
 mod view;
 
 pub(super) use schedule::Need;
-pub(super) use starting::{Restart, refusal};
+pub(super) use starting::{Restart, need_of, refusal};
 pub(super) use view::{Client, View};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -43,10 +43,10 @@ pub struct Fleet {
     pub certificate_lifetime: Duration,
 }
 
-fn encode(message: &impl Message) -> String {
+pub(super) fn encode(message: &impl Message) -> String {
     BASE64_STANDARD.encode(message.encode_to_vec())
 }
 
-fn decode<T: Message + Default>(text: &str) -> T {
+pub(super) fn decode<T: Message + Default>(text: &str) -> T {
     BASE64_STANDARD.decode(text).ok().and_then(|bytes| T::decode(&*bytes).ok()).unwrap_or_default()
 }

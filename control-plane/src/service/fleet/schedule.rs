@@ -91,6 +91,17 @@ impl Need {
         Ok(())
     }
 
+    pub fn check_count(&self, nodes: &[&Candidate]) -> Result<(), Fault> {
+        let fitting = nodes.iter().filter(|node| self.has_labels(node) && self.is_small_for(node));
+        match fitting.map(|node| node.description.memory_bytes / self.bytes_on(node).max(1)).sum::<u64>() {
+            most if most < self.count as u64 => Err(Code::Unschedulable.because(format!(
+                "the nodes have room for {most} such sandboxes at once, and the group has {}",
+                self.count
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// `None` if the node would not do even when empty, or is no better than `rival`.
     fn score(&self, node: &Candidate, load: &Load, rival: f64) -> Option<f64> {
         let is_near = self.near.as_ref() == Some(&node.id);

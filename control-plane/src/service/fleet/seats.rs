@@ -62,7 +62,8 @@ pub struct Queue {
 impl Member {
     fn expected_load(&self, now: Instant) -> Load {
         Load {
-            reserved_bytes: self.load.reserved_bytes + self.pending.bytes.load(Relaxed),
+            reserved_bytes: self.load.reserved_bytes.saturating_sub(self.load.parkable_bytes)
+                + self.pending.bytes.load(Relaxed),
             starting: self.load.starting.max(self.pending.starts.load(Relaxed)),
             available_bytes: if self.shunned_until > Some(now) {
                 0
@@ -109,6 +110,11 @@ impl View {
             }
             Ok(counts)
         })
+    }
+
+    /// Fails if the sandboxes would not fit together even on empty nodes.
+    pub(in crate::service) fn check_capacity(&self, mut need: Need) -> Result<()> {
+        self.with_nodes(|_, nodes, _| need.check(nodes).and_then(|()| need.check_count(nodes)))
     }
 
     /// With no load, the node has refused or is out of reach.

@@ -40,7 +40,7 @@ pub struct Restart {
 }
 
 /// Also returns when it stops waiting for room.
-pub(super) fn need_of(sandbox: &NewSandbox, from: Option<&SnapshotRow>, cold_boot: bool) -> (Need, Instant) {
+pub fn need_of(sandbox: &NewSandbox, from: Option<&SnapshotRow>, cold_boot: bool) -> (Need, Instant) {
     let placement: api::Placement = from_json(&sandbox.placement);
     let need = Need {
         team: sandbox.team.clone(),
@@ -324,6 +324,7 @@ impl Service {
             head: Some(SnapshotKey { scope: row.head_scope.clone(), id: row.head.clone() }),
             fault,
             epoch: row.epoch as u64,
+            ..Status::default()
         };
         let grant = Holder::from(row.clone()).message();
         let spec = Spec {

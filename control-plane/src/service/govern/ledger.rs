@@ -75,6 +75,9 @@ impl Service {
                 self.answer_marks(&holder, &spaced(marks.labels), node.is_none()).await
             }
             Some(Kind::Defer(deferral)) => self.defer(&holder, key, deferral).await,
+            Some(Kind::Turn(has_changed)) => {
+                self.end_turn(&holder.id, has_changed).await.map(|()| Answer::default()).map_err(Into::into)
+            }
             Some(Kind::Collect(awaiting)) => self.collect_reply(&holder, awaiting).await,
             _ => Err(Code::Unsupported.because("this replica does not know that question").into()),
         };

@@ -174,8 +174,12 @@ impl Control for Running {
         self.api.put("/snapshot/load", &load).await
     }
 
-    async fn capture(&mut self, lost: bool) -> io::Result<Capture> {
-        let reserved = host::Reservation::of(self.vm.shape.memory_bytes);
+    async fn set_balloon(&mut self, bytes: u64) -> io::Result<()> {
+        self.api.patch("/balloon", &json!({ "amount_mib": bytes >> 20 })).await
+    }
+
+    async fn capture(&mut self, lost: bool, to_disk: bool) -> io::Result<Capture> {
+        let reserved = host::Reservation::of(self.vm.shape.memory_bytes).filter(|_| !to_disk);
         let room = reserved.as_ref().map(|_| self.limit.make_room()).transpose()?;
         let name = if room.is_some() { jail::MEMORY_FOLDER } else { jail::DISK_FOLDER };
         let folder = jail::Folder::open(self.pid, name)?;

@@ -3,7 +3,7 @@
 mod dirty;
 mod qmp;
 
-use super::{Capture, Control, KERNEL_ARGUMENTS, Launch, Origin, VOLUME_SLOTS, Vm, Vmm};
+use super::{Capture, Control, KERNEL_ARGUMENTS, Launch, Origin, PAGE, VOLUME_SLOTS, Vm, Vmm};
 use crate::{host, process::Process};
 use coppice_proto::{Id, node::Platform};
 use qmp::Qmp;
@@ -32,7 +32,7 @@ const MACHINE: &str = "\
     -blockdev node-name=disk0,driver=file,filename=disk,locking=off,cache.no-flush=on,discard=unmap \
     -blockdev node-name=disk1,driver=file,filename=modules,locking=off,read-only=on";
 const OTHER_DEVICES: &str = "\
-    -device virtio-balloon-device -device virtio-rng-device -device virtio-serial-device,max_ports=2 \
+    -device virtio-balloon-device,deflate-on-oom=on -device virtio-rng-device -device virtio-serial-device,max_ports=2 \
     -chardev socket,id=link,path=link,server=on,wait=off -device virtserialport,chardev=link";
 
 /// QEMU 7.2 leaves junk in the flags after CMPXCHG16B, and an interrupt just then kills the kernel. And
@@ -172,7 +172,12 @@ impl Control for Running {
         Ok(())
     }
 
-    async fn capture(&mut self, lost: bool) -> io::Result<Capture> {
+    async fn set_balloon(&mut self, bytes: u64) -> io::Result<()> {
+        let ram = self.vm.shape.memory_bytes;
+        self.qmp.execute("balloon", json!({ "value": ram - bytes.min(ram - PAGE) })).await
+    }
+
+    async fn capture(&mut self, lost: bool, to_disk: bool) -> io::Result<Capture> {
         self.qmp.execute("stop", json!({})).await?;
         // Despite its name this needs no Xen. An ordinary migration would write all of RAM too.
         self.qmp.execute("xen-save-devices-state", json!({ "filename": "devices", "live": false })).await?;
@@ -186,7 +191,7 @@ impl Control for Running {
             let devices = fs::read(&state)?.into();
             // Or the next save would truncate it, and ext4 flushes a truncated file on close.
             fs::remove_file(state)?;
-            let reserved = host::Reservation::of(vm.shape.memory_bytes);
+            let reserved = host::Reservation::of(vm.shape.memory_bytes).filter(|_| !to_disk);
             let ram = if reserved.is_some() { memory_file()? } else { tempfile::tempfile_in(&vm.folder)? };
             let written = seen.copy_changed(pid, &vm.folder.join("ram"), &ram)?;
             io::Result::Ok((Capture { devices, ram, written, room: None }, seen))
