@@ -35,14 +35,14 @@ test: seed minio clients $(if $(SHORT),,stock)
 # An emulated host has one CPU, so two of them share the cases.
 firecracker-lifecycle:
 	$(ON_FIRECRACKER) store::a_disk_only \
-		$(if $(SHORT),lifecycle::the_first_command lifecycle::forks_carry lifecycle::rewind_brings restart::after_kill_9,lifecycle:: restart::)
+		$(if $(SHORT),lifecycle::the_first_command lifecycle::forks_carry lifecycle::rewind_brings restart::after_kill_9,lifecycle:: restart:: idling::the_ a_reproducible)
 
 firecracker-gate:
 	$(ON_FIRECRACKER) leaks:: volumes::forks diff::diff_lists gate::the_gate_adds gate::with_no_grant gate::a_granted_host gate::rewind_reports \
 		$(if $(SHORT),,gate:: ingress::forward builds::equal self_test volumes:: store::rewriting pools::a_warm)
 
 test-full:
-	PROPTEST_CASES=2048 COPPICE_TEST_KILLS=200 COPPICE_TEST_DOWNLOAD_MIB=1024 $(MAKE) lint check-deploy demo test test-package SHORT=
+	PROPTEST_CASES=2048 COPPICE_TEST_KILLS=200 COPPICE_TEST_GROUPS=64 COPPICE_TEST_DOWNLOAD_MIB=1024 $(MAKE) lint check-deploy demo test test-package SHORT=
 
 # `make package BINARY=FILE` packages that program, and builds nothing.
 BINARY :=
@@ -77,6 +77,7 @@ bench: seed minio tools
 	tests/isolate.sh $(call built,figures,$(BENCH)) gate
 	tests/isolate.sh $(call built,figures,$(BENCH)) operations
 	tests/isolate.sh $(call built,figures,$(BENCH)) pools
+	tests/isolate.sh $(call built,figures,$(BENCH)) idling
 	tests/isolate.sh $(call built,figures,$(BENCH)) storage
 	tests/isolate.sh $(call built,figures,$(BENCH)) fleet
 	tests/with-kvm.sh $(RELEASE)/coppice $(call built,figures,$(BENCH)) pools

@@ -178,7 +178,7 @@ impl Guest<'_> {
 
     /// Writes the changed pages over `flat`, which must be its last snapshot and mapped by no VM.
     pub fn snapshot_onto(&mut self, flat: &mut Flat, durable: bool) {
-        let capture = RUNTIME.block_on(self.control.capture(false)).unwrap();
+        let capture = RUNTIME.block_on(self.control.capture(false, false)).unwrap();
         RUNTIME.block_on(self.control.resume()).unwrap();
         self.channel.take_if(|_| self.vmm.drops_channels());
         let (ram, mut buffer) = (File::options().write(true).open(&flat.ram).unwrap(), Vec::new());

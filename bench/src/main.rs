@@ -1,10 +1,11 @@
 //! The figures in `docs/performance.md`, which gives the method.
-//! Its argument is `fleet`, `gate`, `operations`, `pools` or `storage`.
+//! Its argument is `fleet`, `gate`, `idling`, `operations`, `pools` or `storage`.
 
 mod bare;
 mod bare_init;
 mod fleet;
 mod gate;
+mod idling;
 mod meter;
 mod operations;
 mod pools;
@@ -24,6 +25,7 @@ fn main() {
         Some("fleet") => fleet::measure(),
         Some("gate") => gate::measure(),
         Some("fed-gate") => gate::fed::serve(),
+        Some("idling") => idling::measure(),
         Some("operations") => operations::measure(),
         Some("pools") => pools::measure(),
         Some("storage") => storage::measure(),

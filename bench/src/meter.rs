@@ -133,13 +133,12 @@ fn cpu_milliseconds(pid: u32) -> f64 {
     time.tv_sec as f64 * 1e3 + time.tv_nsec as f64 / 1e6
 }
 
+/// 0 for a process that has ended.
 pub fn pss_mib(pid: u32) -> f64 {
-    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
-    rollup
-        .lines()
-        .find_map(|line| line.strip_prefix("Pss:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok())
-        .unwrap()
-        / 1024.0
+    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+    let kibibytes =
+        rollup.lines().find_map(|line| line.strip_prefix("Pss:")?.trim().strip_suffix(" kB")?.parse().ok());
+    kibibytes.unwrap_or(0.0) / 1024.0
 }
 
 pub fn median(samples: impl IntoIterator<Item = f64>) -> f64 {

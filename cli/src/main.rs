@@ -12,18 +12,21 @@ mod server;
 mod text;
 mod units;
 
-use args::{Arguments, Command, GrantCommand};
+use args::{Arguments, Command, GrantCommand, TaskCommand};
 use clap::Parser;
 use data_dir::DataDir;
 use server::config::{Config, Telemetry};
 use std::process::exit;
 
-/// `exec`, `run` and `grant check` use this when Coppice itself fails, as their other codes are answers.
+/// Commands whose other codes are answers use this when Coppice itself fails.
 const OWN_FAILURE: i32 = 125;
 
 fn main() {
     let words: Vec<_> = std::env::args_os().skip(1).take(4).collect();
-    let answers_by_code = words.iter().take(3).any(|word| word == "exec" || word == "run" || word == "shell")
+    let answers_by_code = words
+        .iter()
+        .take(3)
+        .any(|word| ["exec", "run", "shell", "step", "replay"].iter().any(|it| word == it))
         || words.windows(2).any(|pair| pair[0] == "grant" && pair[1] == "check");
     let arguments = Arguments::try_parse().unwrap_or_else(|error| {
         let _ = error.print();
@@ -33,6 +36,9 @@ fn main() {
         Command::Exec { .. }
         | Command::Run { .. }
         | Command::Shell { .. }
+        | Command::Step(_)
+        | Command::Replay { .. }
+        | Command::Task(TaskCommand::Results { .. })
         | Command::Grant(GrantCommand::Check(_)) => OWN_FAILURE,
         _ => 1,
     };

@@ -52,7 +52,7 @@ impl Held {
             reserved_bytes: self.reserved_bytes,
             available_bytes: MEMORY.saturating_sub(self.reserved_bytes),
             sandboxes: self.sandboxes.len() as u64,
-            starting: 0,
+            ..Load::default()
         }
     }
 }
@@ -95,7 +95,7 @@ impl Node {
         let Spec { id, epoch, shape, memory_request_bytes, kin, .. } = request.spec.unwrap_or_default();
         let bytes = reserved_bytes(shape.unwrap_or_default().memory_bytes, memory_request_bytes, OVERCOMMIT);
         let (state, head) = (State::Running as i32, public(format!("{BOOTED_PREFIX}simulated")));
-        let status = Status { id, revision: 2, state, generation: 1, head, fault: None, epoch };
+        let status = Status { id, revision: 2, state, generation: 1, head, epoch, ..Status::default() };
         let mut held = self.held.lock();
         held.insert(status.clone(), bytes);
         held.recent.retain(|known| !kin.contains(known));

@@ -4,7 +4,7 @@ use super::{copy::COPIED, *};
 use crate::{SECOND, now};
 use coppice_proto::{
     api::Quota,
-    node::{SnapshotKey, State, Status},
+    node::{Activity, SnapshotKey, State, Status},
 };
 use coppice_tests::{Postgres, RUNTIME};
 use futures_util::future::join_all;
@@ -64,6 +64,8 @@ impl Rig {
             parent: None,
             branch: None,
             branched_from: None,
+            options: String::new(),
+            step_state: None,
             id,
             team,
             name: None,
@@ -104,6 +106,90 @@ impl Rig {
         let other = Catalog::open(&self.location).await.unwrap();
         other.beat("").await.map(|()| other).unwrap()
     }
+}
+
+#[test]
+fn a_parked_sandbox_holds_no_cpus_or_memory_of_its_quota() {
+    on_both(async |rig| {
+        let set = async |revision, state, activity: Activity| {
+            rig.catalog
+                .mirror_status(&Status { activity: activity.into(), ..status("s", revision, state) })
+                .await
+                .unwrap();
+            rig.used().await
+        };
+        rig.create(rig.sandbox("s")).await.unwrap();
+        assert_eq!(set(2, State::Running, Activity::Parked).await, [1, 0, 0]);
+        assert_eq!(set(3, State::Running, Activity::Waiting).await, [1, 2, 100]);
+        set(4, State::Running, Activity::Parked).await;
+        assert_eq!(set(5, State::Lost, Activity::Parked).await, [0, 0, 0]);
+        assert_eq!(set(6, State::Running, Activity::Parked).await, [1, 0, 0]);
+        rig.catalog.delete_sandbox("s").await.unwrap();
+        assert_eq!(rig.used().await, [0, 0, 0]);
+    });
+}
+
+#[test]
+fn tasks_are_claimed_in_order_and_pass_to_another_replica() {
+    on_both(async |rig| {
+        let (catalog, other) = (&rig.catalog, rig.other_replica().await);
+        for (id, priority, after) in
+            [("low", 0, None), ("high", 1, None), ("then", 9, Some("high")), ("never", 9, Some("low"))]
+        {
+            let task = TaskRow {
+                id: id.into(),
+                team: rig.team.clone(),
+                priority,
+                deadline: i64::MAX,
+                size: 2,
+                ..TaskRow::default()
+            };
+            catalog.insert_task(&task, &Vec::from_iter(after.map(String::from)), 10).await.unwrap();
+        }
+        assert_eq!(other.claim_tasks().await.unwrap(), ["high"]);
+        assert!(catalog.claim_tasks().await.unwrap().is_empty());
+        let sandboxes = [(0, "a".into()), (1, "b".into())];
+        assert!(!catalog.assign_rollouts("high", &sandboxes, true).await.unwrap());
+        other.leave().await.unwrap();
+        assert_eq!(catalog.claim_tasks().await.unwrap(), ["high"]);
+        assert!(catalog.assign_rollouts("high", &sandboxes, true).await.unwrap());
+        for number in [1, 1, 0] {
+            catalog.end_rollout("high", number, "", [true, false]).await.unwrap();
+        }
+        let order = catalog.rollouts("high", Some(1), 9).await.unwrap();
+        assert_eq!(Vec::from_iter(order.iter().map(|it| it.number)), [1, 0]);
+        assert_eq!(catalog.spent_sandboxes().await.unwrap().len(), 2);
+
+        catalog.end_task("low", "cancelled", None).await.unwrap();
+        let cancelled = catalog.rollouts("low", Some(1), 9).await.unwrap();
+        assert_eq!(Vec::from_iter(cancelled.iter().map(|it| it.position)), [Some(1), Some(2)]);
+        assert_eq!(catalog.hopeless_tasks().await.unwrap(), [("never".into(), "skipped".into())]);
+        assert_eq!(catalog.claim_tasks().await.unwrap(), ["then"]);
+    });
+}
+
+#[test]
+fn a_step_moves_only_the_sandbox_that_it_began_in_and_is_recorded_once() {
+    on_both(async |rig| {
+        let catalog = &rig.catalog;
+        rig.create(NewSandbox { step_state: Some("a".into()), ..rig.sandbox("s") }).await.unwrap();
+        assert!(catalog.advance_step("s", "a", "b", true).await.unwrap());
+        assert!(!catalog.advance_step("s", "a", "c", true).await.unwrap());
+        assert_eq!(rig.row("s").await.step_due.as_deref(), Some("b"));
+        for (digest, snapshot) in [("kept", None), ("orphan", Some("gone".into()))] {
+            catalog
+                .cache_step(&rig.team, digest, &CachedStep { snapshot, ..CachedStep::default() }, i64::MAX)
+                .await
+                .unwrap();
+            assert_eq!(catalog.cached_step(&rig.team, digest).await.unwrap().is_some(), digest == "kept");
+        }
+
+        catalog.insert_recording(&rig.row("s").await, "first").await.unwrap();
+        for (name, time) in [("late", 2), ("late", 0), ("early", 1), ("over", 3)] {
+            catalog.record_step("s", name, time, name, 2).await.unwrap();
+        }
+        assert_eq!(catalog.recorded_steps("s").await.unwrap(), ["early", "late"]);
+    });
 }
 
 #[test]

@@ -247,6 +247,7 @@ impl Upstream {
             "docker" | "token" => {
                 whole(ok, std::fs::read(self.registry.lock().join(&path[1..])).unwrap().into())
             }
+            "pool" => whole(ok, pattern(5 << 20).into()),
             "download" => streams::download(self, path),
             "events" => streams::events(self, path),
             "v1" => streams::model(self, path),

@@ -7,6 +7,7 @@ mod cli;
 mod diff;
 mod e2b;
 mod exec;
+mod farm;
 mod files;
 mod fleet;
 mod gate;

@@ -1,7 +1,7 @@
 //! The Python SDK, its adapters and `coppice mcp`. Each case runs a file of `sdk/python/tests` for a team of its own.
 
 use crate::{govern::team, images::Workshop};
-use coppice_tests::{cached, coppice, run};
+use coppice_tests::{cached, coppice, run, until};
 use serde_json::json;
 use std::{path::Path, process::Command};
 
@@ -16,12 +16,17 @@ fn pytest(name: &str, variables: &[(&str, &Path)]) {
     pytest.env("HARBOR_TELEMETRY", "0").env("LITELLM_LOCAL_MODEL_COST_MAP", "True");
     let summary = run(pytest.envs(variables.iter().copied()), b"").ok();
     assert!(summary.contains(" passed") && !summary.contains("skipped"), "{summary}");
-    assert_eq!(team.get("/sandboxes")["sandboxes"], json!([]));
+    until("its sandboxes to go", || team.get("/sandboxes")["sandboxes"] == json!([]));
 }
 
 #[test]
 fn the_client() {
     pytest("client", &[]);
+}
+
+#[test]
+fn tasks_steps_and_replays() {
+    pytest("farm", &[]);
 }
 
 #[test]

@@ -132,7 +132,8 @@ impl Replay {
     }
 
     async fn run(&self, target: Target) -> Result<api::ReplayRun> {
-        let (mut run, mut number, mut starts) = (api::ReplayRun::default(), 0, HashMap::new());
+        let (mut run, mut number, mut starts) =
+            (api::ReplayRun::default(), 0, HashMap::<_, (u32, String)>::new());
         for recorded in &self.steps {
             let (place, call) = match call_of(recorded).cloned() {
                 Some(mut call) => {

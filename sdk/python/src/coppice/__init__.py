@@ -3,16 +3,18 @@
 from .client import AsyncClient
 from .errors import CommandError, CoppiceError, NotFoundError, PlatformError
 from .inputs import BuildOptions, CommandOptions, CreateOptions, Grant, Rule, load_grant
-from .models import Approval, Decision, ExecResult, Exit, Output, SandboxInfo, Snapshot
+from .models import Approval, Decision, ExecResult, Exit, Output, ReplayRun, Rollout, SandboxInfo, Snapshot
 from .process import AsyncProcess
 from .sandbox import AsyncSandbox
-from .sync import Client, Process, Sandbox
+from .sync import Client, Process, Sandbox, Task
+from .task import AsyncTask
 
 __all__ = [
     "Approval",
     "AsyncClient",
     "AsyncProcess",
     "AsyncSandbox",
+    "AsyncTask",
     "BuildOptions",
     "Client",
     "CommandError",
@@ -27,9 +29,12 @@ __all__ = [
     "Output",
     "PlatformError",
     "Process",
+    "ReplayRun",
+    "Rollout",
     "Rule",
     "Sandbox",
     "SandboxInfo",
     "Snapshot",
+    "Task",
     "load_grant",
 ]

@@ -39,7 +39,8 @@ async def _open_session() -> AsyncGenerator[aiohttp.ClientSession, None]:
         connector=aiohttp.TCPConnector(limit=0, socket_factory=_socket),
         timeout=aiohttp.ClientTimeout(sock_connect=10),
         cookie_jar=aiohttp.DummyCookieJar(),
-        read_bufsize=1 << 20,
+        # A line can be twice this long, and a rollout's result has up to 12 MiB of escapes.
+        read_bufsize=8 << 20,
     ) as opened:
         try:
             yield opened

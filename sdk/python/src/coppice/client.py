@@ -4,16 +4,17 @@ import asyncio
 import contextlib
 import hashlib
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
 from . import _context, _loops, errors
 from ._transport import Transport, route
 from .errors import NotFoundError
-from .inputs import BuildOptions, CreateOptions, LocalPath, read_text
-from .models import Approval, Diff, Snapshot, Template
+from .inputs import BuildOptions, CreateOptions, LocalPath, TaskOptions, command_fields, read_text
+from .models import Approval, Diff, ReplayRun, Snapshot, Template
 from .sandbox import AsyncSandbox
+from .task import AsyncTask
 
 
 class AsyncClient:
@@ -48,6 +49,19 @@ class AsyncClient:
         """Those that have all of these labels."""
         found = await self._transport.pages("/sandboxes", "sandboxes")
         return [AsyncSandbox(self._transport, it) for it in found if (labels or {}).items() <= it["labels"].items()]
+
+    async def submit(self, command: str | Sequence[str], **options: Unpack[TaskOptions]) -> AsyncTask:
+        """Queues a command for `count` sandboxes that start together."""
+        info = await self._transport.call("POST", "/tasks", command_fields(command, options), repeat="by_key")
+        return AsyncTask(self._transport, info)
+
+    async def task(self, id: str) -> AsyncTask:
+        return AsyncTask(self._transport, await self._transport.call("GET", route("/tasks/{}", id)))
+
+    async def replay(self, recording: str, *, runs: int = 1) -> list[ReplayRun]:
+        """A recording has the id of its sandbox. The last run has the verdict."""
+        lines = await self._transport.lines(route("/recordings/{}/replay", recording), {"runs": runs})
+        return [ReplayRun(**line) for line in lines]
 
     async def snapshots(self, sandbox: str | None = None) -> list[Snapshot]:
         return [Snapshot(**it) for it in await self._transport.pages("/snapshots", "snapshots", {"sandbox": sandbox})]

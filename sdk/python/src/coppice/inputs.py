@@ -1,6 +1,8 @@
 """The shapes of what calls take. The keys are the REST API's, and the server checks them."""
 
+import math
 import tomllib
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypedDict, cast
@@ -69,6 +71,11 @@ class CreateOptions(Shape, total=False):
     cold_boot: bool
     traffic: dict[str, Any] | None
     placement: dict[str, Any] | None
+    turn_snapshots: bool
+    step_cache: str | None
+    download_cache: bool
+    record: bool
+    reproducible: dict[str, Any] | None
 
 
 class ForkOptions(TypedDict, total=False):
@@ -83,6 +90,23 @@ class CommandOptions(TypedDict, total=False):
     workdir: str | None
     timeout: float | None
     """In seconds. The command and all its descendants are then killed."""
+
+
+class TaskOptions(CommandOptions, total=False):
+    sandbox: CreateOptions | None
+    count: int
+    priority: int
+    deadline_seconds: int | None
+    after: list[str]
+    collect: list[str]
+    max_attempts: int | None
+
+
+def command_fields(command: str | Sequence[str], options: Mapping[str, Any]) -> dict[str, Any]:
+    """As the API takes them."""
+    fields = {**options, "argv": ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)}
+    timeout = fields.pop("timeout", None)
+    return fields | {"timeout_ms": None if timeout is None else math.ceil(timeout * 1000)}
 
 
 class BuildOptions(Shape, total=False):

@@ -34,6 +34,9 @@ class SandboxInfo(Message):
     expires_at: datetime | None = None
     history: list[str]
     branch: str | None = None
+    activity: str | None = None
+    step_cache: str | None = None
+    turns: int = 0
 
 
 class Snapshot(Message):
@@ -41,6 +44,7 @@ class Snapshot(Message):
     name: str | None = None
     parent: str | None = None
     sandbox: str
+    turn: int | None = None
     durable: bool
     stored_bytes: int
     created_at: datetime
@@ -147,6 +151,8 @@ class ExecResult:
     truncated: bool
     stdout_bytes: bytes = field(repr=False)
     stderr_bytes: bytes = field(repr=False)
+    cached: bool = False
+    """It did not run, and this is from the step cache."""
 
     @property
     def stdout(self) -> str:
@@ -161,3 +167,62 @@ class ExecResult:
         if self.exit_code != 0:
             raise CommandError(self)
         return self
+
+
+class TaskInfo(Message):
+    id: str
+    state: str
+    count: int
+    ended: int
+    succeeded: int
+    problem: Fault | None = None
+
+
+class Result(Message):
+    exit_code: int
+    stdout: str
+    stderr: str
+    truncated: bool
+    timed_out: bool
+    out_of_memory: bool
+
+
+class Resources(Message):
+    seconds: float
+    cpu_seconds: float
+    peak_memory_bytes: int
+
+
+class Collected(Message):
+    path: str
+    size_bytes: int
+    is_archive: bool
+    error: Fault | None = None
+
+
+class Rollout(Message):
+    index: int
+    state: str
+    """`exited`, or `failed` by its own fault. Do not score any other: `lost`, `cancelled`, `expired` or `skipped`."""
+    result: Result | None = None
+    cause: Fault | None = None
+    attempts: int
+    sandbox: str | None = None
+    resources: Resources | None = None
+    files: list[Collected]
+
+
+class Divergence(Message):
+    step: int
+    description: str
+    kind: str
+    recorded: str
+    replayed: str
+
+
+class ReplayRun(Message):
+    run: int
+    divergence: Divergence | None = None
+    variation: Divergence | None = None
+    varied: int
+    verdict: str | None = None

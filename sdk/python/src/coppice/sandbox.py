@@ -1,8 +1,8 @@
 """One sandbox: its commands, its timeline and its grant."""
 
 import asyncio
+import base64
 import contextlib
-import math
 from collections.abc import Sequence
 from typing import Any, Self, Unpack, cast
 
@@ -10,7 +10,7 @@ from . import _loops
 from ._transport import Transport, route
 from .errors import NotFoundError, PlatformError
 from .files import AsyncFiles
-from .inputs import CommandOptions, ForkOptions, Grant
+from .inputs import CommandOptions, ForkOptions, Grant, command_fields
 from .models import Account, Commit, Decision, ExecResult, Exposure, ProcessInfo, SandboxInfo, Snapshot, Verdict
 from .process import MAX_OUTPUT, AsyncProcess, run_to_end
 
@@ -71,9 +71,15 @@ class AsyncSandbox:
         *,
         stdin: str | bytes | None = None,
         max_output: int = MAX_OUTPUT,
+        read_only: bool = False,
         **options: Unpack[CommandOptions],
     ) -> ExecResult:
-        """Runs a command once, to its end. A string goes to `/bin/sh -c`, and a list to no shell."""
+        """Runs a command once, to its end. A string goes to `/bin/sh -c`, and a list to no shell.
+
+        With a step cache, `read_only` says that it changes nothing, and cancelling the call leaves it running.
+        """
+        if self.info.step_cache:
+            return await self._step(command_fields(command, options) | {"read_only": read_only}, stdin, max_output)
         process = await self.start(command, stdin=bool(stdin), **options)
         timeout = options.get("timeout")
         try:
@@ -81,6 +87,15 @@ class AsyncSandbox:
                 return await run_to_end(process, stdin, max_output)
         except TimeoutError:
             raise PlatformError("guest_unresponsive", "the guest did not end the command at its timeout") from None
+
+    async def _step(self, fields: dict[str, Any], stdin: str | bytes | None, max_output: int) -> ExecResult:
+        given = stdin.encode() if isinstance(stdin, str) else stdin
+        fields |= {"stdin": base64.b64encode(given).decode() if given else None, "encoding": "base64"}
+        ran = await self._transport.call("POST", f"{self._path}/exec", fields, repeat="by_key")
+        stdout, stderr = (base64.b64decode(ran[name]) for name in ("stdout", "stderr"))
+        cut = ran["truncated"] or max(len(stdout), len(stderr)) > max_output
+        ending = ran["exit_code"], ran["timed_out"], ran["out_of_memory"]
+        return ExecResult(*ending, cut, stdout[:max_output], stderr[:max_output], ran["cached"])
 
     async def start(
         self,
@@ -95,11 +110,8 @@ class AsyncSandbox:
 
         With `await_reader` it blocks while much of its output is unread. Without, the oldest output is dropped.
         """
-        timeout = options.pop("timeout", None)
         fields = {
-            **options,
-            "argv": ["/bin/sh", "-c", command] if isinstance(command, str) else list(command),
-            "timeout_ms": None if timeout is None else math.ceil(timeout * 1000),
+            **command_fields(command, options),
             "stdin": stdin,
             "terminal": terminal and {"columns": terminal[0], "rows": terminal[1]},
             "await_reader": await_reader,
@@ -136,9 +148,9 @@ class AsyncSandbox:
 
         return await _loops.undo_if_cancelled(make(), lambda forks: asyncio.gather(*(it.delete() for it in forks)))
 
-    async def rewind(self, snapshot: Snapshot | str) -> list[Decision]:
-        """Returns the effects on the world since the snapshot, which stay done."""
-        fields = {"snapshot": snapshot if isinstance(snapshot, str) else snapshot.id}
+    async def rewind(self, snapshot: Snapshot | str | None = None, *, turn: int | None = None) -> list[Decision]:
+        """To a snapshot, or the end of a turn. Returns the effects on the world since then, which stay done."""
+        fields = {"snapshot": snapshot.id if isinstance(snapshot, Snapshot) else snapshot, "turn": turn}
         result = await self._transport.call("POST", f"{self._path}/rewind", fields)
         self._note(result["sandbox"])
         return [Decision(**it) for it in result["effects_not_undone"]]

@@ -1,16 +1,17 @@
 """The same calls for code that blocks. They run on one background loop, which any number of threads can share."""
 
 import functools
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from ._loops import block_on
 from .client import AsyncClient
 from .files import AsyncFiles
-from .inputs import CommandOptions, CreateOptions, ForkOptions
-from .models import Exit, Output, SandboxInfo
+from .inputs import CommandOptions, CreateOptions, ForkOptions, TaskOptions
+from .models import Exit, Output, Rollout, SandboxInfo, TaskInfo
 from .process import AsyncProcess
 from .sandbox import AsyncSandbox
+from .task import AsyncTask
 
 A = TypeVar("A")
 P = ParamSpec("P")
@@ -29,6 +30,16 @@ def _blocking(method: Callable[Concatenate[A, P], Coroutine[Any, Any, R]]) -> Ca
 
     functools.update_wrapper(call, method)
     return call
+
+
+def _each(items: AsyncIterator[R]) -> Iterator[R]:
+    """If this is dropped early, the loop closes the generator."""
+
+    async def next_item() -> R | None:
+        return await anext(items, None)
+
+    while item := block_on(next_item()):
+        yield item
 
 
 class Process(_Facade[AsyncProcess]):
@@ -56,14 +67,26 @@ class Process(_Facade[AsyncProcess]):
 
     def output(self) -> Iterator[Output]:
         """What has not been read yet, as it comes, until the process ends."""
-        # If this is dropped early, the loop closes the generator.
-        pieces = self.aio.output()
+        return _each(self.aio.output())
 
-        async def next_piece() -> Output | None:
-            return await anext(pieces, None)
 
-        while piece := block_on(next_piece()):
-            yield piece
+class Task(_Facade[AsyncTask]):
+    refresh = _blocking(AsyncTask.refresh)
+    cancel = _blocking(AsyncTask.cancel)
+    wait = _blocking(AsyncTask.wait)
+    read = _blocking(AsyncTask.read)
+
+    @property
+    def id(self) -> str:
+        return self.aio.id
+
+    @property
+    def info(self) -> TaskInfo:
+        return self.aio.info
+
+    def results(self) -> Iterator[Rollout]:
+        """Each rollout as it ends."""
+        return _each(self.aio.results())
 
 
 class Files(_Facade[AsyncFiles]):
@@ -150,6 +173,7 @@ class Client(_Facade[AsyncClient]):
     approval = _blocking(AsyncClient.approval)
     approve = _blocking(AsyncClient.approve)
     deny = _blocking(AsyncClient.deny)
+    replay = _blocking(AsyncClient.replay)
     request = _blocking(AsyncClient.request)
 
     def __init__(
@@ -171,3 +195,9 @@ class Client(_Facade[AsyncClient]):
 
     def sandboxes(self, labels: Mapping[str, str] | None = None) -> list[Sandbox]:
         return [Sandbox(found) for found in block_on(self.aio.sandboxes(labels))]
+
+    def submit(self, command: str | Sequence[str], **options: Unpack[TaskOptions]) -> Task:
+        return Task(block_on(self.aio.submit(command, **options)))
+
+    def task(self, id: str) -> Task:
+        return Task(block_on(self.aio.task(id)))

@@ -31,7 +31,10 @@ fn thirty_two_forks_on_two_nodes_racing_for_a_hundred_requests_make_a_hundred() 
     cluster.bootstrap();
     // Each has room for half of the forks, and the parent.
     let memory = ((FORKS / 2 + 1) * SMALL_BYTES / 4) >> 20;
-    cluster.add_nodes(&["left", "right"], &format!("node.memory = '{memory}MiB'\nnode.overcommit = 4.0"));
+    cluster.add_nodes(
+        &["left", "right"],
+        &format!("node.memory = '{memory}MiB'\nnode.overcommit = 4.0\nnode.park = false"),
+    );
 
     let team = cluster.team("racers");
     let grant = json!({ "allow": [{ "host": "api.test" }], "budget": { "requests": 100 } });

@@ -11,13 +11,14 @@ mod placement;
 mod quotas;
 mod recovery;
 mod replicas;
+mod tasks;
 mod teams;
 mod telemetry;
 mod trust;
 mod web;
 mod workload;
 
-use crate::text;
+use crate::{farm::small, text};
 use coppice_tests::{
     Sandbox, Server,
     cluster::{Cluster, reserve},
@@ -66,7 +67,7 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
     let memory = (SLOTS * SMALL_BYTES) >> 20;
     cluster.add_nodes(
         &["a", "b", "c"],
-        &format!("{telemetry}\nnode.memory = '{memory}MiB'\nnode.overcommit = 2.0"),
+        &format!("{telemetry}\nnode.memory = '{memory}MiB'\nnode.overcommit = 2.0\nnode.park = false"),
     );
     cluster
 });
@@ -96,12 +97,6 @@ impl Drop for Turn {
             cluster.show_logs();
         }
     }
-}
-
-/// A request for a small sandbox, with more fields.
-fn small(mut fields: Value) -> Value {
-    fields.as_object_mut().unwrap().append(crate::small().as_object_mut().unwrap());
-    fields
 }
 
 fn pinned(node: &str) -> Value {

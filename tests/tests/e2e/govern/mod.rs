@@ -127,7 +127,7 @@ pub fn rpc(method: &str, params: Value) -> Value {
 }
 
 /// The arguments with which a guest's curl sends this to its gate's MCP endpoint.
-fn over_mcp(method: &str, params: Value) -> String {
+pub fn over_mcp(method: &str, params: Value) -> String {
     let headers = MCP_HEADERS.map(|(name, value)| format!("-H '{name}: {value}' ")).concat();
     format!("{headers}-d '{}' http://coppice.internal/mcp", rpc(method, params))
 }

@@ -77,6 +77,7 @@ struct Scene {
     /// A deferred tool call, and its place in the queue.
     decision: String,
     approval: String,
+    task: String,
     /// Secrets of keys.
     lower_roles: [(Role, String); 4],
     plain_admin: String,
@@ -86,7 +87,10 @@ struct Scene {
 /// A server of its own, since a call that is wrongly let through can do harm.
 static SCENE: LazyLock<Scene> = LazyLock::new(|| {
     let server = crate::restart::started();
-    let sandbox = server.create(super::small(json!({ "labels": { "kind": OURS } })));
+    let sandbox = server.create(super::small(json!({ "labels": { "kind": OURS }, "record": true })));
+    let task = json!({ "sandbox": crate::small(), "argv": ["echo", OURS], "collect": ["/etc/passwd"] });
+    let task = crate::farm::submit(&server, task);
+    crate::farm::results(&server, &task);
     let (snapshot, process) = (sandbox.snapshot(), sandbox.start("user", "getent hosts a.test || :; cat"));
     let sandbox = text(&sandbox.keep()["id"]);
     server
@@ -136,6 +140,7 @@ static SCENE: LazyLock<Scene> = LazyLock::new(|| {
         node,
         decision,
         approval,
+        task,
         lower_roles,
         plain_admin,
         bystander,

@@ -14,9 +14,9 @@ pub struct Call {
 }
 
 pub fn calls(scene: &Scene) -> Vec<Call> {
-    let Scene { sandbox, snapshot, build, blob, key, node, decision, approval, .. } = scene;
-    let [sandbox, snapshot, build, blob, key, node, decision, approval] =
-        [sandbox, snapshot, build, blob, key, node, decision, approval].map(String::as_str);
+    let Scene { sandbox, snapshot, build, blob, key, node, decision, approval, task, .. } = scene;
+    let [sandbox, snapshot, build, blob, key, node, decision, approval, task] =
+        [sandbox, snapshot, build, blob, key, node, decision, approval, task].map(String::as_str);
     let (none, file, command) = (json!({}), json!({ "path": "/tmp" }), json!({ "argv": ["true"] }));
     let empty_object = format!("sha256:{}", sha256(b"{}"));
     let login = json!({
@@ -144,6 +144,16 @@ pub fn calls(scene: &Scene) -> Vec<Call> {
         ("ExplainDecision", Viewer, Hidden, decision, none.clone()),
         ("Compensate", Member, Hidden, decision, none.clone()),
         ("VerifyAudit", Viewer, Apart, "", none.clone()),
+        ("CreateTask", Member, Hidden, "", json!({ "argv": ["true"], "after": [task] })),
+        ("ListTasks", Viewer, Apart, "", none.clone()),
+        ("GetTask", Viewer, Hidden, task, none.clone()),
+        ("CancelTask", Member, Hidden, task, none.clone()),
+        ("ReadResults", Member, Hidden, task, none.clone()),
+        ("ReadCollected", Member, Hidden, task, json!({ "path": "/etc/passwd" })),
+        ("ListRecordings", Viewer, Apart, "", none.clone()),
+        ("GetRecording", Member, Hidden, sandbox, none.clone()),
+        ("DeleteRecording", Member, Hidden, sandbox, none.clone()),
+        ("Replay", Member, Hidden, sandbox, none.clone()),
         ("ExportAudit", Viewer, Unaware, "", none),
     ];
     let calls = rows.into_iter();
