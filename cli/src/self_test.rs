@@ -105,7 +105,10 @@ async fn check(mut client: Client, port: u16, token: &str, mut passed: impl FnMu
         .answer()?
         .id;
     sh(&sandbox, "rm on-disk /dev/shm/in-memory; pkill -x sleep").await?;
-    client.rewind(RewindRequest { sandbox: sandbox.clone(), snapshot, cold_boot: false }).await.answer()?;
+    client
+        .rewind(RewindRequest { turn: None, sandbox: sandbox.clone(), snapshot, cold_boot: false })
+        .await
+        .answer()?;
     ensure!(sh(&sandbox, state).await? == before, "a rewound sandbox differs from its snapshot");
     passed("snapshotted it, damaged it and rewound it");
 

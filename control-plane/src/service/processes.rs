@@ -210,7 +210,7 @@ impl Caller {
         // The guest knows the process by its id, so after a break this joins it and reads from the start.
         loop {
             match self.follow(target.clone(), run.clone()).await {
-                Err(fault) => patience.bear(&self, fault).await?,
+                Err(fault) => patience.bear(self, fault).await?,
                 ended => return ended,
             }
             target = target.wherever();

@@ -207,6 +207,7 @@ async fn read(held: &Holdings, Read { sandbox, path }: Read) -> Result<String, F
 
 async fn rewind(held: &Holdings, Rewind { sandbox, snapshot }: Rewind) -> Result<Value, Fault> {
     let request = api::RewindRequest {
+        turn: None,
         sandbox: held.sandbox(sandbox)?,
         snapshot: held.snapshot(snapshot)?,
         cold_boot: false,

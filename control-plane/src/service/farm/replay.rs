@@ -155,7 +155,7 @@ impl Replay {
                 },
             };
             let replayed = self.take(&target, call, recorded).await?;
-            let at = |(kind, [recorded, replayed]): (&str, _)| api::Divergence {
+            let at = |(kind, [recorded, replayed]): (&str, [String; 2])| api::Divergence {
                 step: place.0,
                 description: place.1.clone(),
                 kind: kind.into(),

@@ -201,7 +201,10 @@ impl Caller {
         let TaskRow { id, size, .. } = self.readable_task(&request.task).await?;
         let offset = check::within("offset", request.offset, 0..=size as u64)? as i64;
         let batches = stream::try_unfold((self, id, offset), move |(caller, id, offset)| async move {
-            while offset < size {
+            if offset == size {
+                return Result::<_>::Ok(None);
+            }
+            loop {
                 let rows = caller.service.catalog.rollouts(&id, Some(offset + 1), RESULTS_AT_ONCE).await?;
                 // Read second, so that it has ended if the last of those has.
                 let (task, next) = (caller.task(&id).await?, offset + rows.len() as i64);
@@ -212,7 +215,6 @@ impl Caller {
                 caller.service.check_open()?;
                 tokio::time::sleep(POLL).await;
             }
-            Result::<_>::Ok(None)
         });
         Ok(batches.try_flatten().boxed())
     }
