@@ -199,10 +199,17 @@ impl Caller {
         };
         let row = self.started_sandbox(&request.sandbox).await?;
         let run = Run { start: self.start_in(&row.spec, request).await?, input, base64 };
-        match row.spec.options().step_cache.is_empty() {
-            true => self.run(Target::as_it_is(&row), &run).await,
-            false => Box::pin(self.run_as_step(row, &run, read_only)).await,
+        if row.spec.options().step_cache.is_empty() {
+            return self.run(Target::as_it_is(&row), &run).await;
         }
+        // The cache keeps the bytes, whichever way they were asked for.
+        let mut result = Box::pin(self.run_as_step(row, &Run { base64: true, ..run }, read_only)).await?;
+        for text in [&mut result.stdout, &mut result.stderr].into_iter().filter(|_| !base64) {
+            let bytes = BASE64_STANDARD.decode(&text).unwrap_or_default();
+            *text = String::from_utf8_lossy(&bytes).into();
+            result.invalid_utf8 |= text.as_bytes() != bytes;
+        }
+        Ok(result)
     }
 
     pub(super) async fn run(&self, mut target: Target, run: &Run) -> Result<api::ExecResult> {

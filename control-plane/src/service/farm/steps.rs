@@ -93,7 +93,7 @@ impl Caller {
         let machine =
             (state, it.cpus, it.memory_bytes, it.disk_bytes, &it.env, options.pins.map(|it| it.seed));
         let start = Start { id: String::new(), ..run.start.clone() }.encode_to_vec();
-        let command = (sha256(&start), run.input.as_deref().map(sha256), run.base64, read_only);
+        let command = (sha256(&start), run.input.as_deref().map(sha256), read_only);
         Ok(sha256(to_json(&(options.step_cache, reach, machine, command)).as_bytes()))
     }
 

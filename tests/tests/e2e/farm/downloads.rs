@@ -21,7 +21,7 @@ fn a_package_is_fetched_once_for_a_team_and_only_given_to_those_who_may_fetch_it
     for (sandbox, count) in [(&first, 1), (&second, 1), (&stranger, 2)] {
         assert_eq!((sandbox.sh(&script), fetched(FILE)), (whole.clone(), count));
     }
-    ours.call("POST /steps/prune", json!({})).ok();
+    super::collect();
     assert_eq!(ask(&second, &format!("--http1.1 -o /dev/null -w '%header{{coppice-cache}}' {url}")), "hit");
     assert_eq!(second.decisions().iter().filter(|it| it.contains(FILE)).count(), 2);
 

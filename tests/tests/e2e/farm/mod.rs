@@ -47,3 +47,7 @@ pub fn results(server: &Server, task: &str) -> Vec<Value> {
     results.sort_by_key(|it| it["index"].as_u64());
     results
 }
+
+fn collect() {
+    Server::shared().call("POST /store/gc", json!({})).ok();
+}

@@ -49,7 +49,7 @@ fn a_recorded_run_replays_with_its_upstreams_stopped() {
     assert_eq!(team.send(&sandbox.route("GET /files?path=thought"), &[], "").status, 200);
     let id = sandbox.id.clone();
     drop(sandbox);
-    team.call("POST /steps/prune", json!({})).ok();
+    super::collect();
 
     assert_eq!(
         team.cli(&["replay", &id]).ok(),
@@ -64,7 +64,7 @@ fn a_recorded_run_replays_with_its_upstreams_stopped() {
     let parcels = Server::shared().data.join("store/parcels").join(team.get("/team")["id"].as_str().unwrap());
     assert!(parcels.read_dir().unwrap().count() > 5);
     team.cli(&["recordings", "rm", &id]).ok();
-    team.call("POST /steps/prune", json!({})).ok();
+    super::collect();
     assert_eq!(parcels.read_dir().unwrap().count(), 0);
     assert_eq!(team.call(&format!("POST /recordings/{id}/replay"), json!({})).code(), "recording_not_found");
 }

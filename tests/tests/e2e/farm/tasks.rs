@@ -47,7 +47,7 @@ fn a_group_gives_its_output_files_and_usage_and_leaves_no_sandbox() {
         }
         assert_eq!(rollout["files"][2]["error"]["code"], "file_not_found");
     }
-    team.call("POST /steps/prune", json!({})).ok();
+    super::collect();
     let saved = team.folder.path().join("saved");
     let shown = team.cli(&["task", "results", &id, "--save", saved.to_str().unwrap()]);
     assert!(
@@ -100,7 +100,8 @@ fn groups_start_whole_by_priority_after_what_they_need_and_before_their_deadline
 #[test]
 fn the_platforms_failures_are_retried_and_never_reported_as_the_tasks() {
     let mut server = started();
-    let with_grant = json!({ "sandbox": { "grant": { "allow": [{ "host": "api.test" }] } } });
+    let with_grant =
+        json!({ "sandbox": { "grant": { "allow": [{ "host": "api.test", "methods": ["GET"] }] } } });
     let download = submit(&server, script("curl -sSfo /dev/null https://api.test/events/task", with_grant));
     until("its request", || Upstream::shared().count("GET /events/task") == 1);
     let waiting = "touch began; until [ -e go ]; do sleep 0.1; done; echo done";

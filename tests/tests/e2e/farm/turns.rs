@@ -24,7 +24,7 @@ fn an_agent_outside_can_rewind_to_any_turn_and_idle_ones_cost_nothing() {
         sandbox.sh(script);
         until("the turn to end", || sandbox.inspect()["turns"] == turn);
     }
-    team.call("POST /steps/prune", json!({})).ok();
+    super::collect();
     assert_eq!(turns_with_snapshots(&sandbox), json!([1, 3, 4]));
     for (turn, state) in [("2", "a\n644"), ("5", "b\n600"), ("3", "b\n644")] {
         team.cli(&["rewind", &sandbox.id, "--turn", turn]).ok();
