@@ -26,7 +26,7 @@ demo: seed
 
 # The short form leaves these out: each takes minutes, or needs a template that does.
 SLOW := under_compose code_interpreter javascript_sdk first_generation inspects_self_check as_a_harness \
-	a_published_server whatever_dies
+	a_published_server whatever_dies eight_rollouts a_racy_test
 
 test: seed minio clients $(if $(SHORT),,stock)
 	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests -- $(if $(SHORT),$(addprefix --skip ,$(SLOW)))

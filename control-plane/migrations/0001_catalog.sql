@@ -281,6 +281,8 @@ CREATE TABLE snapshots (
     -- 0 if only a fork or pause made it, so that it goes when no sandbox is at it. That of a turn also waits for its sandbox to go.
     kept         BIGINT NOT NULL,
     turn         BIGINT,
+    -- The turns up to this one changed nothing more.
+    last_turn    BIGINT,
     expires_at   BIGINT,
     UNIQUE (team, name)
 );
@@ -610,6 +612,7 @@ CREATE TABLE tasks (
     ended      BIGINT NOT NULL DEFAULT 0,
     succeeded  BIGINT NOT NULL DEFAULT 0,
     lost       BIGINT NOT NULL DEFAULT 0,
+    failed_starts BIGINT NOT NULL DEFAULT 0,
     replica    TEXT,
     problem    TEXT,
     started_at BIGINT,

@@ -30,8 +30,16 @@ impl Conduct {
         self.waits.load(Relaxed) > 0
     }
 
-    pub(crate) fn wait(self: &Arc<Self>) -> Wait {
+    pub(crate) fn acted(&self) {
         self.seen.lock().has_acted = true;
+    }
+
+    pub(crate) fn failed(&self) {
+        self.seen.lock().was_failed = true;
+    }
+
+    pub(crate) fn wait(self: &Arc<Self>) -> Wait {
+        self.acted();
         self.waits.fetch_add(1, Relaxed);
         Wait(self.clone())
     }

@@ -165,6 +165,7 @@ async fn dial(destination: &Arc<Destination>, name: Option<Host>) -> io::Result<
         &*dialled.as_ref().map_or_else(io::Error::to_string, |_| "connected".into()),
     );
     if dialled.is_err() {
+        gate.conduct.acted();
         charge.refund();
     }
     Ok((BufReader::with_capacity(1024, dialled?.0), held))

@@ -86,6 +86,7 @@ impl Gate {
         }
         let addresses = self.node.upstream.resolve(&cleared).await;
         if addresses.as_ref().is_some_and(Vec::is_empty) {
+            self.conduct.acted();
             self.conclude(&cleared.decision, Denial::NameNotFound.code());
         } else {
             self.names.known.lock().put(name.into(), (Instant::now(), addresses.clone()));

@@ -90,14 +90,14 @@ impl Gate {
         let (id, effect) = (Id::random("d"), action.effect());
         let (_span, mut recorded) = self.write(&id, action, "allow", "granted");
         if recorded.is_ok() && effect != Effect::Read {
-            self.conduct.seen.lock().has_acted = true;
+            self.conduct.acted();
             recorded = self.node.spool.sync().await.map(drop);
         }
         match recorded {
             Ok(()) => Ok(Cleared { decision: id, permit, _span }),
             Err(error) => {
                 tracing::error!("cannot write the audit log, so the gate denies: {error}");
-                self.conduct.seen.lock().was_cut = true;
+                self.conduct.failed();
                 Err(Refusal::new(id, Denial::AuditUnavailable))
             }
         }
@@ -126,7 +126,7 @@ impl Gate {
             // What a refusal depends on can change, so a step that has met one is not to be repeated from a cache.
             let mut seen = self.conduct.seen.lock();
             seen.has_acted |= objection.denial != Denial::HostNotGranted;
-            seen.was_cut |= matches!(objection.denial, Denial::NodeCutOff | Denial::LedgerUnavailable);
+            seen.was_failed |= matches!(objection.denial, Denial::NodeCutOff | Denial::LedgerUnavailable);
         }
         action.record.detail = objection.detail.as_deref().map(cut).or(action.record.detail);
         self.write_unsent(&id, action, "deny", objection.denial.code());

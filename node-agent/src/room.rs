@@ -71,7 +71,7 @@ impl Room {
         }
     }
 
-    /// Takes turns. The first in line goes on after `patience` even without the memory.
+    /// Takes turns, and goes on after `patience` even without the memory.
     async fn claim(&self, bytes: u64, patience: Duration) {
         struct Wish<'a>(&'a AtomicU64, u64);
         impl Drop for Wish<'_> {
@@ -81,8 +81,12 @@ impl Room {
         }
         self.wanted.fetch_add(bytes, Relaxed);
         let (_wish, mut spare) = (Wish(&self.wanted, bytes), self.spare.subscribe());
-        let _first = self.line.lock().await;
-        let _ = timeout(patience, spare.wait_for(|spare| *spare >= bytes)).await;
+        let first = async {
+            let first = self.line.lock().await;
+            let _ = spare.wait_for(|spare| *spare >= bytes).await;
+            first
+        };
+        let _first = timeout(patience, first).await;
         self.spare.send_modify(|spare| *spare = spare.saturating_sub(bytes));
     }
 

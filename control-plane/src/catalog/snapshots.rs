@@ -110,8 +110,8 @@ impl Catalog {
         let lineage = &of.spec.lineage;
         query(
             "INSERT INTO snapshots (id, team, name, created_at, family, template, default_user, cpus, memory_bytes, disk_bytes, \
-             env, parent, sandbox, origin, volumes, disk_only, kept, expires_at, template_id, workdir, node, platform, replica, history, turn) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25)",
+             env, parent, sandbox, origin, volumes, disk_only, kept, expires_at, template_id, workdir, node, platform, replica, history, turn, last_turn) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25, $25)",
         )
         .bind(id)
         .bind(&of.spec.team)
@@ -260,9 +260,18 @@ impl Catalog {
         find.fetch_optional(&self.pool).await.map_err(database)
     }
 
-    /// That of the latest turn up to this one which has one.
+    /// Has the snapshot of the turn before this one stand for this one too.
+    pub async fn repeat_turn(&self, sandbox: &str, turn: i64) -> Result<()> {
+        let update = query(
+            "UPDATE snapshots SET last_turn = $2 WHERE sandbox = $1 AND turn IS NOT NULL AND last_turn = $2 - 1",
+        );
+        self.run(update.bind(sandbox).bind(turn)).await.map(drop)
+    }
+
     pub async fn snapshot_of_turn(&self, sandbox: &str, turn: i64) -> Result<Option<SnapshotRow>> {
-        let find = query_as(select_visible!("sandbox = $1 AND turn <= $2 ORDER BY turn DESC LIMIT 1"));
+        let find = query_as(select_visible!(
+            "sandbox = $1 AND turn <= $2 AND last_turn >= $2 ORDER BY turn DESC LIMIT 1"
+        ));
         find.bind(sandbox).bind(turn).fetch_optional(&self.pool).await.map_err(database)
     }
 

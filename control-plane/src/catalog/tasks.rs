@@ -19,6 +19,7 @@ pub struct TaskRow {
     pub size: i64,
     pub ended: i64,
     pub succeeded: i64,
+    pub failed_starts: i64,
     pub problem: Option<String>,
     pub started_at: Option<i64>,
     pub ended_at: Option<i64>,
@@ -123,11 +124,11 @@ impl Catalog {
     }
 
     /// Puts a task that could not start back in line.
-    pub async fn release_task(&self, id: &str, problem: &str) -> Result<()> {
+    pub async fn release_task(&self, id: &str, problem: &str, failed_starts: i64) -> Result<()> {
         let update = query(
-            "UPDATE tasks SET replica = NULL, problem = $2 WHERE id = $1 AND replica = $3 AND state = 'queued'",
+            "UPDATE tasks SET replica = NULL, problem = $2, failed_starts = $4 WHERE id = $1 AND replica = $3 AND state = 'queued'",
         );
-        self.run(update.bind(id).bind(problem).bind(&self.replica)).await.map(drop)
+        self.run(update.bind(id).bind(problem).bind(&self.replica).bind(failed_starts)).await.map(drop)
     }
 
     /// Those from this position on, in that order, or with none those that have not ended.

@@ -139,6 +139,7 @@ impl Visitor {
 
     /// Returns once the sandbox has accepted. An empty piece of the answer ends its side.
     pub(crate) async fn connect(self, input: ByteStream) -> Result<ByteStream> {
+        self.row.spec.check_enterable()?;
         self.service.wake(&self.row).await?;
         let target = Target::of(&self.service.catch_up_with_steps(self.row).await?);
         let replies = self.service.call(target, Call::Dial(self.port.into()), Some(input)).await?;

@@ -56,6 +56,7 @@ impl Service {
         let mut row = row.ok_or_else(|| {
             Code::SandboxNotFound.because("it has been removed, on request or by its timeout")
         })?;
+        row.spec.check_enterable()?;
         self.wake(&row).await?;
         if !row.is(State::Running) {
             row = self.arrived(sandbox).await?;

@@ -145,6 +145,7 @@ impl Caller {
     pub(super) async fn started_sandbox(&self, id_or_name: &str) -> Result<SandboxRow> {
         self.need(Role::Member)?;
         let row = self.committed_sandbox(id_or_name).await?;
+        row.spec.check_enterable()?;
         self.need_control(row.spec.name.as_deref(), &row.spec.grant_json).map(|()| row)
     }
 

@@ -38,6 +38,7 @@ impl Ending {
 
     pub fn fail(mut self, error: &io::Error) {
         self.outcome = error.to_string().as_str().into();
+        self.gate.conduct.acted();
         // Only the errors of dialling and of the handshake have a kind.
         if let Some(charge) = self.charge.take().filter(|_| error.kind() != io::ErrorKind::Other) {
             charge.refund();
@@ -52,6 +53,9 @@ impl Ending {
         (self.outcome, self.given) = (response.status().as_str().into(), Some(Box::default()));
         if response.body().size_hint().exact().is_none_or(|length| length > SHORT) {
             self.gate.conclude(&self.decision, std::mem::take(&mut self.outcome));
+        }
+        if matches!(response.status().as_u16(), 408 | 429 | 500..) {
+            self.gate.conduct.acted();
         }
         if response.status().as_u16() >= 400 && self.usage.take().is_some() {
             self.settle(Tokens::default());
@@ -104,7 +108,10 @@ impl<K: Unpin> hyper::body::Body for Watched<K> {
                 ending.given.iter_mut().for_each(|it| _ = it.update(data));
                 ending.usage.iter_mut().for_each(|it| it.0.read(data));
             }
-            Some(Err(_)) => ending.usage = None,
+            Some(Err(_)) => {
+                ending.gate.conduct.acted();
+                ending.usage = None
+            }
             _ => {}
         }
         if frame.is_none() || body.is_end_stream() {

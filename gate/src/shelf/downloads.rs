@@ -1,6 +1,6 @@
 //! The download cache. It is asked only after a request has been allowed, paid for and recorded like any other.
 
-use super::{Keeping, copy::reply_at};
+use super::Keeping;
 use crate::http::{Body, Route};
 use coppice_policy::Permit;
 use coppice_store::parcels::Place;
@@ -9,8 +9,8 @@ use hyper::{
     Method, Request, Response, StatusCode,
     body::Body as _,
     header::{
-        ACCEPT_ENCODING, AUTHORIZATION, CACHE_CONTROL, CONTENT_LENGTH, COOKIE, HOST, HeaderValue, RANGE,
-        SET_COOKIE, USER_AGENT,
+        ACCEPT_ENCODING, AUTHORIZATION, CACHE_CONTROL, CONTENT_LENGTH, HOST, HeaderValue, SET_COOKIE,
+        USER_AGENT,
     },
 };
 use std::{sync::Arc, time::Duration};
@@ -30,6 +30,14 @@ fn is_package(path: &str) -> bool {
         || (path.contains("/crates/") && ends(".crate /download"))
         || (path.contains("/pool/") && ends(".deb .udeb"))
         || path.contains("/by-hash/SHA")
+}
+
+/// Whether a package manager sends such a header, and gets the same file without it. Any other may be a login.
+fn is_idle(header: &str) -> bool {
+    let names =
+        "host user-agent cache-control pragma referer te content-length priority traceparent tracestate";
+    names.split(' ').any(|it| it == header)
+        || "accept if- npm- pacote- cargo- sec-fetch-".split(' ').any(|it| header.starts_with(it))
 }
 
 pub(crate) enum Found {
@@ -55,13 +63,12 @@ impl Keeping {
         let (headers, uri) = (request.headers(), request.uri());
         let is_plain =
             request.method() == Method::GET && uri.query().is_none() && request.body().is_end_stream();
-        let has_own_login = headers.contains_key(COOKIE)
-            || headers.contains_key("x-amz-date")
-            || (headers.contains_key(AUTHORIZATION) && permit.secret.is_none());
-        if !(self.has_downloads && is_plain && is_package(uri.path()))
-            || has_own_login
-            || headers.contains_key(RANGE)
-        {
+        let is_bare = || {
+            headers
+                .keys()
+                .all(|name| is_idle(name.as_str()) || (name == AUTHORIZATION && permit.secret.is_some()))
+        };
+        if !(self.has_downloads && is_plain && is_package(uri.path()) && is_bare()) {
             return None;
         }
         // A file that one secret has opened is not for those without it.
@@ -80,7 +87,7 @@ impl Keeping {
         let damaged = place.clone();
         // A parcel with no label is no reply, so the next request fetches the file again.
         let void = move || drop(tokio::spawn(damaged.clone().pack().finish(Default::default())));
-        let hit = reply_at(&place, void).await;
+        let hit = self.reply_at(&place, void).await.flatten();
         DOWNLOADS.add(&[("result", if hit.is_some() { "hit" } else { "miss" })]);
         if let Some(mut reply) = hit {
             reply.headers_mut().insert("coppice-cache", HeaderValue::from_static("hit"));

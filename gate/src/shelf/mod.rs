@@ -12,12 +12,18 @@ use coppice_store::parcels::Parcels;
 use parking_lot::Mutex;
 use std::{
     collections::HashMap,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize},
+    },
     time::Duration,
 };
+use tokio::sync::Semaphore;
 
 /// For one request to the store. After that the gate does without.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// How many long replies one gate may have on their way to or from the store. Each takes a few MiB of memory.
+const LONG_AT_ONCE: usize = 16;
 
 /// What all the gates of one node share.
 pub struct Shelf {
@@ -36,7 +42,9 @@ pub(crate) struct Keeping {
     is_replay: bool,
     /// How often each request has been made.
     counts: Mutex<HashMap<String, u32>>,
+    requests: AtomicUsize,
     stored_bytes: AtomicU64,
+    long: Arc<Semaphore>,
 }
 
 impl Shelf {
@@ -53,8 +61,10 @@ impl Gate {
             false => options.record.then(|| self.charter().mandate.holder.clone()),
         };
         let (shelf, team, has_downloads) = (shelf.clone(), self.team.clone(), options.download_cache);
-        let (counts, stored_bytes) = Default::default();
-        let keeping = Keeping { shelf, team, has_downloads, tape, is_replay, counts, stored_bytes };
+        let ((counts, requests, stored_bytes), long) =
+            (Default::default(), Semaphore::new(LONG_AT_ONCE).into());
+        let keeping =
+            Keeping { shelf, team, has_downloads, tape, is_replay, counts, requests, stored_bytes, long };
         Gate { keeping: (has_downloads || keeping.tape.is_some()).then(|| keeping.into()), ..self }
     }
 

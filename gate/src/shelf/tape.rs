@@ -1,7 +1,7 @@
 //! A recording's traffic. It is taken on the guest's side of the gate, so it has no secret, and it has the gate's own
 //! answers too. A reply is found by the digest of its request and by how often that had been made before.
 
-use super::{Keeping, PATIENCE, copy::reply_at};
+use super::{Keeping, PATIENCE};
 use crate::{
     Action, Gate,
     audit::cut,
@@ -12,7 +12,7 @@ use crate::{
 use coppice_policy::Denial;
 use coppice_store::parcels::Place;
 use hyper::{Request, Response, Version, body::Body as _};
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 use tokio::time::timeout;
 
 const MAX_REQUESTS: usize = 100_000;
@@ -20,10 +20,10 @@ const MAX_REQUESTS: usize = 100_000;
 impl Keeping {
     /// Where the next reply to this belongs. `None` if there have been too many.
     fn next(&self, tape: &str, what: &str) -> Option<Place> {
-        let mut counts = self.counts.lock();
-        if counts.len() >= MAX_REQUESTS {
+        if self.requests.fetch_add(1, Relaxed) >= MAX_REQUESTS {
             return None;
         }
+        let mut counts = self.counts.lock();
         let count = counts.entry(what.into()).or_default();
         *count += 1;
         Some(self.shelf.parcels.place(&self.team, tape, &format!("{what} {count}")))
@@ -64,7 +64,11 @@ impl Gate {
         let Some((keeping, tape)) = self.tape() else { return false };
         self.meters.await_turn().await;
         let place = keeping.shelf.parcels.place(&self.team, tape, &format!("{name} 1"));
-        matches!(timeout(PATIENCE, place.get()).await, Ok(Ok(Some(_))))
+        let Ok(Ok(found)) = timeout(PATIENCE, place.get()).await else {
+            self.conduct.failed();
+            return false;
+        };
+        found.is_some()
     }
 
     /// Records what `answer` gives, or in a replay gives what was recorded. `action` has the host and port.
@@ -95,10 +99,13 @@ impl Gate {
             };
         }
         self.meters.await_turn().await;
-        if let Some(place) = keeping.next(tape, &what)
-            && let Some(reply) = reply_at(&place, || {}).await
-        {
-            return reply;
+        if let Some(place) = keeping.next(tape, &what) {
+            let conduct = self.conduct.clone();
+            match keeping.reply_at(&place, move || conduct.failed()).await {
+                Some(Some(reply)) => return reply,
+                Some(None) => {}
+                None => self.conduct.failed(),
+            }
         }
         self.conduct.seen.lock().unrecorded.get_or_insert_with(|| cut(&asked));
         (action.record.method, action.record.path) =

@@ -64,7 +64,10 @@ async fn answer(query: &[u8], network: &Network) -> Option<Vec<u8>> {
     let Some(name) = query.wanted_address() else { return query.reply(Answer::Empty) };
     query.reply(match resolve(name, network).await {
         Ok(address) => address.map_or(Answer::NoSuchName, Answer::Address),
-        Err(_) => Answer::Failure,
+        Err(_) => {
+            super::count_reset();
+            Answer::Failure
+        }
     })
 }
 

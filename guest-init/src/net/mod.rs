@@ -24,6 +24,7 @@ use std::{
     fs, io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     rc::Rc,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 use tokio::{
@@ -36,6 +37,17 @@ use tokio::{
 const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const LISTENER_PORT: u16 = 1;
 const BUFFER: usize = 32 << 10;
+
+static RESETS: AtomicU64 = AtomicU64::new(0);
+
+/// How many connections and look-ups have broken off.
+pub fn resets() -> u64 {
+    RESETS.load(Relaxed)
+}
+
+fn count_reset() {
+    RESETS.fetch_add(1, Relaxed);
+}
 
 pub struct Network {
     /// For IPv4, then for IPv6.
@@ -91,6 +103,7 @@ impl Network {
     pub fn switch_to(&self, link: Link) {
         for listener in &self.listeners {
             while let Ok(queued) = rustix::net::accept(listener) {
+                count_reset();
                 let _ = rustix::net::sockopt::set_socket_linger(queued, Some(Duration::ZERO));
             }
         }
@@ -111,6 +124,7 @@ impl Network {
             let (stream, network) = (self.open(), self.clone());
             spawn_local(async move {
                 if async { network.relay(&mut client, source, stream?).await }.await.is_err() {
+                    count_reset();
                     let _ = client.set_zero_linger();
                 }
             });

@@ -11,6 +11,7 @@ pub use table::Table;
 use crate::{
     Machine,
     calls::{failed, reply},
+    net,
 };
 use cgroup::Cgroup;
 use coppice_link::Stream;
@@ -89,7 +90,7 @@ impl Process {
 
     /// Waits for the end of the process and of its output, and records how it ended.
     async fn supervise(&self, status: oneshot::Receiver<table::Ending>, pipes: Vec<Pipe>, timeout_ms: u64) {
-        let oom_kills_before = cgroup::oom_kills();
+        let (oom_kills_before, resets_before) = (cgroup::oom_kills(), net::resets());
         let (timed_out, began) = (Cell::new(false), Instant::now());
         let deadline = async {
             if timeout_ms > 0 {
@@ -128,6 +129,7 @@ impl Process {
             peak_memory_bytes: usage.map_or(0, |it| (it.ru_maxrss as u64) << 10),
             stdout_digest,
             stderr_digest,
+            met_reset: net::resets() > resets_before,
         });
     }
 

@@ -203,7 +203,7 @@ impl Driver {
             self.log.event("frozen, as its node has no word from the control plane");
             self.machine.iter_mut().for_each(Machine::freeze);
             self.parked.iter_mut().for_each(|parked| parked.session = None);
-            self.gate.conduct.seen.lock().was_cut = true;
+            self.gate.conduct.seen.lock().was_interrupted = true;
             self.publish(self.status.clone());
         } else {
             self.log.event("running again");
@@ -274,7 +274,7 @@ impl Driver {
             // A boot ends the processes, so their handles must not work afterwards.
             Request::Resume { cold_boot, .. } => {
                 let head = self.status.head.clone().unwrap_or_default();
-                self.gate.conduct.seen.lock().was_cut = true;
+                self.gate.conduct.seen.lock().was_interrupted = true;
                 self.restore(head, cold_boot, generation + u64::from(cold_boot), next).await
             }
             Request::Rewind { to, cold_boot, .. } => self
@@ -433,7 +433,7 @@ impl Driver {
     }
 
     async fn adopt(&mut self, Left { claim, parked, is_busy }: Left) {
-        *self.gate.conduct.seen.lock() = Conduct { has_acted: true, was_cut: true, unrecorded: None };
+        self.gate.conduct.seen.lock().was_interrupted = true;
         let adopted = if parked.is_empty() {
             Machine::adopt(claim, &self.log).await.map(|machine| {
                 // The catalog may have a later activity than the record.

@@ -68,6 +68,9 @@ impl Holdings {
     async fn room_for(&self, more: usize) -> Result<tokio::sync::MutexGuard<'_, Option<usize>>, Fault> {
         let guard = self.most.lock().await;
         let most = guard.ok_or_else(|| Code::Unavailable.because("the session is over"))?;
+        if self.sandboxes.lock().len() + more > most {
+            self.list().await?;
+        }
         let held = self.sandboxes.lock().len();
         if held + more > most {
             let message = format!("you have {held} sandboxes and may have {most}; delete some first");

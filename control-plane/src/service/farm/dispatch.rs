@@ -18,6 +18,7 @@ use futures_util::future::join_all;
 use std::{sync::Arc, time::Duration};
 use tokio::time::sleep;
 
+const DEFAULT_ATTEMPTS: u32 = 5;
 const TICK: Duration = Duration::from_millis(100);
 pub(super) const RETRY: Duration = Duration::from_secs(1);
 /// After this long a group that has no room says so, and gives way to any that is now ahead of it.
@@ -31,10 +32,10 @@ pub(super) struct Job {
     pub request: api::CreateTaskRequest,
 }
 
-/// Whether a start may succeed later.
-pub(super) fn may_pass(fault: &Fault) -> bool {
-    fault.code.retryable()
-        || matches!(fault.code, Code::QuotaExceeded | Code::NodeLost | Code::VmmDied | Code::PagerDied)
+/// Whether a start has only to wait. It then uses up no attempt.
+pub(super) fn must_wait(fault: &Fault) -> bool {
+    matches!(fault.code, Code::NoRoom | Code::QuotaExceeded | Code::Unavailable)
+        || fault.code.http_status() == 429
 }
 
 impl Service {
@@ -86,11 +87,16 @@ impl Job {
         check_current(&key).and_then(|()| self.service.caller_of(key))
     }
 
+    pub fn max_attempts(&self) -> i64 {
+        self.request.max_attempts.unwrap_or(DEFAULT_ATTEMPTS).into()
+    }
+
     async fn cannot_start(&self, fault: Fault) -> Result<()> {
         let (catalog, problem) = (&self.service.catalog, to_json(&api::Error::from(fault.clone())));
-        if may_pass(&fault) {
+        let failed_starts = self.task.failed_starts + i64::from(!must_wait(&fault));
+        if must_wait(&fault) || (is_platforms(&fault) && failed_starts < self.max_attempts()) {
             sleep(RETRY).await;
-            return catalog.release_task(&self.task.id, &problem).await;
+            return catalog.release_task(&self.task.id, &problem, failed_starts).await;
         }
         catalog
             .end_task(&self.task.id, if is_platforms(&fault) { "lost" } else { "failed" }, Some(&problem))

@@ -26,6 +26,15 @@ impl NewSandbox {
     pub(crate) fn options(&self) -> Options {
         decode(&self.options)
     }
+
+    /// A replay has no grant, yet it has what the recorded sandbox's grant gave that.
+    pub(in crate::service) fn check_enterable(&self) -> Result<()> {
+        if self.options().replays.is_empty() {
+            return Ok(());
+        }
+        Err(Code::PermissionDenied
+            .because(format!("sandbox {} is a replay, which nobody can enter", self.id)))
+    }
 }
 
 fn pins(seed: u32, start_micros: i64) -> Pins {

@@ -166,8 +166,9 @@ impl Replay {
                 compare([recorded, &replayed]).map(at),
                 self.caller.service.conduct_of(&target.sandbox).await?,
             );
-            if conduct.was_cut {
-                return Err(Code::Unavailable.because("the platform cut the replay's connections"));
+            if conduct.was_failed || conduct.was_interrupted {
+                return Err(Code::Unavailable
+                    .because("the platform interrupted the replay, or could not read the recorded replies"));
             }
             let request = conduct.unrecorded.map(|asked| at(("request", ["no such request".into(), asked])));
             run.divergence = run.divergence.or(request).or(difference.clone());

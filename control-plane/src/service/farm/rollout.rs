@@ -1,7 +1,7 @@
 //! One rollout: its command, its files, and starting it again when the platform has failed it.
 
 use super::{
-    dispatch::{Job, RETRY, may_pass},
+    dispatch::{Job, RETRY, must_wait},
     is_platforms,
     tasks::{command_of, parcel_of},
 };
@@ -24,7 +24,6 @@ use futures_util::TryStreamExt;
 use std::{sync::Arc, time::Duration};
 use tokio::time::sleep;
 
-const DEFAULT_ATTEMPTS: u32 = 5;
 /// The guest knows the command by this, so starting it again joins it.
 const PROCESS: &str = "ptask";
 const MAX_OUTPUT: usize = 1 << 20;
@@ -44,10 +43,9 @@ struct Progress {
 
 impl Job {
     pub(super) async fn see_through(self: &Arc<Self>, mut rollout: RolloutRow) -> Result<()> {
-        let most = self.request.max_attempts.unwrap_or(DEFAULT_ATTEMPTS).into();
         let mut outcome = self.attempt(&rollout).await;
         while let Err(fault) = &outcome
-            && (is_platforms(fault) && rollout.attempts < most)
+            && (is_platforms(fault) && rollout.attempts < self.max_attempts())
         {
             self.service.check_open()?;
             if self
@@ -63,7 +61,10 @@ impl Job {
             match self.start(vec![rollout.clone()]).await.map(|mut started| started.pop()) {
                 Ok(Some(started)) => (outcome, rollout) = (self.attempt(&started).await, started),
                 Ok(None) => return Ok(()),
-                Err(fault) if may_pass(&fault) => sleep(RETRY).await,
+                Err(fault) if must_wait(&fault) || is_platforms(&fault) => {
+                    rollout.attempts += i64::from(!must_wait(&fault));
+                    sleep(RETRY).await
+                }
                 Err(_) => break,
             }
         }
@@ -85,10 +86,7 @@ impl Job {
         let (sandbox, mut progress) = (rollout.sandbox.as_deref().unwrap_or_default(), Progress::default());
         loop {
             match self.go_on(sandbox, rollout.number, &mut progress).await {
-                Err(fault)
-                    if matches!(fault.code, Code::Unavailable | Code::SandboxPaused)
-                        || fault.code.http_status() == 429 =>
-                {
+                Err(fault) if must_wait(&fault) || fault.code == Code::SandboxPaused => {
                     self.service.check_open()?;
                     sleep(REATTACH).await
                 }
@@ -105,7 +103,15 @@ impl Job {
         }
         // A single machine pauses its sandboxes when it stops.
         if row.is(State::Paused) && row.moving == 0 {
-            caller.clone().resume(api::ResumeRequest { sandbox: sandbox.into(), cold_boot: false }).await?;
+            let resumed =
+                caller.clone().resume(api::ResumeRequest { sandbox: sandbox.into(), cold_boot: false }).await;
+            resumed.map_err(|fault| {
+                if must_wait(&fault) {
+                    fault
+                } else {
+                    Code::SandboxLost.because(format!("it could not be resumed: {fault}"))
+                }
+            })?;
         }
         let target = Target::of(&row).in_generation(1);
         if !progress.has_started {
@@ -123,7 +129,8 @@ impl Job {
         let exit = progress.follow(&caller, &target).await?;
         if exit.code != 0
             && !Holder::from(row).grant.allows_nothing()
-            && service.conduct_of(sandbox).await?.was_cut
+            && let conduct = service.conduct_of(sandbox).await?
+            && (conduct.was_failed || (conduct.was_interrupted && exit.met_reset))
         {
             return Err(Code::NodeLost.because(format!(
                 "it exited with {} after the platform had cut its connections",

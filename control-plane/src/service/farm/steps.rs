@@ -17,7 +17,7 @@ use crate::{
 use coppice_proto::{
     Id, api,
     guest::{Request, Start, request::Call},
-    node::{Options, SnapshotKey, State},
+    node::{Conduct, Options, SnapshotKey, State},
 };
 use coppice_telemetry::Counter;
 use futures_util::{StreamExt, TryStreamExt};
@@ -26,6 +26,8 @@ use prost::Message;
 use std::{sync::Arc, time::SystemTime};
 
 const LIFETIME: i64 = DAY;
+/// Of the note that a step cannot be cached, which spares its group from running it one by one.
+const NOTE_LIFETIME: i64 = 60 * crate::SECOND;
 /// Starts the state of a sandbox in which a step is running.
 const RUNNING: &str = "running";
 
@@ -38,6 +40,10 @@ pub fn first_state(options: &Options, start: &str, cold_boot: bool) -> Option<St
 
 fn state_of(row: &SandboxRow) -> Option<&str> {
     row.spec.step_state.as_deref().filter(|state| !state.starts_with(RUNNING) && row.is(State::Running))
+}
+
+fn is_repeatable(conduct: &Conduct) -> bool {
+    !(conduct.has_acted || conduct.was_failed || conduct.was_interrupted)
 }
 
 /// For the calls that are a step.
@@ -79,22 +85,27 @@ impl Caller {
         self.service.catch_up_with_steps(self.started_sandbox(id_or_name).await?).await
     }
 
-    /// It covers what decides the sandbox's requests, so nobody gets a result that they could not have fetched.
-    async fn digest_of(&self, row: &SandboxRow, state: &str, run: &Run, read_only: bool) -> Result<String> {
-        let (Holder { grant, standing, branch, .. }, options) = (row.clone().into(), row.spec.options());
+    /// What decides the sandbox's requests, apart from its history. Nobody is to get a result that they could not have fetched.
+    async fn reach_of(&self, row: &SandboxRow) -> Result<String> {
+        let Holder { grant, branch, .. } = row.clone().into();
         let has_expired = grant.expires_at().is_some_and(|end| end <= SystemTime::now());
         let grant = api::Grant {
             goal: None,
             expires: None,
             ..crate::service::sandboxes::from_json(&to_json(&grant))
         };
-        let (policy, it) = (self.service.current_policy(&self.team).await?.version, &row.spec.lineage);
-        let reach = (grant, has_expired, policy, standing.history, branch);
+        Ok(to_json(&(grant, has_expired, self.service.current_policy(&self.team).await?.version, branch)))
+    }
+
+    fn digest_of(&self, row: &SandboxRow, state: &str, reach: &str, run: &Run, read_only: bool) -> String {
+        let (it, options) = (&row.spec.lineage, row.spec.options());
+        let reach =
+            (reach, Holder::from(row.clone()).standing.history, self.service.view.platform_of(&row.node));
         let machine =
             (state, it.cpus, it.memory_bytes, it.disk_bytes, &it.env, options.pins.map(|it| it.seed));
         let start = Start { id: String::new(), ..run.start.clone() }.encode_to_vec();
         let command = (sha256(&start), run.input.as_deref().map(sha256), read_only);
-        Ok(sha256(to_json(&(options.step_cache, reach, machine, command)).as_bytes()))
+        sha256(to_json(&(options.step_cache, reach, machine, command)).as_bytes())
     }
 
     pub(in crate::service) async fn run_as_step(
@@ -105,7 +116,8 @@ impl Caller {
     ) -> Result<api::ExecResult> {
         let (service, id) = (&self.service, row.spec.id.clone());
         if let Some(state) = state_of(&row) {
-            let digest = self.digest_of(&row, state, run, read_only).await?;
+            let reach = self.reach_of(&row).await?;
+            let digest = self.digest_of(&row, state, &reach, run, read_only);
             let (mut found, mut alone) = (service.catalog.cached_step(&self.team, &digest).await?, None);
             if found.is_none() {
                 // The rest of its group wait here for the first.
@@ -115,11 +127,13 @@ impl Caller {
             alone.take_if(|_| found.is_some());
             match found {
                 Some(CachedStep { result: Some(result), snapshot, history }) => {
-                    // A daemon may have acted since the last step.
-                    let is_clean = row.step_due.is_some() || !service.conduct_of(&id).await?.has_acted;
-                    let next = snapshot.as_deref().unwrap_or(state);
-                    if is_clean && service.catalog.advance_step(&id, state, next, snapshot.is_some()).await? {
-                        return self.take_hit(&row, run, &digest, &result, &history).await;
+                    if self.take_hit(&row, state, snapshot.as_deref(), &history).await? {
+                        STEPS.add(&[("result", "cached")]);
+                        self.call.describe(format_args!("from the step cache: {}", run.start.argv.join(" ")));
+                        return Ok(api::ExecResult {
+                            cached: true,
+                            ..service.vault.open_message(&digest, &result)?
+                        });
                     }
                 }
                 Some(_) => {}
@@ -130,8 +144,9 @@ impl Caller {
                         STEPS.add(&[("result", "ran")]);
                         let result = self.run(target_of(&row), run).await?;
                         // The command has run, so a failure from here on only leaves it uncached.
-                        let kept =
-                            self.keep_step(&id, &digest, &result, &running, read_only.then_some(state)).await;
+                        let kept = self
+                            .keep_step(&id, &digest, &reach, &result, &running, read_only.then_some(state))
+                            .await;
                         kept.unwrap_or_else(|fault| tracing::warn!("cannot cache a step of {id}: {fault}"));
                         return Ok(result);
                     }
@@ -142,21 +157,30 @@ impl Caller {
         self.run(Target::as_it_is(&self.entered_sandbox(&id).await?), run).await
     }
 
+    /// Returns false if the sandbox cannot be put where the step led.
     async fn take_hit(
         &self,
         row: &SandboxRow,
-        run: &Run,
-        digest: &str,
-        result: &str,
+        state: &str,
+        snapshot: Option<&str>,
         history: &str,
-    ) -> Result<api::ExecResult> {
-        let marked = self.service.mark(&row.spec.id, history).await?;
-        if marked.revision != row.grant_revision {
-            self.service.tell_node(&marked).await?;
+    ) -> Result<bool> {
+        let (service, id) = (&self.service, &row.spec.id);
+        // A daemon may have acted since the last step.
+        if row.step_due.is_none() && !is_repeatable(&service.conduct_of(id).await?) {
+            return Ok(false);
         }
-        STEPS.add(&[("result", "cached")]);
-        self.call.describe(format_args!("from the step cache: {}", run.start.argv.join(" ")));
-        Ok(api::ExecResult { cached: true, ..self.service.vault.open_message(digest, result)? })
+        if let Some(snapshot) = snapshot
+            && service.settle(snapshot).await.is_err()
+        {
+            return Ok(false);
+        }
+        // First, so that it never has what the step read without the marks of that.
+        let marked = service.mark(id, history).await?;
+        if marked.revision != row.grant_revision {
+            service.tell_node(&marked).await?;
+        }
+        service.catalog.advance_step(id, state, snapshot.unwrap_or(state), snapshot.is_some()).await
     }
 
     /// A read-only step gives the state that it `stays` in.
@@ -164,13 +188,15 @@ impl Caller {
         &self,
         id: &str,
         digest: &str,
+        reach: &str,
         result: &api::ExecResult,
         running: &str,
         stays: Option<&str>,
     ) -> Result<()> {
         let (service, expires_at) = (&self.service, now() + LIFETIME);
         let (conduct, mut step) = (service.conduct_of(id).await?, CachedStep::default());
-        if !(conduct.has_acted || result.timed_out || result.out_of_memory) {
+        let has_same_reach = self.reach_of(&service.row(id).await?).await? == reach;
+        if is_repeatable(&conduct) && has_same_reach && !(result.timed_out || result.out_of_memory) {
             if stays.is_none() {
                 self.need_storage().await?;
                 let (taker, row) = (service.clone(), service.row(id).await?);
@@ -198,6 +224,7 @@ impl Caller {
                 service.row(id).await?.spec.lineage.history,
             );
         }
+        let expires_at = if step.result.is_some() { expires_at } else { now() + NOTE_LIFETIME };
         service.catalog.cache_step(&self.team, digest, &step, expires_at).await
     }
 

@@ -20,6 +20,8 @@ impl Service {
                 service.acting_for(&row.spec.team).need_storage().await?;
                 let new = NewSnapshot { origin: Origin::Turn(row.turns + 1), ..Default::default() };
                 service.settle_later(service.capture(&row, new).await?.id);
+            } else if !has_changed {
+                service.catalog.repeat_turn(&row.spec.id, row.turns + 1).await?;
             }
             // Last, so that a turn which is counted can be rewound to.
             service.catalog.count_turn(&row.spec.id).await

@@ -90,6 +90,7 @@ impl Service {
         }
         let to = if row.is(State::Lost) { self.last_durable(&row).await? } else { None };
         if row.is(State::Paused) || to.is_some() {
+            self.catalog.leave_steps(&id).await?;
             match self.restart(&id, &Restart { to, cold_boot: false }).await {
                 Err(fault) if !fault.code.retryable() => {
                     tracing::error!("cannot run sandbox {id} again: {fault}")

@@ -182,13 +182,13 @@ class Transport:
         into.seek(0)
 
     async def lines(self, path: str, fields: Fields) -> list[Any]:
-        """All of a stream that answers a POST and cannot be resumed. After a break it is asked for anew."""
+        """All of a stream that answers a POST and cannot be resumed. """
 
         async def attempt() -> list[Any]:
             async with self._open("POST", path, None, json.dumps(fields).encode()) as response:
                 return [json.loads(line) for line in (await response.read()).splitlines()]
 
-        return await self._insist(attempt)
+        return await self._insist(attempt, repeatable=False)
 
     async def follow(self, path: str, offset: int, last: str) -> AsyncGenerator[Any, None]:
         """The lines of a stream, each once, up to the one that has `last`."""

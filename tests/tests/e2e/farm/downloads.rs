@@ -42,4 +42,6 @@ fn a_package_is_fetched_once_for_a_team_and_only_given_to_those_who_may_fetch_it
     fs::write(parts.find(|it| it.extension().is_some_and(|it| it == "1")).unwrap(), "damaged").unwrap();
     assert!(ask(&first, &format!("-o /dev/null {url}")).starts_with("exit"));
     assert_eq!((first.sh(&script), fetched(FILE)), (whole, 3));
+    first.sh(&format!("curl -sSfo /dev/null -H 'Private-Token: own' {url}"));
+    assert_eq!(fetched(FILE), 4);
 }

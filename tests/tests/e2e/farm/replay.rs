@@ -131,3 +131,26 @@ fn a_reproducible_sandbox_has_its_seeds_randomness_and_its_own_clock() {
     assert!(draw(&freed[0]).lines().zip(draw(&freed[1]).lines()).all(|(a, b)| a != b));
     assert_ne!(freed[0].sh("date +%Y"), "2020");
 }
+
+#[test]
+fn nobody_can_enter_a_replay() {
+    let team = team("replay-closed");
+    let sandbox = team.create(small(json!({ "record": true })));
+    sandbox.sh("sleep 3");
+    std::thread::scope(|scope| {
+        let replayed = scope.spawn(|| replay(&team, &sandbox.id, 1));
+        let code = coppice_tests::eventually("the replay to begin", || {
+            let listed = team.get("/sandboxes");
+            let id =
+                listed["sandboxes"].as_array()?.iter().find(|it| it["labels"]["replay"].is_string())?["id"]
+                    .as_str()?;
+            let code = team
+                .call(&format!("POST /sandboxes/{id}/exec"), json!({ "argv": ["true"] }))
+                .code()
+                .to_owned();
+            (code != "sandbox_starting").then_some(code)
+        });
+        assert_eq!(code, "permission_denied");
+        assert_eq!(replayed.join().unwrap()[0]["verdict"], "stable");
+    });
+}

@@ -87,3 +87,14 @@ fn a_step_with_an_effect_is_never_cached_and_a_read_only_under_the_same_grant() 
     assert_eq!(["GET", "POST"].map(|method| Upstream::shared().count(&format!("{method} /steps"))), [1, 2]);
     assert_eq!(step(&create(json!([])), &read, false), ("6 ".into(), true));
 }
+
+#[test]
+fn a_step_that_an_upstream_has_failed_runs_again() {
+    let team = team("steps-failures");
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let grant = json!({ "allow": [{ "host": "other.test", "ports": [port], "methods": ["GET"] }] });
+    for _ in 0..2 {
+        let sandbox = team.create(small(json!({ "step_cache": "a", "grant": grant })));
+        assert_eq!(step(&sandbox, &format!("curl -sf other.test:{port}"), false), ("22 ".into(), true));
+    }
+}

@@ -105,6 +105,14 @@ fn the_platforms_failures_are_retried_and_never_reported_as_the_tasks() {
     let download = submit(&server, script("curl -sSfo /dev/null https://api.test/events/task", with_grant));
     until("its request", || Upstream::shared().count("GET /events/task") == 1);
     let waiting = "touch began; until [ -e go ]; do sleep 0.1; done; echo done";
+    // Its own failure stays its own, since the restarts cut no connection of its.
+    let failing = submit(
+        &server,
+        script(
+            &format!("{waiting}; exit 3"),
+            json!({ "sandbox": { "grant": { "allow": [{ "host": "api.test" }] } } }),
+        ),
+    );
     let [survivor, retried, lost] =
         [5, 5, 1].map(|most| submit(&server, script(waiting, json!({ "max_attempts": most }))));
     let sandbox_of = |server: &Server, id: &str| {
@@ -124,12 +132,12 @@ fn the_platforms_failures_are_retried_and_never_reported_as_the_tasks() {
     await_state(&server, &lost, "lost");
     assert_eq!(server.cli(&["task", "results", &lost]).code, 125);
     for by in [Signal::KILL, Signal::INT] {
-        [&survivor, &retried].into_iter().for_each(|id| drop(sandbox_of(&server, id)));
+        [&survivor, &retried, &failing].into_iter().for_each(|id| drop(sandbox_of(&server, id)));
         server.stop(by);
         server.start();
     }
     (0..7).for_each(|_| Upstream::shared().release("/events/task"));
-    for (id, attempts) in [(&survivor, 1), (&retried, 2)] {
+    for (id, attempts) in [(&survivor, 1), (&retried, 2), (&failing, 1)] {
         server
             .send(&format!("PUT /sandboxes/{}/files?path=go", text(&sandbox_of(&server, id)["id"])), &[], "")
             .ok();

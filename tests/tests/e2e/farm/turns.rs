@@ -31,6 +31,10 @@ fn an_agent_outside_can_rewind_to_any_turn_and_idle_ones_cost_nothing() {
         assert_eq!(sandbox.sh("cat note; stat -c %a note"), state);
     }
     assert_eq!(sandbox.call("POST /rewind", json!({ "turn": 99 })).code(), "invalid_argument");
+
+    let listed = team.get(&format!("/snapshots?sandbox={}", sandbox.id));
+    team.call(&format!("DELETE /snapshots/{}", crate::text(&listed["snapshots"][2]["id"])), json!({})).ok();
+    assert_eq!(sandbox.call("POST /rewind", json!({ "turn": 5 })).code(), "snapshot_not_found");
 }
 
 #[test]

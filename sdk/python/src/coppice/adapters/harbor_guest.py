@@ -19,6 +19,8 @@ from ._as_docker import run
 
 _PROJECT, _FOLDER = "task", "/harbor"
 _CONTEXT = f"{_FOLDER}/environment"
+# The agent chooses what is there, and it goes to the harness's disk.
+_MAX_DOWNLOAD = 4 << 30
 
 
 async def _run(sandbox: AsyncSandbox, argv: Sequence[str], **options: Unpack[CommandOptions]) -> ExecResult:
@@ -50,10 +52,10 @@ class Machine:
         await self.sandbox.files.upload_dir(source_dir, target_dir, user="0")
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
-        await self.sandbox.files.download(source_path, target_path, user="0")
+        await self.sandbox.files.download(source_path, target_path, user="0", max_bytes=_MAX_DOWNLOAD)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        await self.sandbox.files.download_dir(source_dir, target_dir, user="0")
+        await self.sandbox.files.download_dir(source_dir, target_dir, user="0", max_bytes=_MAX_DOWNLOAD)
 
 
 class Compose(DinDComposeOps):
