@@ -87,6 +87,9 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
             "signal" => json!({ "signal": 9 }),
             "resize" => json!({ "columns": 1, "rows": 1 }),
             "sandboxes" if route.starts_with("POST") => json!({ "snapshot": snapshot }),
+            "tasks" if route.starts_with("POST") => {
+                json!({ "argv": ["true"], "sandbox": { "snapshot": snapshot } })
+            }
             "diff" => json!({ "from": snapshot, "to": sandbox.id }),
             "check" => json!({ "url": "https://other.test/" }),
             "clear" => json!({ "sandbox": sandbox.id, "labels": ["private"], "reason": "none" }),

@@ -216,6 +216,10 @@ impl Service {
 
     /// For work that any node can do. Equal `work` gets the same one, whose cache is then warm.
     pub(in crate::service) async fn any_node(&self, work: &str) -> Result<(String, Client)> {
+        if self.view.up().is_empty() {
+            // One may just have come up at another replica.
+            self.refresh_view().await?;
+        }
         let nodes = Some(self.view.open()).filter(|open| !open.is_empty()).unwrap_or_else(|| self.view.up());
         let id = nodes.into_iter().max_by_key(|id| sha256(format!("{work} {id}").as_bytes()));
         let id =

@@ -24,7 +24,7 @@ fn fill(sandbox: &Sandbox<'_>, mebibytes: usize) -> String {
 }
 
 #[test]
-fn the_longest_waiter_is_parked_and_wakes_unnoticed() {
+fn the_waiters_are_parked_and_wake_unnoticed() {
     let mut server = server_with("memory = '1100MiB'\novercommit = 1.0");
     let (create, path) = (|fields| server.create(fields), "/v1/parked/completions");
     let thinking = create(json!({ "grant": model_grant(&server), "placement": { "wait_seconds": 300 } }));
@@ -39,9 +39,10 @@ fn the_longest_waiter_is_parked_and_wakes_unnoticed() {
     // Each of these takes a waiter's room, and cannot be parked itself.
     let firm = || create(json!({ "placement": { "memory_request_bytes": 1, "wait_seconds": 300 } }));
     let first = firm();
-    await_activity(&thinking, "parked");
+    let parked = || [&thinking, &idle].into_iter().filter(|it| it.inspect()["activity"] == "parked").count();
+    until("one to be parked", || parked() == 1);
     let second = firm();
-    await_activity(&idle, "parked");
+    until("both to be parked", || parked() == 2);
     assert_eq!((idle.vm(), idle.state()), (None, "running".into()));
     assert_eq!(server.get("/team")["used"]["memory_bytes"], 1 << 30);
     server.cli(&["store", "gc"]).ok();

@@ -41,7 +41,7 @@ fn an_agent_outside_can_rewind_to_any_turn_and_idle_ones_cost_nothing() {
 fn an_agent_inside_ends_a_turn_with_each_model_call() {
     let team = team("turns-inside");
     let sandbox = team.create(small(json!({ "turn_snapshots": true, "grant": model_grant(&team) })));
-    let agent = r#"think() { curl -sSfo /dev/null -d '{"model":"m"}' https://api.test/metered/v1/chat/completions; }
+    let agent = r#"think() { curl -sSfo /dev/null -d '{"model":"m"}' https://api.test/turns/v1/chat/completions; }
         echo a > note; think; cat note; think; echo b > note; think; echo done; read"#;
     let process = sandbox.start("user", agent);
     let mut output = sandbox.output(&process, 0);
