@@ -20,7 +20,7 @@ fn await_activity(sandbox: &Sandbox<'_>, activity: &str) {
 }
 
 fn fill(sandbox: &Sandbox<'_>, mebibytes: usize) -> String {
-    sandbox.sh(&format!("head -c {mebibytes}M /dev/urandom | tee /dev/shm/noise | cksum"))
+    sandbox.sh(&format!("head -c {mebibytes}M /dev/urandom | tee /dev/shm/noise | md5sum"))
 }
 
 #[test]
@@ -62,9 +62,9 @@ fn the_waiters_are_parked_and_wake_unnoticed() {
     assert_eq!(idle.inspect()["activity"], "parked");
     let before = UNIX_EPOCH.elapsed().unwrap().as_secs();
     assert!(idle.sh("date +%s").parse::<u64>().unwrap() + 1 >= before);
-    assert_eq!(idle.sh("cksum < /dev/shm/noise"), noise);
+    assert_eq!(idle.sh("md5sum < /dev/shm/noise"), noise);
     drop((first, second));
-    assert_eq!(idle.fork(1)[0].sh("cksum < /dev/shm/noise"), noise);
+    assert_eq!(idle.fork(1)[0].sh("md5sum < /dev/shm/noise"), noise);
     drop((thinking, idle));
     until("all to be released", || holdings(&server).iter().all(|it| !it.starts_with('"')));
 }
@@ -84,7 +84,7 @@ fn the_balloon_returns_what_the_guest_has_freed() {
     sandbox.sh("rm /dev/shm/spent");
     until("the memory to come back", || own_mebibytes() + 100 < full);
     sandbox.sh("dd if=/dev/zero of=/dev/shm/again bs=1M count=32 status=none");
-    let check = "cksum < /dev/shm/noise; cmp -n 32M /dev/zero /dev/shm/";
+    let check = "md5sum < /dev/shm/noise; cmp -n 32M /dev/zero /dev/shm/";
     assert_eq!(sandbox.fork(1)[0].sh(&format!("{check}again")), noise);
     sandbox.rewind(&snapshot);
     assert_eq!(sandbox.sh(&format!("{check}spent")), noise);
