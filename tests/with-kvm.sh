@@ -109,5 +109,5 @@ boot() {
         sleep 1
     done
 }
-boot || boot
+boot || boot || boot
 [ "$(tr -d '\r\n' < "$work/status")" = 0 ]
