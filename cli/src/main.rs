@@ -12,8 +12,8 @@ mod server;
 mod text;
 mod units;
 
-use args::{Arguments, Command, GrantCommand, TaskCommand};
-use clap::Parser;
+use args::{Arguments, Command};
+use clap::{CommandFactory, Parser};
 use data_dir::DataDir;
 use server::config::{Config, Telemetry};
 use std::process::exit;
@@ -22,34 +22,32 @@ use std::process::exit;
 const OWN_FAILURE: i32 = 125;
 
 fn main() {
-    let words: Vec<_> = std::env::args_os().skip(1).take(4).collect();
-    let answers_by_code = words
-        .iter()
-        .take(3)
-        .any(|word| ["exec", "run", "shell", "step", "replay"].iter().any(|it| word == it))
-        || words.windows(2).any(|pair| pair[0] == "grant" && pair[1] == "check");
+    let failure = || if answers_by_code() { OWN_FAILURE } else { 1 };
     let arguments = Arguments::try_parse().unwrap_or_else(|error| {
         let _ = error.print();
-        exit(if error.use_stderr() && answers_by_code { OWN_FAILURE } else { error.exit_code() })
+        exit(if error.use_stderr() && answers_by_code() { OWN_FAILURE } else { error.exit_code() })
     });
-    let failure = match arguments.command {
-        Command::Exec { .. }
-        | Command::Run { .. }
-        | Command::Shell { .. }
-        | Command::Step(_)
-        | Command::Replay { .. }
-        | Command::Task(TaskCommand::Results { .. })
-        | Command::Grant(GrantCommand::Check(_)) => OWN_FAILURE,
-        _ => 1,
-    };
     exit(run(arguments).unwrap_or_else(|error| {
         output::complain(&error);
         match error.downcast_ref::<coppice_proto::Fault>().map(|fault| fault.code) {
             Some(coppice_proto::Code::NotExecutable) => 126,
             Some(coppice_proto::Code::ProgramNotFound) => 127,
-            _ => failure,
+            _ => failure(),
         }
     }))
+}
+
+/// It has an answer for arguments that do not parse, too.
+fn answers_by_code() -> bool {
+    let Ok(matches) = Arguments::command().ignore_errors(true).try_get_matches() else { return false };
+    matches!(
+        matches.subcommand().map(|(name, rest)| (name, rest.subcommand_name())),
+        Some(
+            ("exec" | "run" | "shell" | "step" | "replay", _)
+                | ("task", Some("results"))
+                | ("grant", Some("check"))
+        )
+    )
 }
 
 fn run(arguments: Arguments) -> anyhow::Result<i32> {

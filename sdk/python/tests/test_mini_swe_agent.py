@@ -30,3 +30,8 @@ def test_a_runner_that_never_cleans_up_leaves_nothing(client):
     program = "from coppice.adapters.mini_swe_agent import *; kept = CoppiceEnvironment()"
     ended = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
     assert ended.stderr == b"" and client.sandboxes() == []
+
+
+def test_the_module_is_mini_extra():
+    command = [sys.executable, "-m", "coppice.adapters.mini_swe_agent", "swebench", "--help"]
+    assert "--subset" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
