@@ -46,11 +46,12 @@ const IN_PATH: &[&str] = &[
     "ReadResultsRequest.task",
     "CollectedRef.task",
     "ReplayRequest.recording",
+    "DeployAgentRequest.name", "GetAgentRequest.agent", "SendRequest.agent", "AnswerRequest.agent", "ListTurnsRequest.agent", "MemoryRef.agent",
 ];
 
 /// Messages that REST takes from the query string.
 const IN_QUERY: &[&str] = &[
-    "PolicyRef",
+    "PolicyRef", "GetAgentRequest", "ListAgentsRequest", "ListTurnsRequest", "MemoryRef",
     "ListTasksRequest",
     "ReadResultsRequest",
     "CollectedRef",
@@ -79,9 +80,10 @@ const IN_QUERY: &[&str] = &[
 const JSON: &str = "CheckGrantRequest.arguments CallToolRequest.arguments Decision.arguments HeldRequest.arguments \
     Tool.input_schema ToolChange.accepted ToolChange.offered ToolResult.result ToolServerSpec.grant ToolStep.args";
 
-/// The parts of grants and tools' terms, which leave out of their JSON what has not been set.
+/// The parts of grants, tools' terms and manifests, which leave out of their JSON what has not been set.
 const SPARSE: &str =
-    "Bound Budget Condition Grant HistoryRule Limits Price Rule ToolServerSpec ToolStep ToolTerms";
+    "AgentLimits AgentModel AgentSandbox Bound Budget Condition Grant HistoryRule Limits Manifest MemoryTerms \
+    Price Rule ToolServerSpec ToolStep ToolTerms Trigger";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=coppice");
@@ -131,7 +133,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             builder = builder.field_attribute(path, r#"#[serde(skip_serializing_if = "crate::is_unset")]"#);
         }
     }
-    let all = protox::compile([API, "coppice/node/v1/node.proto", "coppice/pager/v1/pager.proto"], ["."])?;
+    let all = protox::compile([API, "coppice/node/v1/node.proto", "coppice/pager/v1/pager.proto", "coppice/agent/v1/agent.proto"], ["."])?;
     let secret = [
         ".coppice.v1.SetSecretRequest",
         ".coppice.v1.BeginLoginRequest",

@@ -1,31 +1,8 @@
 //! Sizes, durations, pairs and mounts as people type and read them.
 
 use coppice_proto::api::Mount;
+pub use coppice_proto::size::{parse as size, show as show_size};
 use std::{convert::Infallible, net::SocketAddr, time::Duration};
-
-const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
-
-/// Every unit is a power of 1,024, as in Docker: `2g`, `2GB` and `2GiB` are the same.
-pub fn size(text: &str) -> Result<u64, String> {
-    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
-    let spelt = |full: &str| {
-        [full, &full.replace('i', ""), &full[..1]].iter().any(|form| form.eq_ignore_ascii_case(unit))
-    };
-    let power = UNITS.iter().position(|full| spelt(full));
-    match (number.trim().parse::<f64>(), power) {
-        (Ok(number), Some(power)) if number >= 0.0 => Ok((number * 1024f64.powi(power as i32)) as u64),
-        _ => Err("write a size with its unit, such as 512MiB or 2g".into()),
-    }
-}
-
-pub fn show_size(bytes: u64) -> String {
-    let power = (bytes.checked_ilog(1024).unwrap_or(0) as usize).min(UNITS.len() - 1);
-    format!(
-        "{}{}",
-        format!("{:.1}", bytes as f64 / 1024f64.powi(power as i32)).trim_end_matches(".0"),
-        UNITS[power]
-    )
-}
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text).map_err(|_| "write a time with its unit, such as 90s or 2h".into())

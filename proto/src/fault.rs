@@ -35,6 +35,7 @@ codes! {
     InvalidPolicy = "invalid_policy", 400, false;
     InvalidImage = "invalid_image", 400, false;
     InvalidDockerfile = "invalid_dockerfile", 400, false;
+    InvalidComponent = "invalid_component", 400, false;
     UnknownUser = "unknown_user", 400, false;
     ProgramNotFound = "program_not_found", 400, false;
     NotExecutable = "not_executable", 400, false;
@@ -52,6 +53,8 @@ codes! {
     ToolServerNotFound = "tool_server_not_found", 404, false;
     TaskNotFound = "task_not_found", 404, false;
     RecordingNotFound = "recording_not_found", 404, false;
+    AgentNotFound = "agent_not_found", 404, false;
+    TurnNotFound = "turn_not_found", 404, false;
     RouteNotFound = "route_not_found", 404, false;
     SandboxNotFound = "sandbox_not_found", 404, false;
     SnapshotNotFound = "snapshot_not_found", 404, false;
@@ -85,6 +88,8 @@ codes! {
     BranchAbandoned = "branch_abandoned", 409, false;
     NotCompensatable = "not_compensatable", 409, false;
     ToolServerFailed = "tool_server_failed", 409, true;
+    AgentStopped = "agent_stopped", 409, false;
+    NoQuestion = "no_question", 409, false;
     StdinClosed = "stdin_closed", 409, false;
     PortClosed = "port_closed", 409, true;
     LoginPending = "login_pending", 409, true;

@@ -1,5 +1,7 @@
 //! Coppice's wire formats, and the few types that every side of them shares.
 
+#[cfg(feature = "host")]
+mod acts;
 pub mod archive;
 pub mod entries;
 mod fault;
@@ -14,12 +16,13 @@ mod locks;
 pub mod socket;
 #[cfg(feature = "host")]
 pub mod tls;
+pub mod size;
 pub mod wildcard;
 
 pub use fault::{Code, Fault};
 pub use generated::{builder::v1 as builder, guest::v1 as guest};
 #[cfg(feature = "host")]
-pub use generated::{node::v1 as node, pager::v1 as pager, store::v1 as store, v1 as api};
+pub use generated::{agent::v1 as agent, node::v1 as node, pager::v1 as pager, store::v1 as store, v1 as api};
 #[cfg(feature = "host")]
 pub use {id::Id, locks::Locks};
 
@@ -57,6 +60,12 @@ pub const API_DESCRIPTOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/api.
 
 #[allow(clippy::large_enum_variant)]
 mod generated {
+    #[cfg(feature = "host")]
+    pub mod agent {
+        pub mod v1 {
+            include!(concat!(env!("OUT_DIR"), "/coppice.agent.v1.rs"));
+        }
+    }
     pub mod builder {
         pub mod v1 {
             include!(concat!(env!("OUT_DIR"), "/coppice.builder.v1.rs"));
