@@ -35,7 +35,7 @@ CREATE TABLE rates (
     spent_until BIGINT NOT NULL
 );
 
--- Each has the hash of a secret, or a claim of an OIDC token.
+-- Each has the hash of a secret, or a claim of an OIDC token, or else only holds the grant of the agent of its id.
 CREATE TABLE api_keys (
     id         TEXT PRIMARY KEY,
     team       TEXT NOT NULL REFERENCES teams (id),
@@ -681,6 +681,127 @@ CREATE TABLE recorded_steps (
     step       TEXT NOT NULL,
     PRIMARY KEY (recording, name)
 );
+
+-- The API's `Agent` describes the states.
+CREATE TABLE agents (
+    id          TEXT PRIMARY KEY REFERENCES api_keys (id) ON DELETE CASCADE,
+    team        TEXT NOT NULL,
+    name        TEXT NOT NULL,
+    parent      TEXT,
+    created_at  BIGINT NOT NULL,
+    version     BIGINT NOT NULL,
+    priority    BIGINT NOT NULL,
+    state       TEXT NOT NULL DEFAULT 'waiting',
+    waiting_for TEXT,
+    subject     TEXT,
+    -- Sealed.
+    question    TEXT,
+    problem     TEXT,
+    wakes_at    BIGINT NOT NULL DEFAULT 0,
+    -- It goes on with a slot for tools, and not one for reasoning.
+    needs_tools BIGINT NOT NULL DEFAULT 0,
+    -- Of its latest turns, in a row.
+    failures    BIGINT NOT NULL DEFAULT 0,
+    replica     TEXT,
+    -- Once it is stopped: since when nothing has been left of its grant and its sandboxes.
+    cleared_at  BIGINT,
+    UNIQUE (team, name)
+);
+CREATE INDEX agents_in_order ON agents (team, created_at, id);
+CREATE INDEX agents_by_parent ON agents (parent) WHERE parent IS NOT NULL;
+CREATE INDEX agents_in_hand ON agents (team) WHERE replica IS NOT NULL;
+CREATE INDEX agents_to_clear ON agents (id) WHERE state = 'stopped' AND cleared_at IS NULL;
+CREATE INDEX agents_to_retire ON agents (created_at) WHERE parent IS NOT NULL AND state <> 'stopped';
+
+CREATE TABLE agent_versions (
+    agent     TEXT NOT NULL REFERENCES agents (id) ON DELETE CASCADE,
+    version   BIGINT NOT NULL,
+    -- Sealed.
+    manifest  TEXT NOT NULL,
+    -- Its digest, and the owner of its parcel.
+    component TEXT,
+    parcel    TEXT,
+    PRIMARY KEY (agent, version)
+);
+CREATE INDEX agent_versions_by_component ON agent_versions (component) WHERE component IS NOT NULL;
+
+CREATE TABLE agent_triggers (
+    agent   TEXT NOT NULL REFERENCES agents (id) ON DELETE CASCADE,
+    is_own  BIGINT NOT NULL,
+    name    TEXT NOT NULL,
+    kind    TEXT NOT NULL,
+    -- The API's `Trigger`, sealed.
+    spec    TEXT NOT NULL,
+    -- When it fires, or at the end of what.
+    due_at  BIGINT,
+    subject TEXT,
+    -- A webhook's secret comes from this and the master key.
+    salt    TEXT NOT NULL,
+    PRIMARY KEY (agent, is_own, name)
+);
+CREATE INDEX agent_triggers_by_time ON agent_triggers (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX agent_triggers_watching ON agent_triggers (subject) WHERE subject IS NOT NULL;
+
+CREATE TABLE agent_turns (
+    id         TEXT PRIMARY KEY,
+    agent      TEXT NOT NULL REFERENCES agents (id) ON DELETE CASCADE,
+    created_at BIGINT NOT NULL,
+    kind       TEXT NOT NULL,
+    name       TEXT NOT NULL,
+    -- The same for a trigger that comes twice.
+    occasion   TEXT NOT NULL,
+    state      TEXT NOT NULL DEFAULT 'queued',
+    version    BIGINT,
+    -- How often the agent host has died under it.
+    crashes    BIGINT NOT NULL DEFAULT 0,
+    started_at BIGINT,
+    ended_at   BIGINT,
+    expires_at BIGINT,
+    size       BIGINT NOT NULL DEFAULT 0,
+    -- Both are sealed.
+    payload    TEXT NOT NULL,
+    ending     TEXT,
+    UNIQUE (agent, occasion)
+);
+CREATE INDEX agent_turns_in_order ON agent_turns (agent, created_at, id);
+CREATE INDEX agent_turns_open ON agent_turns (agent) WHERE ended_at IS NULL;
+CREATE INDEX agent_turns_by_expiry ON agent_turns (expires_at);
+
+-- A turn's journal. src/service/agents/journal.rs describes the states.
+CREATE TABLE agent_steps (
+    turn       TEXT NOT NULL REFERENCES agent_turns (id) ON DELETE CASCADE,
+    number     BIGINT NOT NULL,
+    created_at BIGINT NOT NULL,
+    kind       TEXT NOT NULL,
+    digest     TEXT NOT NULL,
+    summary    TEXT NOT NULL,
+    state      TEXT NOT NULL,
+    tries      BIGINT NOT NULL,
+    subject    TEXT,
+    decision   TEXT,
+    outcome    TEXT,
+    -- Sealed, and kept only until the turn ends.
+    reply      TEXT,
+    PRIMARY KEY (turn, number)
+);
+
+-- Contexts, notes and retrieved content. Only the latest version of a note has no expiry.
+CREATE TABLE agent_memory (
+    agent      TEXT NOT NULL REFERENCES agents (id) ON DELETE CASCADE,
+    class      TEXT NOT NULL,
+    name       TEXT NOT NULL,
+    version    BIGINT NOT NULL,
+    created_at BIGINT NOT NULL,
+    expires_at BIGINT,
+    size       BIGINT NOT NULL,
+    digest     TEXT NOT NULL,
+    source     TEXT NOT NULL,
+    labels     TEXT NOT NULL,
+    -- Sealed.
+    text       TEXT NOT NULL,
+    PRIMARY KEY (agent, class, name, version)
+);
+CREATE INDEX agent_memory_by_expiry ON agent_memory (expires_at);
 
 CREATE TABLE idempotent_calls (
     team       TEXT NOT NULL,

@@ -10,7 +10,7 @@ mod service;
 pub use api::{serve_api, serve_fleet, serve_node};
 pub use catalog::Database;
 pub use service::{
-    Config, DEFAULT_SHAPE, Fleet, LOCAL, Nodes, Oidc, Records, Service, new_secret, store_key, verify_export,
+    AgentHost, Config, DEFAULT_SHAPE, Fleet, LOCAL, Nodes, Oidc, Records, Service, new_secret, store_key, verify_export,
 };
 
 use coppice_proto::Fault;
@@ -43,7 +43,11 @@ fn spaced<T: AsRef<str>>(words: impl IntoIterator<Item = T>) -> String {
     Vec::from_iter(words.into_iter().map(|it| it.as_ref().to_owned())).join(" ")
 }
 
-/// Whether a holder of a grant is a key, and no sandbox.
+/// Whether a holder of a grant is a key, or an agent, which has a key's row.
 fn is_key(id: &str) -> bool {
-    id.starts_with("ky")
+    id.starts_with("ky") || is_agent(id)
+}
+
+fn is_agent(id: &str) -> bool {
+    id.starts_with("ag")
 }

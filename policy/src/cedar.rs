@@ -28,11 +28,11 @@ const MAX_NAMED: usize = 8;
 const MAX_NAME: usize = 64;
 
 const SCHEMA: &str = r#"
-    entity Sandbox, Key, Host, Tool;
+    entity Sandbox, Key, Agent, Host, Tool;
     entity Texts tags String;
     entity Numbers tags Long;
     action connect, http, tool appliesTo {
-        principal: [Sandbox, Key],
+        principal: [Sandbox, Key, Agent],
         resource: [Host, Tool],
         context: {
             host: String, port: Long, public: Bool, method: String, path: String, secret: String,
@@ -154,7 +154,8 @@ impl Facts<'_> {
             };
             context.push((name.to_owned(), literal));
         }
-        let principal = uid(if self.holder.starts_with("ky") { "Key" } else { "Sandbox" }, self.holder);
+        let principal = match self.holder.get(..2) {
+Some("ky") => uid("Key", self.holder), Some("ag") => uid("Agent", self.holder), _ => uid("Sandbox", self.holder) };
         let (action, (kind, id)) = (uid("Action", self.action()), self.resource());
         let request =
             cedar::Request::new(principal, action, uid(kind, id), Context::from_pairs(context).ok()?, None);

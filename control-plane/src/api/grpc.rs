@@ -184,6 +184,17 @@ face! {
     list_recordings(ListRecordingsRequest) -> RecordingList;
     get_recording(RecordingRef) -> Recording;
     delete_recording(RecordingRef) -> Empty;
+    deploy_agent(DeployAgentRequest) -> Agent;
+    list_agents(ListAgentsRequest) -> AgentList;
+    get_agent(GetAgentRequest) -> Agent;
+    stop_agent(AgentRef) -> StopResult;
+    delete_agent(AgentRef) -> Empty;
+    send_to_agent(SendRequest) -> Turn;
+    answer_agent(AnswerRequest) -> Empty;
+    list_turns(ListTurnsRequest) -> TurnList;
+    get_turn(TurnRef) -> Turn;
+    list_memory(MemoryRef) -> MemoryList;
+    delete_memory(MemoryRef) -> Empty;
     {
         type ReadOutputStream = Answers<ProcessEvent>;
         type ReadFileStream = Answers<Bytes>;

@@ -109,6 +109,16 @@ impl Catalog {
         list.bind(team).bind(approval).bind(limit).fetch_all(&self.pool).await.map_err(database)
     }
 
+    /// Newest first: those of an agent, and of all that descends from it, that can still be undone.
+    pub async fn compensatable(&self, team: &str, agent: &str, limit: i64) -> Result<Vec<DecisionRow>> {
+        let list = query_as(select!(
+            "sandbox IN (WITH RECURSIVE line (id) AS (SELECT id FROM agents WHERE id = $2 ",
+            "UNION SELECT h.id FROM holders AS h JOIN line ON h.parent = line.id) SELECT id FROM line) ",
+            "AND compensation IS NOT NULL AND compensated = 0 ORDER BY created_at + 0 DESC LIMIT $3"
+        ));
+        list.bind(team).bind(agent).bind(limit).fetch_all(&self.pool).await.map_err(database)
+    }
+
     /// The line that holds the grant.
     pub async fn grant_record(&self, team: &str, digest: &str) -> Result<Option<String>> {
         let find = query_scalar(

@@ -1,6 +1,6 @@
 //! Rows of keys.
 
-use super::{CascadeRow, Catalog, Page, database};
+use super::{CascadeRow, Catalog, Page, Statement, database};
 use crate::{Result, now};
 use sqlx::{FromRow, query, query_as, query_scalar};
 
@@ -40,25 +40,19 @@ impl KeyRow {
     }
 }
 
+pub(super) fn insert(key: &KeyRow, sha256: Option<&str>, made_by: Option<&str>) -> Statement {
+    let insert = query(
+        "INSERT INTO api_keys (id, team, name, claim, role, ceiling, created_at, expires_at, sha256, made_by, history) \
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING",
+    );
+    let insert = insert.bind(&key.id).bind(&key.team).bind(&key.name).bind(&key.claim).bind(&key.role);
+    insert.bind(&key.ceiling).bind(key.created_at).bind(key.expires_at).bind(sha256).bind(made_by).bind(&key.history)
+}
+
 impl Catalog {
     /// Does nothing if a key has that hash.
     pub async fn insert_key(&self, key: &KeyRow, sha256: Option<&str>, made_by: Option<&str>) -> Result<()> {
-        let insert = query(
-            "INSERT INTO api_keys (id, team, name, claim, role, ceiling, created_at, expires_at, sha256, made_by, history) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING",
-        );
-        let insert = insert.bind(&key.id).bind(&key.team).bind(&key.name).bind(&key.claim).bind(&key.role);
-        self.run(
-            insert
-                .bind(&key.ceiling)
-                .bind(key.created_at)
-                .bind(key.expires_at)
-                .bind(sha256)
-                .bind(made_by)
-                .bind(&key.history),
-        )
-        .await
-        .map(drop)
+        self.run(insert(key, sha256, made_by)).await.map(drop)
     }
 
     pub async fn key_of_hash(&self, sha256: &str) -> Result<Option<KeyRow>> {
@@ -77,7 +71,7 @@ impl Catalog {
 
     pub async fn list_keys(&self, team: &str, page: &Page) -> Result<Vec<KeyRow>> {
         let list = query_as(select!(
-            "team = $1 AND (created_at, k.id) > ($2, $3) ORDER BY created_at, k.id LIMIT $4"
+            "team = $1 AND k.id LIKE 'ky%' AND (created_at, k.id) > ($2, $3) ORDER BY created_at, k.id LIMIT $4"
         ));
         list.bind(team)
             .bind(page.after.0)

@@ -1,5 +1,9 @@
 //! All the SQL. Every statement runs on PostgreSQL as well as SQLite.
 
+mod agent_memory;
+mod agent_triggers;
+mod agent_turns;
+mod agents;
 mod audit;
 mod builds;
 mod cached_steps;
@@ -33,6 +37,10 @@ mod tools;
 mod uploads;
 mod volumes;
 
+pub use agent_memory::MemoryRow;
+pub use agent_triggers::TriggerRow;
+pub use agent_turns::{JournalRow, TurnRow};
+pub use agents::{AgentRow, Deployment, Ready, Rest, VersionRow};
 pub use audit::{ChainRow, Copying, Indexed};
 pub use cached_steps::CachedStep;
 pub use decisions::{DecisionRow, Filter, Latest};
@@ -104,6 +112,18 @@ impl Catalog {
     /// Returns how many rows it changed.
     async fn run(&self, statement: Statement) -> Result<u64> {
         Ok(statement.execute(&self.pool).await.map_err(database)?.rows_affected())
+    }
+
+    /// In one transaction. Returns false, with nothing done, unless the first changes a row.
+    async fn run_if(&self, first: Statement, rest: Vec<Statement>) -> Result<bool> {
+        let mut transaction = self.pool.begin().await.map_err(database)?;
+        if first.execute(&mut *transaction).await.map_err(database)?.rows_affected() == 0 {
+            return Ok(false);
+        }
+        for statement in rest {
+            statement.execute(&mut *transaction).await.map_err(database)?;
+        }
+        transaction.commit().await.map_err(database).map(|()| true)
     }
 
     pub async fn setting(&self, name: &str) -> Result<Option<String>> {

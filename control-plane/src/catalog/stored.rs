@@ -29,7 +29,8 @@ impl Catalog {
     /// The ids of all that can have parcels.
     pub async fn parcel_owners(&self) -> Result<Vec<String>> {
         let ids = query_scalar(
-            "SELECT id FROM teams WHERE removed = 0 UNION ALL SELECT id FROM tasks UNION ALL SELECT id FROM recordings",
+            "SELECT id FROM teams WHERE removed = 0 UNION ALL SELECT id FROM tasks UNION ALL SELECT id FROM recordings \
+             UNION ALL SELECT DISTINCT parcel FROM agent_versions WHERE component IS NOT NULL UNION ALL SELECT folder FROM uploads",
         );
         ids.fetch_all(&self.pool).await.map_err(database)
     }

@@ -39,7 +39,7 @@ pub fn is_name(text: &str) -> bool {
 /// Whether it has the form of an id of the API's.
 pub fn is_id(text: &str) -> bool {
     text.len() == 18
-        && ["sb", "sn", "vl", "tp", "bd", "nd", "ky"].iter().any(|prefix| text.starts_with(prefix))
+        && ["sb", "sn", "vl", "tp", "bd", "nd", "ky", "ag"].iter().any(|prefix| text.starts_with(prefix))
         && text.parse::<coppice_proto::Id>().is_ok()
 }
 

@@ -2,6 +2,7 @@
 //! valid key produces.
 
 mod access;
+mod agents;
 mod audit;
 mod authority;
 mod blobs;
@@ -42,6 +43,7 @@ mod upkeep;
 mod vault;
 mod volumes;
 
+pub use agents::{AgentHost, Delivery};
 pub use audit::{ApiCall, verify_export};
 pub use drafts::Draft;
 pub use fleet::{Fleet, LOCAL, Nodes};
@@ -90,6 +92,8 @@ pub struct Config {
     pub audit_retention: Duration,
     pub oidc: Option<Oidc>,
     pub nodes: Nodes,
+    /// Without one, this replica runs no agent.
+    pub agent_host: Option<AgentHost>,
 }
 
 pub struct Service {
@@ -111,6 +115,7 @@ pub struct Service {
     /// For a replica's connections to and from nodes.
     pub(crate) credentials: OnceLock<Arc<Credentials>>,
     builds: build::Builds,
+    agents: agents::Agents,
     hints: Arc<Semaphore>,
     token_searches: Semaphore,
     /// By team: how many of the requests that this replica has taken from its rate are not yet used.
@@ -162,6 +167,7 @@ impl Service {
             authority: config.records.authority.into(),
             credentials: Default::default(),
             builds: Default::default(),
+ agents: agents::Agents::new(config.agent_host),
             hints: Semaphore::new(pools::MAX_HINTS).into(),
             token_searches: Semaphore::new(inside::MAX_SEARCHES),
             requests_left: Default::default(),

@@ -158,11 +158,18 @@ impl Caller {
         }
     }
 
-    /// For filtering records that outlive their sandbox.
+    /// For filtering records that outlive their sandbox. A name that no sandbox has can be an agent's.
     pub(super) async fn id_of_any_sandbox(&self, id_or_name: Option<String>) -> Result<Option<String>> {
         match id_or_name {
-            Some(name) if !check::is_id(&name) => Ok(Some(self.sandbox(&name).await?.spec.id)),
+            Some(name) if !check::is_id(&name) => self.sandbox_or_agent(&name).await.map(Some),
             id => Ok(id),
+        }
+    }
+
+    pub(super) async fn sandbox_or_agent(&self, id_or_name: &str) -> Result<String> {
+        match self.sandbox(id_or_name).await {
+            Err(fault) if fault.code == Code::SandboxNotFound => self.agent(id_or_name).await.map(|it| it.id).or(Err(fault)),
+            found => found.map(|it| it.spec.id),
         }
     }
 

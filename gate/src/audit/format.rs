@@ -63,6 +63,7 @@ sparse! {
         intent: Option<String>,
         process: Option<String>,
         snapshot: Option<String>,
+        context: Option<String>,
         /// The id of the grant's record.
         grant: Option<String>,
         policy_version: Option<u64>,

@@ -1,5 +1,6 @@
 //! The REST face: one table of routes, from which both the router and its OpenAPI description come.
 
+mod agents;
 mod farm;
 mod fleet;
 mod govern;
@@ -14,7 +15,7 @@ use axum::{
     extract::{Request, State},
     http::{HeaderMap, Method},
     response::IntoResponse,
-    routing::{any, get},
+    routing::{any, get, post},
 };
 use coppice_proto::{Code, api::*};
 use routes::Routes;
@@ -36,7 +37,8 @@ pub fn router(service: Arc<Service>) -> Router {
     govern::approvals(&mut routes);
     govern::tools(&mut routes);
     govern::audit(&mut routes);
-    farm::tasks(&mut routes);
+    agents::agents(&mut routes);
+farm::tasks(&mut routes);
     farm::recordings(&mut routes);
     fleet::teams(&mut routes);
     fleet::nodes(&mut routes);
@@ -49,7 +51,8 @@ pub fn router(service: Arc<Service>) -> Router {
             get(async |service: State<Arc<Service>>| service.ready().await.map(|()| "ok\n").map_err(Failure)),
         )
         .route("/metrics", get(async |call: Call| call.caller.metrics().await.map_err(Failure)))
-        .route(
+        .route("/api/v1/hooks/{agent}/{name}", post(agents::hook))
+.route(
             "/mcp",
             any(async |call: Call, request: Request| {
                 let user = call.caller.tool_user().await.map_err(Failure)?;

@@ -53,6 +53,7 @@ impl From<Recorded> for api::Decision {
             intent: it.intent,
             process: it.process,
             snapshot: it.snapshot,
+context: it.context,
             policy_version: it.policy_version,
             rules: it.rules,
             history: it.history.into_iter().collect(),
@@ -132,6 +133,11 @@ impl Caller {
             .map(oldest_first)
     }
 
+    pub(in crate::service) async fn compensations_of(&self, agent: &str) -> Result<Vec<api::Decision>> {
+        self.service.catch_up(None).await?;
+        self.service.catalog.compensatable(&self.team, agent, coppice_proto::MAX_EFFECTS as i64).await.map(oldest_first)
+    }
+
     pub(in crate::service) async fn recorded(&self, id: &str) -> Result<Recorded> {
         let (missing, catalog) = (
             || Code::DecisionNotFound.because(format!("no decision {}", check::quoted(id))),
@@ -173,7 +179,10 @@ impl Caller {
                 oldest_first(service.catalog.decisions_about(&self.team, approval, MAX_RELATED).await?);
             story.related.retain(|other| other.id != it.row.id);
         }
-        story.inputs = oldest_first(self.before(&it, Latest::Inputs, MAX_INPUTS as i64).await?);
+        if let Some(digest) = &it.decision.context {
+story.context = self.explain_context(&it.decision.sandbox, digest).await?;
+}
+story.inputs = oldest_first(self.before(&it, Latest::Inputs, MAX_INPUTS as i64).await?);
         if !it.decision.history.is_empty() {
             let mut unexplained = it.decision.history.clone();
             for marking in

@@ -119,7 +119,7 @@ impl Service {
 }
 
 impl Caller {
-    async fn approval(&self, id: &str) -> Result<HeldRow> {
+    pub(in crate::service) async fn approval(&self, id: &str) -> Result<HeldRow> {
         let found = if check::is_name(id) { self.service.catalog.held(id).await? } else { None };
         found.filter(|row| row.team == self.team).ok_or_else(|| {
             Code::ApprovalNotFound

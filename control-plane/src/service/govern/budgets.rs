@@ -120,7 +120,7 @@ impl Caller {
     pub async fn get_spending(self, request: api::SandboxRef) -> Result<api::Spending> {
         let holder = match &request.sandbox {
             key if key.starts_with("ky") && check::is_id(key) => self.key(key).await?.id,
-            sandbox => self.sandbox(sandbox).await?.spec.id,
+            sandbox => self.sandbox_or_agent(sandbox).await?,
         };
         let accounts = self.service.accounts_of(&holder).await?;
         let shown = |amounts| Some(from_json(&to_json(&Budget::of(amounts))));

@@ -42,7 +42,7 @@ impl Caller {
             (holder.charter()?.mandate, service.current_policy(&self.team).await?, None);
         let verdict = match (&request.tool, &request.url, &request.host) {
             (Some(tool), None, None) => match service
-                .admit_call(&self.team, &mandate.grant, tool, read_arguments(request.arguments.as_deref())?)
+                .admit_call(&self.team, &mandate, tool, read_arguments(request.arguments.as_deref())?)
                 .await?
             {
                 Ok((it, _)) if it.is_held() => denied(Denial::ToolHeld.into()),

@@ -19,3 +19,5 @@ mod webhook;
 pub(super) use delegation::Delegation;
 pub(super) use history::united;
 pub(super) use holders::Holder;
+pub(super) use ledger::Unanswered;
+pub(super) use webhook::signature;

@@ -109,7 +109,7 @@ impl Service {
         self.amend(holder, note).await
     }
 
-    pub(super) async fn collect_reply(
+    pub(in crate::service) async fn collect_reply(
         &self,
         holder: &Holder,
         awaiting: Awaiting,

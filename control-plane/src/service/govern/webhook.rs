@@ -33,6 +33,11 @@ struct Ruling {
     comment: Option<String>,
 }
 
+pub fn signature(key: &[u8], id: &str, seconds: i64, body: &[u8]) -> String {
+    let signed = [format!("{id}.{seconds}.").as_bytes(), body].concat();
+    format!("v1,{}", BASE64_STANDARD.encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), &signed)))
+}
+
 fn context(team: &str) -> String {
     format!("webhook {team}")
 }
@@ -67,15 +72,12 @@ impl Service {
         let body = json!({ "type": "approval.pending", "timestamp": rfc3339(row.created_at), "data": data })
             .to_string();
         let time = now() / SECOND;
-        let tag = hmac::sign(
-            &hmac::Key::new(hmac::HMAC_SHA256, &webhook.key),
-            format!("{}.{time}.{body}", row.id).as_bytes(),
-        );
+        
         let request = Request::post(&webhook.url)
             .header(CONTENT_TYPE, "application/json")
             .header("webhook-id", &row.id)
             .header("webhook-timestamp", time)
-            .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(tag)));
+            .header("webhook-signature", signature(&webhook.key, &row.id, time, body.as_bytes()));
         let errand = Errand { team: &row.team, hides_path: true, ..Errand::default() };
         let reply = self.gate.fetch(errand, request.body(body.into()).map_err(check::invalid)?).await;
         let reply = reply.map_err(|error| Code::Unavailable.because(error))?;

@@ -1,12 +1,12 @@
 //! One tool call: normalised, decided by the gate, checked against its terms, sent, and checked again.
 
-use super::{offer::Server, read_arguments, session::Session};
-use crate::{Result, Service, service::sandboxes::to_json};
+use super::{OWN_SERVER, own, offer::Server, read_arguments, session::Session};
+use crate::{Result, Service, is_agent, service::sandboxes::to_json};
 use coppice_gate::{
     Gate, Refusal, ToolLeave, ToolStep,
     audit::{Outcome, cut, cut_arguments, fits},
 };
-use coppice_policy::{Arguments, Condition, Denial, Grant, Objection, Schema, ToolCall, ToolTerms};
+use coppice_policy::{Arguments, Condition, Denial, Mandate, Objection, Schema, ToolCall, ToolTerms};
 use coppice_proto::{
     Id,
     node::{HeldCall, HttpMessage},
@@ -39,7 +39,7 @@ impl Registered {
 }
 
 /// How a call is made: by a caller who can wait this long, or on its release under the version that was approved.
-pub(super) enum Manner {
+pub enum Manner {
     Asked(Duration),
     Released(u64),
 }
@@ -90,16 +90,15 @@ impl Service {
     /// Makes the canonical call. One whose grant could allow no call of the tool learns nothing about it.
     pub(in crate::service) async fn admit_call(
         &self,
-        team: &str,
-        grant: &Grant,
-        name: &str,
+        team: &str, Mandate { holder, grant, .. }: &Mandate, name: &str,
         arguments: Arguments,
     ) -> Result<Result<(Registered, ToolCall), Objection>> {
         if let Err(denial) = grant.reaches_tool(name, SystemTime::now()) {
             return Ok(Err(denial.into()));
         }
         let (server, tool) = name.split_once('.').unwrap_or_default();
-        let Some(server) = self.tool_server(team, server).await?.filter(|it| it.accepted.contains_key(tool))
+        let server = match server { OWN_SERVER => is_agent(holder).then(|| own::server(team)), _ => self.tool_server(team, server).await? };
+let Some(server) = server.filter(|it| it.accepted.contains_key(tool))
         else {
             return Ok(Err(Denial::ToolNotFound.into()));
         };
@@ -113,7 +112,7 @@ impl Service {
             .map(|call| (Registered { server, tool: tool.into(), version: accepted.version, terms }, call)))
     }
 
-    pub(super) async fn call_through(
+    pub(in crate::service) async fn call_through(
         self: &Arc<Self>,
         gate: &Arc<Gate>,
         name: &str,
@@ -123,7 +122,7 @@ impl Service {
         let mut action = gate.action("tool", "");
         (action.record.tool, action.record.arguments) = (Some(cut(name)), Some(cut_arguments(&arguments)));
         let (registered, call) =
-            match self.admit_call(gate.team(), &gate.charter().mandate.grant, name, arguments).await? {
+            match self.admit_call(gate.team(), &gate.charter().mandate, name, arguments).await? {
                 Ok(admitted) => admitted,
                 Err(objection) => return Ok(Err(gate.refuse(action, objection).await)),
             };
@@ -169,10 +168,10 @@ impl Service {
                 let affordable = self.check_affordable(&gate.charter().mandate.holder, cost).await;
                 affordable.map_err(Objection::from)?;
             }
-            let session = self
-                .open_session(&mut it.server)
-                .await
-                .map_err(|why| Objection::new(Denial::ToolUnavailable, why))?;
+            let session = match &*it.server.row.name {
+OWN_SERVER => Session::Own(self.clone(), gate.charter().mandate.holder.clone()),
+_ => self.open_session(&mut it.server).await.map_err(|why| Objection::new(Denial::ToolUnavailable, why))?,
+};
             if it.server.is_held() {
                 return Err(Denial::ToolHeld.into());
             }

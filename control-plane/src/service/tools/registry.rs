@@ -1,6 +1,6 @@
 //! Registering tool servers, and accepting what they offer.
 
-use super::{local::template_of, offer::Server, remote};
+use super::{OWN_SERVER, local::template_of, offer::Server, own, remote};
 use crate::{
     Result, Service,
     catalog::ToolServerRow,
@@ -43,7 +43,8 @@ impl Caller {
             let Some((server, tool)) = name.split_once('.').filter(|_| !name.ends_with('*')) else {
                 continue;
             };
-            let Some(server) = self.service.tool_server(&self.team, server).await? else { continue };
+            let server = match server { OWN_SERVER => Some(own::server(&self.team)), _ => self.service.tool_server(&self.team, server).await? };
+let Some(server) = server else { continue };
             let known = server.accepted.get(tool).map(|it| &it.definition).or(server.offered.get(tool));
             let missing =
                 || format!("the grant names {name}, which that server lacks; see `coppice tool ls`");
@@ -96,9 +97,24 @@ impl Caller {
                 "a tool server's name is 1 to {MAX_NAME} letters, digits, dashes and underscores"
             )));
         }
-        self.call.describe(&name);
+        if name == OWN_SERVER { return Err(check::invalid(format!("the name {name} is that of the agents' own tools"))); }
+self.call.describe(&name);
         self.check_spec(&spec).await?;
         self.service.clone().change(self.register(name, spec)).await
+    }
+
+    /// For a manifest's connection. It never changes a server, since the whole team may be using that.
+    pub(in crate::service) async fn connect(&self, name: &str, spec: api::ToolServerSpec) -> Result<()> {
+        let why = match (self.service.tool_server(&self.team, name).await?, spec == Default::default()) {
+            (None, false) => {
+                let request = api::SetToolServerRequest { name: name.into(), spec: Some(spec) };
+                return self.clone().set_tool_server(request).await.map(drop);
+            }
+            (None, true) => "is not registered; give it a `url` or a `command`, or use `coppice tool add`",
+            (Some(known), false) if known.spec != spec => "is registered with other settings; leave them out here, or change them with `coppice tool add`",
+            _ => return Ok(()),
+        };
+        Err(check::invalid(format!("the connection {} {why}", check::quoted(name))))
     }
 
     /// Only the first time is what it offers accepted unseen.

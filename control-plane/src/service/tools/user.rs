@@ -44,6 +44,14 @@ pub fn read_arguments(json: Option<&str>) -> Result<Arguments> {
 }
 
 impl Service {
+    /// Those that its grant could allow.
+    pub(in crate::service) async fn tools_of(&self, holder: &Holder) -> Result<Vec<api::Tool>> {
+        let servers = self.catalog.tool_servers(&holder.team).await?.into_iter().map(Server::from);
+        let servers = servers.chain(crate::is_agent(&holder.id).then(|| super::own::server(&holder.team)));
+        let tools = servers.flat_map(|server| Vec::from_iter(server.tools()));
+        Ok(tools.filter(|tool| holder.grant.reaches_tool(&tool.name, SystemTime::now()).is_ok()).collect())
+    }
+
     pub(crate) async fn tool_user_on(
         self: &Arc<Self>,
         node: &str,
@@ -57,14 +65,8 @@ impl Service {
 }
 
 impl ToolUser {
-    /// Those that its grant could allow.
     pub async fn list(&self) -> Result<Vec<api::Tool>> {
-        let servers =
-            self.service.catalog.tool_servers(&self.holder.team).await?.into_iter().map(Server::from);
-        let tools = servers.flat_map(|server| Vec::from_iter(server.tools()));
-        Ok(tools
-            .filter(|tool| self.holder.grant.reaches_tool(&tool.name, SystemTime::now()).is_ok())
-            .collect())
+        self.service.tools_of(&self.holder).await
     }
 
     pub async fn call(&self, request: ToolRequest) -> Result<api::ToolResult> {

@@ -1,0 +1,202 @@
+//! A model call as OpenAI's Chat Completions and Anthropic's Messages spell it. There is no I/O here.
+
+use super::digest;
+use crate::{Result, service::check};
+use bytes::Bytes;
+use coppice_gate::{Route, route_of};
+use coppice_proto::{
+    agent::{CallModel, Failure, Message, Role, ToolCall},
+    api,
+};
+use hyper::{Request, Uri, header::CONTENT_TYPE};
+use serde_json::{Value, json};
+
+const MAX_TOOL_NAME: usize = 64;
+
+pub struct Model {
+    pub route: Route,
+    pub name: String,
+    uri: Uri,
+    is_anthropic: bool,
+    secret: Option<String>,
+    max_tokens: u64,
+}
+
+/// Both take only letters, digits, dashes and underscores. No two tools get the same one.
+pub fn spelt(name: &str) -> String {
+    let is_kept = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+    let plain = name.replacen('.', "__", 1);
+    if plain.len() <= MAX_TOOL_NAME && plain.chars().all(is_kept) && plain.replacen("__", ".", 1) == name {
+        return plain;
+    }
+    format!("{:.55}_{:.8}", plain.replace(|c| !is_kept(c), "_"), digest(name))
+}
+
+fn object(json: &str) -> Value {
+    serde_json::from_str(json).ok().filter(Value::is_object).unwrap_or_else(|| json!({}))
+}
+
+fn text_of(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}
+
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn name_of(role: Role) -> &'static str {
+    ["system", "user", "assistant", "tool"][role as usize]
+}
+
+fn for_openai(it: &Message) -> Value {
+    let mut message = json!({ "role": name_of(it.role()), "content": it.text });
+    if !it.calls.is_empty() {
+        let call = |it: &ToolCall| {
+            json!({ "id": it.id, "type": "function", "function": { "name": spelt(&it.name), "arguments": object(&it.arguments).to_string() } })
+        };
+        message["tool_calls"] = it.calls.iter().map(call).collect();
+    }
+    if it.role() == Role::Tool {
+        message["tool_call_id"] = json!(it.call_id);
+    }
+    message
+}
+
+/// The results of one message's calls must come in one message, and no text may be empty.
+fn for_anthropic(messages: &[Message]) -> Vec<Value> {
+    let mut turns = Vec::<(&str, Vec<Value>)>::new();
+    for it in messages.iter().filter(|it| it.role() != Role::System) {
+        let text = match it.role() {
+            Role::Tool => Some(json!({ "type": "tool_result", "tool_use_id": it.call_id, "content": it.text })),
+            _ => (!it.text.trim().is_empty()).then(|| json!({ "type": "text", "text": it.text })),
+        };
+        let call = |it: &ToolCall| json!({ "type": "tool_use", "id": it.id, "name": spelt(&it.name), "input": object(&it.arguments) });
+        let (role, blocks) = (if it.role() == Role::Assistant { "assistant" } else { "user" }, text.into_iter().chain(it.calls.iter().map(call)));
+        match turns.last_mut().filter(|last| last.0 == role) {
+            Some(last) => last.1.extend(blocks),
+            None => turns.push((role, blocks.collect())),
+        }
+    }
+    turns.into_iter().map(|(role, content)| json!({ "role": role, "content": content })).collect()
+}
+
+impl Model {
+    pub fn read(api::AgentModel { api, url, name, secret, max_tokens }: api::AgentModel) -> Result<Model> {
+        let (is_anthropic, end) = match api.as_deref() {
+            None | Some("openai") => (false, "/chat/completions"),
+            Some("anthropic") => (true, "/messages"),
+            Some(other) => return Err(check::invalid(format!("model.api is openai or anthropic, not {}", check::quoted(other)))),
+        };
+        let uri = format!("{}{end}", url.trim().trim_end_matches('/').trim_end_matches(end)).parse::<Uri>().ok();
+        let found = uri.filter(|it| it.query().is_none() && it.path().ends_with(end)).and_then(|uri| Some((route_of(&uri)?, uri)));
+        let (route, uri) = found.ok_or_else(|| {
+            check::invalid("model.url is an http:// or https:// URL with no login or query, such as https://api.openai.com/v1")
+        })?;
+        check::within("the length of model.name", name.len(), 1..=256)?;
+        let max_tokens = check::within("model.max_tokens", max_tokens.unwrap_or(4096), 1..=1_000_000)?;
+        Ok(Model { route, name, uri, is_anthropic, secret, max_tokens })
+    }
+
+    /// What a grant needs for it.
+    pub fn entry(&self) -> api::Rule {
+        api::Rule {
+            host: self.route.host.to_string(),
+            ports: vec![self.route.port.into()],
+            methods: vec!["POST".into()],
+            paths: vec![self.uri.path().into()],
+            secret: self.secret.clone(),
+            meter: Some(true),
+            ..Default::default()
+        }
+    }
+
+    fn body(&self, CallModel { messages, tools }: &CallModel) -> Value {
+        let host = self.uri.host().unwrap_or_default();
+        // OpenAI's newer models refuse the older name, and other servers ignore the newer.
+        let is_openais = !self.is_anthropic && (host == "api.openai.com" || host.ends_with(".openai.azure.com"));
+        let limit = if is_openais { "max_completion_tokens" } else { "max_tokens" };
+        let mut body = json!({ "model": self.name, limit: self.max_tokens });
+        let tools = tools.iter().map(|it| (spelt(&it.name), &it.description, object(&it.input_schema)));
+        if self.is_anthropic {
+            let system = messages.iter().filter(|it| it.role() == Role::System).map(|it| &*it.text);
+            (body["system"], body["messages"]) = (Vec::from_iter(system).join("\n\n").into(), for_anthropic(messages).into());
+            body["tools"] = tools.map(|it| json!({ "name": it.0, "description": it.1, "input_schema": it.2 })).collect();
+        } else {
+            body["messages"] = messages.iter().map(for_openai).collect();
+            body["tools"] = tools.map(|it| json!({ "type": "function", "function": { "name": it.0, "description": it.1, "parameters": it.2 } })).collect();
+        }
+        body.as_object_mut().into_iter().for_each(|it| it.retain(|_, value| *value != json!([]) && *value != ""));
+        body
+    }
+
+    pub fn request(&self, call: &CallModel) -> Result<Request<Bytes>> {
+        let mut request = Request::post(&self.uri).header(CONTENT_TYPE, "application/json");
+        if self.is_anthropic {
+            request = request.header("anthropic-version", "2023-06-01");
+        }
+        request.body(self.body(call).to_string().into()).map_err(check::invalid)
+    }
+
+    pub fn reply(&self, call: &CallModel, body: &[u8]) -> Result<Message, Failure> {
+        let reply: Value = serde_json::from_slice(body).unwrap_or_default();
+        let asked = |id: &Value, name: &Value, arguments: &Value| ToolCall {
+            id: text_of(id),
+            name: call.tools.iter().find(|it| spelt(&it.name) == *name).map_or_else(|| text_of(name), |it| it.name.clone()),
+            arguments: match arguments {
+                Value::String(text) if !text.trim().is_empty() => text.clone(),
+                other => object(&other.to_string()).to_string(),
+            },
+        };
+        let (choice, blocks) = (&reply["choices"][0], items(&reply["content"]));
+        let (text, calls) = match self.is_anthropic {
+            true if reply["content"].is_array() => (
+                blocks.iter().filter_map(|it| it["text"].as_str()).collect(),
+                blocks.iter().filter(|it| it["type"] == "tool_use").map(|it| asked(&it["id"], &it["name"], &it["input"])).collect(),
+            ),
+            false if choice["message"].is_object() => (
+                text_of(&choice["message"]["content"]) + &text_of(&choice["message"]["refusal"]),
+                items(&choice["message"]["tool_calls"]).iter().map(|it| asked(&it["id"], &it["function"]["name"], &it["function"]["arguments"])).collect(),
+            ),
+            _ => {
+                let why = format!("the reply is not one of that model.api: {:.300}", String::from_utf8_lossy(body));
+                return Err(Failure::new("model_failed", why));
+            }
+        };
+        if reply["stop_reason"] == "max_tokens" || choice["finish_reason"] == "length" {
+            return Err(Failure::new("model_cut_off", format!("the reply reached model.max_tokens, which is {}", self.max_tokens)));
+        }
+        Ok(Message { role: Role::Assistant.into(), text, calls, ..Message::default() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use coppice_proto::agent::Tool;
+
+    #[test]
+    fn names_are_spelt_as_both_apis_allow_and_stay_apart() {
+        let long = "x".repeat(70);
+        let names = ["a.b", "a__b", "a_.b", "a._b", "a.b.c", "a.b/c", "a.b_c", "own", &long, &long[1..]].map(spelt);
+        assert_eq!([&names[0], &names[6], &names[7]], ["a__b", "a__b_c", "own"]);
+        assert_eq!(std::collections::HashSet::<_>::from_iter(&names).len(), names.len());
+        let is_allowed = |name: &String| name.len() <= 64 && name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it));
+        assert!(names.iter().all(is_allowed), "{names:?}");
+    }
+
+    #[test]
+    fn anthropic_gets_the_results_of_parallel_calls_in_one_message() {
+        let settings = api::AgentModel { api: Some("anthropic".into()), url: "https://a.test/v1/messages/".into(), name: "m".into(), ..Default::default() };
+        let (model, tools) = (Model::read(settings).unwrap(), vec![Tool { name: "a.b".into(), ..Tool::default() }]);
+        let mut call = CallModel { messages: Vec::new(), tools };
+        let uses = ["1", "2"].map(|id| json!({ "type": "tool_use", "id": id, "name": "a__b", "input": { "n": 1 } }));
+        let reply = model.reply(&call, json!({ "content": uses }).to_string().as_bytes()).unwrap();
+        assert_eq!(reply.calls[1], ToolCall { id: "2".into(), name: "a.b".into(), arguments: r#"{"n":1}"#.into() });
+        let result = |id: &str| Message { role: Role::Tool.into(), text: "r".into(), call_id: Some(id.into()), ..Message::default() };
+        call.messages = vec![reply, result("1"), result("2")];
+        let results = ["1", "2"].map(|id| json!({ "type": "tool_result", "tool_use_id": id, "content": "r" }));
+        assert_eq!(model.body(&call)["messages"], json!([{ "role": "assistant", "content": uses }, { "role": "user", "content": results }]));
+        assert_eq!(model.entry().paths, ["/v1/messages"]);
+        assert_eq!(model.reply(&call, br#"{"content":[],"stop_reason":"max_tokens"}"#).unwrap_err().code, "model_cut_off");
+    }
+}
