@@ -10,6 +10,7 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/coppice
 MINIO := $(CACHE)/test-minio
 DOCKER := $(CACHE)/test-docker-$(shell cat images/recipes/docker.sh images/recipes/base.sh | cksum | cut -d" " -f1)
 INTERPRETER := $(CACHE)/test-interpreter-$(shell cat images/recipes/interpreter.sh images/recipes/interpreter/*.py images/recipes/base.sh | cksum | cut -d" " -f1)
+BROWSER := $(CACHE)/test-browser-$(shell cat images/recipes/browser.sh images/recipes/browser/*.py images/recipes/base.sh | cksum | cut -d" " -f1)
 RUN = COPPICE_NODE_VMM=qemu env -u COPPICE_URL -u COPPICE_API_KEY $(DEBUG)/coppice run
 
 # The path of the test or benchmark program of that name, from cargo's build messages.
@@ -19,14 +20,14 @@ SHORT := 1
 BENCH := --release --bins --bench figures
 ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/coppice $(call built,e2e,--all-targets)
 
-.PHONY: demo test test-full package test-package check-deploy lint bench fuzz build seed packages minio tools sdk clients stock firecracker-lifecycle firecracker-gate
+.PHONY: demo test test-full package test-package check-deploy lint bench fuzz build seed packages minio tools sdk component clients stock firecracker-lifecycle firecracker-gate
 
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
 
 # The short form leaves these out: each takes minutes, or needs a template that does.
 SLOW := under_compose code_interpreter javascript_sdk first_generation inspects_self_check as_a_harness \
-	a_published_server whatever_dies eight_rollouts a_racy_test
+	a_published_server whatever_dies eight_rollouts a_racy_test shared_browser
 
 test: seed minio clients $(if $(SHORT),,stock)
 	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests -- $(if $(SHORT),$(addprefix --skip ,$(SLOW)))
@@ -44,12 +45,12 @@ firecracker-gate:
 test-full:
 	PROPTEST_CASES=2048 COPPICE_TEST_KILLS=200 COPPICE_TEST_GROUPS=64 COPPICE_TEST_DOWNLOAD_MIB=1024 $(MAKE) lint check-deploy demo test test-package SHORT=
 
-# `make package BINARY=FILE` packages that program, and builds nothing.
+# `make package BINARY=FILE` packages that program and the agent host beside it, and builds nothing.
 BINARY :=
 PACKAGE := $(CARGO_TARGET_DIR)/coppice.deb
 
 package: packages
-	$(if $(BINARY),,cargo build --locked --release --bin coppice)
+	$(if $(BINARY),,cargo build --locked --release --bin coppice --bin coppice-agent-host)
 	deploy/package.sh $(or $(BINARY),$(RELEASE)/coppice) $(PACKAGE)
 
 test-package: seed
@@ -62,22 +63,25 @@ check-deploy:
 	@deploy/tools.sh $(CACHE)/test-deploy
 	tests/isolate.sh deploy/check.sh $(CACHE)/test-deploy
 
-lint: tools sdk
+lint: tools sdk component
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --features coppice-fuzz/libfuzzer-sys -- -D warnings
-	$(CACHE)/test-tools/lint/bin/ruff check --no-cache tests bench images sdk
+	$(CACHE)/test-tools/lint/bin/ruff check --no-cache tests bench images sdk agent-host
 	cd sdk/python && $(CACHE)/test-sdk/env/bin/mypy --cache-dir $(CARGO_TARGET_DIR)/mypy
 	PYTHONPATH=$(CACHE)/test-tools/lint /usr/bin/python3 -m mypy --strict --ignore-missing-imports --cache-dir /dev/null images/recipes/interpreter
+	PYTHONPATH=$(CACHE)/test-tools/lint MYPYPATH=$(CACHE)/test-agents/bindings /usr/bin/python3 -m mypy --strict --follow-imports silent \
+		--cache-dir /dev/null images/recipes/browser agent-host/examples
 	shellcheck .ci/run tests/*.sh tests/tests/e2e/*/*.sh deploy/*.sh deploy/debian/p*
 	shellcheck --shell=sh --exclude=SC2016 images/recipes/*.sh control-plane/src/api/e2b/*.sh
 
-bench: seed minio tools
+bench: seed minio tools component
 	tests/packages.sh nginx-light mitmproxy wrk
 	cargo build --locked --workspace $(BENCH)
 	tests/isolate.sh $(call built,figures,$(BENCH)) gate
 	tests/isolate.sh $(call built,figures,$(BENCH)) operations
 	tests/isolate.sh $(call built,figures,$(BENCH)) pools
 	tests/isolate.sh $(call built,figures,$(BENCH)) idling
+	tests/isolate.sh $(call built,figures,$(BENCH)) agents
 	tests/isolate.sh $(call built,figures,$(BENCH)) storage
 	tests/isolate.sh $(call built,figures,$(BENCH)) fleet
 	tests/with-kvm.sh $(RELEASE)/coppice $(call built,figures,$(BENCH)) pools
@@ -105,7 +109,7 @@ seed: build
 	$(RUN) --data-dir $(CARGO_TARGET_DIR)/seed -- true
 	$(RUN) --data-dir $(CARGO_TARGET_DIR)/seed --memory 2g -- true
 
-stock: $(DOCKER) $(INTERPRETER)
+stock: $(DOCKER) $(INTERPRETER) $(BROWSER)
 
 # These put a template's disk in the artefact cache, and keep it out of the store that every test server copies.
 $(DOCKER): | build
@@ -116,10 +120,17 @@ $(INTERPRETER): | build
 	$(RUN) --data-dir $@.data --template code-interpreter-v1 -- true
 	rm -rf $@.data && touch $@
 
+$(BROWSER): | build
+	$(RUN) --data-dir $@.data --template browser -- true
+	rm -rf $@.data && touch $@
+
+component: packages
+	@tests/agents.sh $(CACHE)/test-agents
+
 sdk:
 	@tests/python-sdk.sh $(CACHE)/test-sdk
 
-clients: tools sdk
+clients: tools sdk component
 	@tests/e2b-clients.sh $(CACHE)/test-e2b $(CACHE)/test-tools
 
 packages:

@@ -46,12 +46,21 @@ const IN_PATH: &[&str] = &[
     "ReadResultsRequest.task",
     "CollectedRef.task",
     "ReplayRequest.recording",
-    "DeployAgentRequest.name", "GetAgentRequest.agent", "SendRequest.agent", "AnswerRequest.agent", "ListTurnsRequest.agent", "MemoryRef.agent",
+    "DeployAgentRequest.name",
+    "GetAgentRequest.agent",
+    "SendRequest.agent",
+    "AnswerRequest.agent",
+    "ListTurnsRequest.agent",
+    "MemoryRef.agent",
 ];
 
 /// Messages that REST takes from the query string.
 const IN_QUERY: &[&str] = &[
-    "PolicyRef", "GetAgentRequest", "ListAgentsRequest", "ListTurnsRequest", "MemoryRef",
+    "PolicyRef",
+    "GetAgentRequest",
+    "ListAgentsRequest",
+    "ListTurnsRequest",
+    "MemoryRef",
     "ListTasksRequest",
     "ReadResultsRequest",
     "CollectedRef",
@@ -81,8 +90,7 @@ const JSON: &str = "CheckGrantRequest.arguments CallToolRequest.arguments Decisi
     Tool.input_schema ToolChange.accepted ToolChange.offered ToolResult.result ToolServerSpec.grant ToolStep.args";
 
 /// The parts of grants, tools' terms and manifests, which leave out of their JSON what has not been set.
-const SPARSE: &str =
-    "AgentLimits AgentModel AgentSandbox Bound Budget Condition Grant HistoryRule Limits Manifest MemoryTerms \
+const SPARSE: &str = "AgentLimits AgentModel AgentSandbox Bound Budget Condition Grant HistoryRule Limits Manifest MemoryTerms \
     Price Rule ToolServerSpec ToolStep ToolTerms Trigger";
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -133,7 +141,10 @@ fn main() -> Result<(), Box<dyn Error>> {
             builder = builder.field_attribute(path, r#"#[serde(skip_serializing_if = "crate::is_unset")]"#);
         }
     }
-    let all = protox::compile([API, "coppice/node/v1/node.proto", "coppice/pager/v1/pager.proto", "coppice/agent/v1/agent.proto"], ["."])?;
+    let all = protox::compile(
+        [API, "coppice/node/v1/node.proto", "coppice/pager/v1/pager.proto", "coppice/agent/v1/agent.proto"],
+        ["."],
+    )?;
     let secret = [
         ".coppice.v1.SetSecretRequest",
         ".coppice.v1.BeginLoginRequest",

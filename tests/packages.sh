@@ -6,7 +6,7 @@ wanted=(
     qemu-system-x86 fuse3 mmdebstrap fakeroot uidmap e2fsprogs kmod xz-utils
     iproute2 busybox-static python3-pip unzip strace shellcheck
     squashfs-tools tinyproxy-bin dbus-daemon gnome-keyring libsecret-tools
-    docker-registry umoci skopeo attr libcap2-bin openssl zstd bzip2
+    docker-registry umoci skopeo attr libcap2-bin openssl zstd bzip2 tzdata
     "$@"
 )
 missing=()

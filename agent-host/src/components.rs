@@ -66,14 +66,18 @@ fn link(linker: &Linker<Isolate>, component: &Component) -> anyhow::Result<Agent
 
 /// What the compiler's process does.
 pub fn compile(from: &Path, to: &Path) -> anyhow::Result<()> {
-    for (resource, most) in [(Resource::Cpu, COMPILE_SECONDS), (Resource::Data, COMPILE_BYTES), (Resource::Core, 0)] {
+    for (resource, most) in
+        [(Resource::Cpu, COMPILE_SECONDS), (Resource::Data, COMPILE_BYTES), (Resource::Core, 0)]
+    {
         setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?;
     }
     setpriority_process(None, 10)?;
     let (linker, bytes) = (linker()?, fs::read(from)?);
     match bytes.strip_prefix(b"\0asm") {
         None => bail!("it is not WebAssembly in the binary format"),
-        Some([1, 0, 0, 0, ..]) => bail!("it is a core module; `wasm-tools component new` makes a component of one"),
+        Some([1, 0, 0, 0, ..]) => {
+            bail!("it is a core module; `wasm-tools component new` makes a component of one")
+        }
         Some(_) => {}
     }
     let component = Component::from_binary(linker.engine(), &bytes)?;
@@ -125,12 +129,16 @@ impl Components {
         }
         let _turn = self.compilers.acquire().await;
         let mut compiler = Command::new("/proc/self/exe");
-        let ended = compiler.arg("compile").arg(source).arg(self.path(digest)?).kill_on_drop(true).output().await;
-        let ended = ended.map_err(|error| Code::Internal.because(format!("cannot start the compiler: {error}")))?;
+        let ended =
+            compiler.arg("compile").arg(source).arg(self.path(digest)?).kill_on_drop(true).output().await;
+        let ended =
+            ended.map_err(|error| Code::Internal.because(format!("cannot start the compiler: {error}")))?;
         let why = match ended.status.code() {
             Some(0) => return self.load(digest).map(drop),
             Some(_) => String::from_utf8_lossy(&ended.stderr).trim().to_owned(),
-            None => format!("it does not compile in {COMPILE_SECONDS} s of CPU and {} GiB", COMPILE_BYTES >> 30),
+            None => {
+                format!("it does not compile in {COMPILE_SECONDS} s of CPU and {} GiB", COMPILE_BYTES >> 30)
+            }
         };
         Err(Code::InvalidComponent.because(format!("the component is refused: {why:.1500}")))
     }

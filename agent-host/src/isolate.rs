@@ -38,7 +38,10 @@ impl Isolate {
         if self.used_bytes <= self.memory_bytes {
             return Ok(true);
         }
-        let why = format!("it asked for more than limits.memory, which is {}", size::show(self.memory_bytes as u64));
+        let why = format!(
+            "it asked for more than limits.memory, which is {}",
+            size::show(self.memory_bytes as u64)
+        );
         Err(self.stop(Failure::new("out_of_memory", why)))
     }
 }
@@ -68,7 +71,8 @@ impl ResourceLimiter for Isolate {
 /// It takes the whole of a new thread.
 pub fn run(component: &AgentPre<Isolate>, limits: &Start, brief: Brief, line: Line) {
     let isolate = Isolate { line, memory_bytes: limits.memory_bytes as usize, used_bytes: 0, verdict: None };
-    let (mut store, most_time) = (Store::new(component.engine(), isolate), Duration::from_micros(limits.cpu_micros));
+    let (mut store, most_time) =
+        (Store::new(component.engine(), isolate), Duration::from_micros(limits.cpu_micros));
     store.limiter(|it| it);
     store.set_hostcall_fuel(2 * MAX_ACT);
     store.set_epoch_deadline(1);
@@ -92,7 +96,9 @@ pub fn run(component: &AgentPre<Isolate>, limits: &Start, brief: Brief, line: Li
     line.end(match ended {
         Ok(ending) => ending.map_err(|why| Failure::new("agent_failed", why)),
         Err(error) => Err(verdict.unwrap_or_else(|| match error.downcast_ref() {
-            Some(Trap::OutOfFuel) => Failure::new("out_of_fuel", format!("it used up limits.fuel, which is {}", limits.fuel)),
+            Some(Trap::OutOfFuel) => {
+                Failure::new("out_of_fuel", format!("it used up limits.fuel, which is {}", limits.fuel))
+            }
             _ => Failure::new("trapped", format!("{:.2000}", error.root_cause().to_string())),
         })),
     })

@@ -20,7 +20,9 @@ fn main() {
             print!("{}", include_str!("../wit/agent.wit"));
             Ok(())
         }
-        _ => bail!("`coppice up` and `coppice server` start this. `--wit` prints the world that a component is built for"),
+        _ => bail!(
+            "`coppice up` and `coppice server` start this. `--wit` prints the world that a component is built for"
+        ),
     })();
     if let Err(error) = done {
         eprintln!("{error:#}");

@@ -41,7 +41,10 @@ impl Host for Service {
                 None => tool_loop::run(brief, line),
             }
         };
-        thread::Builder::new().name("turn".into()).spawn(turn).map_err(|error| Code::Overloaded.because(error))?;
+        thread::Builder::new()
+            .name("turn".into())
+            .spawn(turn)
+            .map_err(|error| Code::Overloaded.because(error))?;
         tokio::spawn(async move {
             let closed = given.clone();
             let relay = async move {

@@ -17,8 +17,18 @@ const NOTICE: usize = 200;
 /// No registered tool has a name without a dot. Each has its arguments, of which the first so many are required.
 const OWN_TOOLS: [(&str, &str, &[&str], usize); 4] = [
     ("ask_owner", "Ask your owner a question, and wait for the answer.", &["question"], 1),
-    ("save_note", "Keep a note for your later turns, in place of any of that name. An empty text removes it.", &["name", "text"], 2),
-    ("recall", "Read a note by its name, or an earlier result by its digest, from a byte `offset` on.", &["name", "digest", "offset"], 0),
+    (
+        "save_note",
+        "Keep a note for your later turns, in place of any of that name. An empty text removes it.",
+        &["name", "text"],
+        2,
+    ),
+    (
+        "recall",
+        "Read a note by its name, or an earlier result by its digest, from a byte `offset` on.",
+        &["name", "digest", "offset"],
+        0,
+    ),
     (
         "set_trigger",
         "Be woken with a message: `after` a time such as 2h, `at` an RFC 3339 time, by a `cron` pattern in UTC, or when \
@@ -47,7 +57,9 @@ struct Arguments {
 
 fn own_tools() -> impl Iterator<Item = Tool> {
     OWN_TOOLS.into_iter().map(|(name, description, arguments, required)| {
-        let property = |it: &&str| (it.to_string(), json!({ "type": if *it == "offset" { "integer" } else { "string" } }));
+        let property = |it: &&str| {
+            (it.to_string(), json!({ "type": if *it == "offset" { "integer" } else { "string" } }))
+        };
         let properties = Value::Object(arguments.iter().map(property).collect());
         let schema = json!({ "type": "object", "properties": properties, "required": arguments[..required] });
         Tool { name: name.into(), description: description.into(), input_schema: schema.to_string() }
@@ -82,7 +94,10 @@ fn opening(brief: &Brief, most: usize) -> Vec<Message> {
     system += &clip(&notes, 0, most + NOTICE, |_| String::new());
     let cause = format!("{trigger} {trigger_name}");
     let payload = clip(&brief.payload, 0, most, |_| String::new());
-    vec![message(Role::System, system), message(Role::User, format!("[{}, at {time}]\n{payload}", cause.trim_end()))]
+    vec![
+        message(Role::System, system),
+        message(Role::User, format!("[{}, at {time}]\n{payload}", cause.trim_end())),
+    ]
 }
 
 /// Leaves out the oldest results, which can be recalled, and then the oldest exchanges.
@@ -96,7 +111,8 @@ fn fit(call: &mut CallModel, most: usize) {
             }
         }
     }
-    let second = |call: &CallModel| (3..call.messages.len()).find(|at| call.messages[*at].role() == Role::Assistant);
+    let second =
+        |call: &CallModel| (3..call.messages.len()).find(|at| call.messages[*at].role() == Role::Assistant);
     while let Some(end) = second(call).filter(|_| call.size() > most) {
         call.messages.drain(2..end);
     }
@@ -126,15 +142,25 @@ fn result_of(line: &mut Line, call: &ToolCall, intent: &str, most: usize) -> Res
         Err(failure) => Err(failure),
     };
     let (text, offset, source) = match done {
-        Err(Failure { code, message }) => (json!({ "error": { "code": code, "message": message } }).to_string(), 0, None),
-        Ok((_, _, Outcome { content: Some(it), .. })) if it.is_error => (format!("The tool failed: {}", it.text), 0, Some(it.digest)),
+        Err(Failure { code, message }) => {
+            (json!({ "error": { "code": code, "message": message } }).to_string(), 0, None)
+        }
+        Ok((_, _, Outcome { content: Some(it), .. })) if it.is_error => {
+            (format!("The tool failed: {}", it.text), 0, Some(it.digest))
+        }
         Ok((_, _, Outcome { content: Some(it), .. })) => (it.text, 0, Some(it.digest)),
         Ok((Kind::Recall(digest), offset, it)) => (it.note.unwrap_or_default().text, offset, Some(digest)),
         Ok((Kind::ReadNote(_), offset, it)) => (it.note.unwrap_or_default().text, offset, None),
         Ok((Kind::AskOwner(_), _, it)) => (it.answer, 0, None),
         Ok(_) => ("Done.".into(), 0, None),
     };
-    let rest = |end| source.iter().map(|digest| format!("; recall digest {digest}")).chain([format!(", from offset {end}")]).collect();
+    let rest = |end| {
+        source
+            .iter()
+            .map(|digest| format!("; recall digest {digest}"))
+            .chain([format!(", from offset {end}")])
+            .collect()
+    };
     let text = clip(&text, offset, most, rest);
     Ok(Message { call_id: Some(call.id.clone()), source, ..message(Role::Tool, text) })
 }
@@ -170,7 +196,8 @@ mod tests {
         let mut call = CallModel { messages: opening(&Brief::default(), 1000), tools: Vec::new() };
         for name in ["a", "b", "c"] {
             call.messages.push(message(Role::Assistant, name.repeat(100)));
-            call.messages.push(Message { source: Some(name.into()), ..message(Role::Tool, name.repeat(1000)) });
+            call.messages
+                .push(Message { source: Some(name.into()), ..message(Role::Tool, name.repeat(1000)) });
         }
         let fitted = |spare: usize| {
             let mut fitted = call.clone();

@@ -63,8 +63,11 @@ impl Isolate {
 impl host::Host for Isolate {
     fn call_model(&mut self, messages: Vec<Message>, tools: Vec<Tool>) -> Answer<Message> {
         let tool = |Tool { name, description, input_schema }| wire::Tool { name, description, input_schema };
-        let (messages, tools) = (messages.into_iter().map(Into::into).collect(), tools.into_iter().map(tool).collect());
-        self.ask(Kind::CallModel(wire::CallModel { messages, tools }), |it| it.message.unwrap_or_default().into())
+        let (messages, tools) =
+            (messages.into_iter().map(Into::into).collect(), tools.into_iter().map(tool).collect());
+        self.ask(Kind::CallModel(wire::CallModel { messages, tools }), |it| {
+            it.message.unwrap_or_default().into()
+        })
     }
 
     fn call_tool(&mut self, name: String, arguments: String, intent: Option<String>) -> Answer<Content> {

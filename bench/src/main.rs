@@ -1,6 +1,7 @@
 //! The figures in `docs/performance.md`, which gives the method.
-//! Its argument is `fleet`, `gate`, `idling`, `operations`, `pools` or `storage`.
+//! Its argument is `agents`, `fleet`, `gate`, `idling`, `operations`, `pools` or `storage`.
 
+mod agents;
 mod bare;
 mod bare_init;
 mod fleet;
@@ -22,6 +23,7 @@ fn main() {
         return bare_init::run();
     }
     match std::env::args().nth(1).as_deref() {
+        Some("agents") => agents::measure(),
         Some("fleet") => fleet::measure(),
         Some("gate") => gate::measure(),
         Some("fed-gate") => gate::fed::serve(),

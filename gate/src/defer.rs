@@ -74,7 +74,7 @@ impl Gate {
             call: Some(HeldCall {
                 intent: action.record.intent.clone(),
                 process: action.record.process.clone(),
-context: action.record.context.clone(),
+                context: action.record.context.clone(),
                 ..call
             }),
             cost: action.cost(model),

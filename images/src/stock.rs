@@ -65,11 +65,26 @@ pub const INTERPRETER: Stock = Stock {
     ..BASE
 };
 
+/// Its `coppice-browser` is a tool server.
+pub const BROWSER: Stock = Stock {
+    name: "browser",
+    disk_bytes: 3 << 29,
+    memory_bytes: 2 << 30,
+    recipe: concat!(
+        "cat > server.py << 'PYTHON'\n",
+        include_str!("../recipes/browser/server.py"),
+        "PYTHON\n",
+        include_str!("../recipes/browser.sh"),
+        include_str!("../recipes/base.sh")
+    ),
+    ..BASE
+};
+
 /// What images are unpacked onto. It has nothing to run, so it is not listed.
 pub const SCRATCH: Stock =
     Stock { name: "scratch", user: "root", recipe: include_str!("../recipes/scratch.sh"), ..BASE };
 
-pub const STOCK: [&Stock; 4] = [&BASE, &DOCKER, &INTERPRETER, &SCRATCH];
+pub const STOCK: [&Stock; 5] = [&BASE, &DOCKER, &INTERPRETER, &BROWSER, &SCRATCH];
 
 impl Stock {
     pub fn named(name: &str) -> Option<&'static Stock> {

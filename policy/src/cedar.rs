@@ -155,7 +155,10 @@ impl Facts<'_> {
             context.push((name.to_owned(), literal));
         }
         let principal = match self.holder.get(..2) {
-Some("ky") => uid("Key", self.holder), Some("ag") => uid("Agent", self.holder), _ => uid("Sandbox", self.holder) };
+            Some("ky") => uid("Key", self.holder),
+            Some("ag") => uid("Agent", self.holder),
+            _ => uid("Sandbox", self.holder),
+        };
         let (action, (kind, id)) = (uid("Action", self.action()), self.resource());
         let request =
             cedar::Request::new(principal, action, uid(kind, id), Context::from_pairs(context).ok()?, None);

@@ -16,7 +16,11 @@ fn flaw(what: &str, text: &str) -> Option<&'static str> {
         "Host" | "host" => (text.parse::<Host>().is_ok_and(|host| host.to_string() == text), HOSTS),
         "Tool" | "tool" => (text.contains('.') && ToolPattern::is_name(text), TOOLS),
         "Sandbox" | "Key" | "Agent" => {
-            let kinds: &[&str] = match what { "Key" => &["ky"], "Agent" => &["ag"], _ => &["sb", "bd"] };
+            let kinds: &[&str] = match what {
+                "Key" => &["ky"],
+                "Agent" => &["ag"],
+                _ => &["sb", "bd"],
+            };
             let is_id = text.len() == ID_LENGTH && kinds.iter().any(|kind| text.starts_with(kind));
             (is_id, "a principal goes by its id, and not its name")
         }

@@ -12,17 +12,19 @@ mod id;
 mod json_text;
 #[cfg(feature = "host")]
 mod locks;
+pub mod size;
 #[cfg(feature = "host")]
 pub mod socket;
 #[cfg(feature = "host")]
 pub mod tls;
-pub mod size;
 pub mod wildcard;
 
 pub use fault::{Code, Fault};
-pub use generated::{builder::v1 as builder, guest::v1 as guest};
 #[cfg(feature = "host")]
-pub use generated::{agent::v1 as agent, node::v1 as node, pager::v1 as pager, store::v1 as store, v1 as api};
+pub use generated::{
+    agent::v1 as agent, node::v1 as node, pager::v1 as pager, store::v1 as store, v1 as api,
+};
+pub use generated::{builder::v1 as builder, guest::v1 as guest};
 #[cfg(feature = "host")]
 pub use {id::Id, locks::Locks};
 

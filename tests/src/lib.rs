@@ -3,6 +3,7 @@
 
 mod bucket;
 pub mod cluster;
+pub mod components;
 mod http;
 mod postgres;
 mod registry;
@@ -18,7 +19,7 @@ pub use registry::Registry;
 pub use sandbox::{Events, Sandbox};
 pub use search::Search;
 pub use server::{Child, Ran, Server, await_exit, coppice, kill_if_alive, processes_in, run, signal};
-pub use upstream::{EVENTS, GREETER_PORT, STAGES, TOKEN, Upstream, download_piece, event, pattern};
+pub use upstream::{EVENTS, GREETER_PORT, STAGES, TOKEN, Upstream, download_piece, event, pattern, script};
 
 use std::{
     env,

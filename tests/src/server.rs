@@ -318,6 +318,16 @@ impl Server {
         processes_in(&self.data).into_iter().find(|(_, line)| line.contains(" pager ")).unwrap().0
     }
 
+    pub fn agent_host(&self) -> u32 {
+        let is_host = |pid: &u32| {
+            let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+            line.contains(&format!("\0serve\0{}/agents", self.data.display()))
+        };
+        let pids =
+            || fs::read_dir("/proc").unwrap().filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
+        eventually("the agent host", || pids().find(is_host))
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
     }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 pub enum AuditCommand {
     /// List decisions, oldest first
     Ls {
-        /// A sandbox, or the id of a build or key
+        /// A sandbox or an agent, or the id of a build or key
         #[arg(long)]
         sandbox: Option<String>,
         #[arg(long, value_parser = ["resolve", "connect", "http", "upgrade", "tool", "api", "review", "grant"])]

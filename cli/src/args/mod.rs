@@ -1,5 +1,6 @@
 //! The command line.
 
+mod agents;
 mod approvals;
 mod audit;
 mod farm;
@@ -12,6 +13,7 @@ mod teams;
 mod templates;
 mod tools;
 
+pub use agents::AgentCommand;
 pub use approvals::{ApprovalsCommand, ReviewOptions};
 pub use audit::AuditCommand;
 pub use farm::{FarmOptions, RecordingsCommand, StepOptions, SubmitOptions, TaskCommand};
@@ -252,6 +254,9 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Host agents, which take no memory while they wait
+    #[command(subcommand)]
+    Agent(AgentCommand),
     /// Run commands over groups of sandboxes, from a durable queue
     #[command(subcommand)]
     Task(TaskCommand),

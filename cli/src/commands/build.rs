@@ -135,7 +135,7 @@ fn read_root(path: &Path) -> Result<(Digest, Part)> {
     Ok((part.digest()?, part))
 }
 
-async fn upload(client: &mut Client, (digest, mut part): (Digest, Part)) -> Result<String> {
+pub async fn upload(client: &mut Client, (digest, mut part): (Digest, Part)) -> Result<String> {
     let digest = digest.to_string();
     match client.get_blob(BlobRef { digest: digest.clone() }).await.answer() {
         Err(fault) if fault.code == Code::BlobNotFound => {

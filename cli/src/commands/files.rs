@@ -22,7 +22,7 @@ pub fn open(path: &Path) -> Result<BufReader<File>> {
     Ok(reader)
 }
 
-fn text(path: &Path, most_mib: u64) -> Result<String> {
+pub fn text(path: &Path, most_mib: u64) -> Result<String> {
     let mut bytes = Vec::new();
     open(path)?.take((most_mib << 20) + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= most_mib << 20, "it is over the limit of {most_mib} MiB");

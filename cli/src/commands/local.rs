@@ -100,6 +100,7 @@ pub async fn run(
         config.server.listen = Some("127.0.0.1:0".into());
         (config.tls, config.telemetry.listen) = Default::default();
         config.node.pool_memory = Some("0B".into());
+        config.agents.enabled = Some(false);
         if let Some(started) = start(data, config, &mut signals).await? {
             break started;
         }

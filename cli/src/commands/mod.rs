@@ -1,5 +1,6 @@
 //! Carries out each command.
 
+mod agents;
 mod approvals;
 mod audit;
 mod budgets;
@@ -135,6 +136,7 @@ pub async fn run(data: DataDir, command: Command) -> Result<i32> {
         Command::Diff { from, to, path, format } => {
             snapshots::diff(client().await?, DiffRequest { from, to, path }, format).await?
         }
+        Command::Agent(command) => return agents::manage(client().await?, command).await,
         Command::Task(command) => return tasks::manage(client().await?, command).await,
         Command::Step(options) => return exec::step(client().await?, options).await,
         Command::Replay { recording, runs, format } => {

@@ -59,6 +59,9 @@ const KEYS: &[&str] = &[
     "gate.connections",
     "gate.requests_per_second",
     "gate.bytes_per_second",
+    "agents.enabled",
+    "agents.reasoning",
+    "agents.executing",
     "audit.retention",
     "oidc.issuer",
     "oidc.audience",
@@ -93,6 +96,7 @@ pub struct Config {
     pub node: Node,
     pub store: Store,
     pub gate: Gate,
+    pub agents: Agents,
     pub audit: Audit,
     pub oidc: Oidc,
     pub telemetry: Telemetry,
@@ -175,6 +179,14 @@ pub struct Gate {
     pub connections: Option<NonZeroU64>,
     pub requests_per_second: Option<NonZeroU64>,
     pub bytes_per_second: Option<NonZeroU64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Agents {
+    pub enabled: Option<bool>,
+    pub reasoning: Option<NonZeroU16>,
+    pub executing: Option<NonZeroU16>,
 }
 
 #[derive(Default, Deserialize)]

@@ -3,6 +3,7 @@
 
 mod addresses;
 mod agent;
+mod agent_host;
 mod api;
 pub mod config;
 pub mod database;

@@ -1,7 +1,7 @@
 //! `coppice server`: one replica of a cluster's control plane.
 
 use super::{
-    addresses,
+    addresses, agent_host,
     api::{self, Api},
     claim_for_cluster,
     config::{self, Config},
@@ -84,6 +84,7 @@ async fn start(data: &DataDir, config: Config) -> Result<Replica> {
         audit_retention: config.audit.retention()?,
         oidc,
         nodes: Nodes::Fleet(fleet),
+        agent_host: agent_host::start(config.agents, data, &mut others).await?,
     })
     .await?;
     store.remember(data)?;

@@ -2,6 +2,7 @@
 
 use super::{
     agent::{self, Wiring},
+    agent_host,
     api::{self, Api},
     config::Config,
     database, gate,
@@ -55,6 +56,7 @@ impl Server {
         let own = [api.addresses.clone(), telemetry.all(), services].concat();
         let gate = gate::configure(config.gate, data, &authority, own, Vec::new())?;
 
+        let agent_host = agent_host::start(config.agents, data, &mut listeners).await?;
         let (node_socket, control_socket) = (data.join("node.socket"), data.join("control.socket"));
         let wiring = Wiring {
             id: LOCAL.into(),
@@ -78,6 +80,7 @@ impl Server {
             audit_retention,
             oidc,
             nodes: Nodes::Local { socket: node_socket.clone() },
+            agent_host,
         };
         let connect = async {
             store.remember(data)?;

@@ -37,7 +37,13 @@ impl Catalog {
             "INSERT INTO agent_memory VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT (agent, class, name, version) \
              DO UPDATE SET created_at = $5, expires_at = $6, size = $7, digest = $8, source = $9, labels = $10, text = $11",
         );
-        let put = put.bind(&it.agent).bind(&it.class).bind(&it.name).bind(it.version).bind(it.created_at).bind(it.expires_at);
+        let put = put
+            .bind(&it.agent)
+            .bind(&it.class)
+            .bind(&it.name)
+            .bind(it.version)
+            .bind(it.created_at)
+            .bind(it.expires_at);
         let put = put.bind(it.size).bind(&it.digest).bind(&it.source).bind(&it.labels).bind(&it.text);
         let age = query(
             "UPDATE agent_memory SET expires_at = $5 WHERE agent = $1 AND class = $2 AND name = $3 AND version < $4 AND expires_at IS NULL",
@@ -47,12 +53,27 @@ impl Catalog {
     }
 
     /// The latest `limit` of one name, up to that version.
-    pub async fn memories(&self, agent: &str, class: &str, name: &str, version: i64, limit: i64) -> Result<Vec<MemoryRow>> {
+    pub async fn memories(
+        &self,
+        agent: &str,
+        class: &str,
+        name: &str,
+        version: i64,
+        limit: i64,
+    ) -> Result<Vec<MemoryRow>> {
         let list = query_as(
             "SELECT * FROM agent_memory WHERE agent = $1 AND class = $2 AND name = $3 AND version <= $4 AND COALESCE(expires_at, $5) >= $5 \
              ORDER BY version DESC LIMIT $6",
         );
-        list.bind(agent).bind(class).bind(name).bind(version).bind(now()).bind(limit).fetch_all(&self.pool).await.map_err(database)
+        list.bind(agent)
+            .bind(class)
+            .bind(name)
+            .bind(version)
+            .bind(now())
+            .bind(limit)
+            .fetch_all(&self.pool)
+            .await
+            .map_err(database)
     }
 
     /// Newest first.
@@ -65,13 +86,16 @@ impl Catalog {
     }
 
     pub async fn current_notes(&self, agent: &str) -> Result<Vec<MemoryRow>> {
-        let list = query_as("SELECT * FROM agent_memory WHERE agent = $1 AND class = 'notes' AND expires_at + 0 IS NULL ORDER BY name");
+        let list = query_as(
+            "SELECT * FROM agent_memory WHERE agent = $1 AND class = 'notes' AND expires_at + 0 IS NULL ORDER BY name",
+        );
         list.bind(agent).fetch_all(&self.pool).await.map_err(database)
     }
 
     /// All versions of one, or the whole class.
     pub async fn delete_memory(&self, agent: &str, class: &str, name: Option<&str>) -> Result<u64> {
-        let delete = query("DELETE FROM agent_memory WHERE agent = $1 AND class = $2 AND name = COALESCE($3, name)");
+        let delete =
+            query("DELETE FROM agent_memory WHERE agent = $1 AND class = $2 AND name = COALESCE($3, name)");
         self.run(delete.bind(agent).bind(class).bind(name)).await
     }
 

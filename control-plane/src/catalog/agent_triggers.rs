@@ -22,11 +22,21 @@ pub(super) fn put(it: &TriggerRow) -> Statement {
         "INSERT INTO agent_triggers VALUES ($1, $2, $3, $4, $5, $6, $7, $8) \
          ON CONFLICT (agent, is_own, name) DO UPDATE SET kind = $4, spec = $5, due_at = $6, subject = $7",
     );
-    put.bind(&it.agent).bind(it.is_own).bind(&it.name).bind(&it.kind).bind(&it.spec).bind(it.due_at).bind(&it.subject).bind(&it.salt)
+    put.bind(&it.agent)
+        .bind(it.is_own)
+        .bind(&it.name)
+        .bind(&it.kind)
+        .bind(&it.spec)
+        .bind(it.due_at)
+        .bind(&it.subject)
+        .bind(&it.salt)
 }
 
 pub(super) fn remove(agent: &str, is_own: i64, name: &str) -> Statement {
-    query("DELETE FROM agent_triggers WHERE agent = $1 AND is_own = $2 AND name = $3").bind(agent).bind(is_own).bind(name)
+    query("DELETE FROM agent_triggers WHERE agent = $1 AND is_own = $2 AND name = $3")
+        .bind(agent)
+        .bind(is_own)
+        .bind(name)
 }
 
 impl Catalog {
@@ -64,12 +74,16 @@ impl Catalog {
             let advance = query(
                 "UPDATE agent_triggers SET due_at = $6 WHERE agent = $1 AND is_own = $2 AND name = $3 AND spec = $4 AND COALESCE(due_at, 0) = $5",
             );
-            let advance = advance.bind(&trigger.agent).bind(trigger.is_own).bind(&trigger.name).bind(&trigger.spec);
+            let advance =
+                advance.bind(&trigger.agent).bind(trigger.is_own).bind(&trigger.name).bind(&trigger.spec);
             let advance = advance.bind(trigger.due_at.unwrap_or(0)).bind(next);
             if advance.execute(&mut *transaction).await.map_err(database)?.rows_affected() == 1 {
                 agent_turns::insert(turn, i64::MAX).execute(&mut *transaction).await.map_err(database)?;
                 if next.is_none() {
-                    remove(&trigger.agent, trigger.is_own, &trigger.name).execute(&mut *transaction).await.map_err(database)?;
+                    remove(&trigger.agent, trigger.is_own, &trigger.name)
+                        .execute(&mut *transaction)
+                        .await
+                        .map_err(database)?;
                 }
             }
         }

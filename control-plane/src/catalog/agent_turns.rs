@@ -63,7 +63,13 @@ fn put_step(it: &JournalRow) -> Statement {
          FROM agent_turns WHERE id = $1 ON CONFLICT (turn, number) DO UPDATE SET created_at = $3, state = $7, tries = $8, \
          subject = $9, decision = $10, outcome = $11, reply = excluded.reply WHERE agent_steps.state <> 'done'",
     );
-    let put = put.bind(&it.turn).bind(it.number).bind(it.created_at).bind(&it.kind).bind(&it.digest).bind(&it.summary);
+    let put = put
+        .bind(&it.turn)
+        .bind(it.number)
+        .bind(it.created_at)
+        .bind(&it.kind)
+        .bind(&it.digest)
+        .bind(&it.summary);
     put.bind(&it.state).bind(it.tries).bind(&it.subject).bind(&it.decision).bind(&it.outcome).bind(&it.reply)
 }
 
@@ -84,7 +90,9 @@ impl Catalog {
 
     /// The one that has begun, or else the oldest.
     pub async fn next_turn(&self, agent: &str) -> Result<Option<TurnRow>> {
-        let find = query_as("SELECT * FROM agent_turns WHERE agent = $1 AND ended_at IS NULL ORDER BY state DESC, created_at, id LIMIT 1");
+        let find = query_as(
+            "SELECT * FROM agent_turns WHERE agent = $1 AND ended_at IS NULL ORDER BY state DESC, created_at, id LIMIT 1",
+        );
         find.bind(agent).fetch_optional(&self.pool).await.map_err(database)
     }
 
@@ -100,7 +108,8 @@ impl Catalog {
 
     /// Returns false unless this replica still has the agent. The brief is its first step.
     pub async fn begin_turn(&self, agent: &AgentRow, brief: &JournalRow) -> Result<bool> {
-        let begin = query("UPDATE agent_turns SET state = 'running', version = $2, started_at = $3 WHERE id = $1");
+        let begin =
+            query("UPDATE agent_turns SET state = 'running', version = $2, started_at = $3 WHERE id = $1");
         let begin = begin.bind(&brief.turn).bind(agent.version).bind(brief.created_at);
         self.run_if(self.hold_agent(&agent.id, "reasoning"), vec![begin, put_step(brief)]).await
     }
@@ -131,7 +140,9 @@ impl Catalog {
 
     /// Returns false unless the agent waits for the answer to that question.
     pub async fn answer_agent(&self, agent: &str, question: &str, answer: &str) -> Result<bool> {
-        let wake = query("UPDATE agents SET waiting_for = NULL, subject = NULL, question = NULL WHERE id = $1 AND subject = $2 AND question IS NOT NULL");
+        let wake = query(
+            "UPDATE agents SET waiting_for = NULL, subject = NULL, question = NULL WHERE id = $1 AND subject = $2 AND question IS NOT NULL",
+        );
         let give = query(
             "UPDATE agent_steps SET state = 'answered', reply = $3 WHERE subject = $2 AND state = 'asked' \
              AND turn IN (SELECT id FROM agent_turns WHERE agent = $1 AND ended_at IS NULL)",
@@ -140,16 +151,31 @@ impl Catalog {
     }
 
     pub async fn count_crash(&self, turn: &str) -> Result<()> {
-        self.run(query("UPDATE agent_turns SET crashes = crashes + 1 WHERE id = $1").bind(turn)).await.map(drop)
+        self.run(query("UPDATE agent_turns SET crashes = crashes + 1 WHERE id = $1").bind(turn))
+            .await
+            .map(drop)
     }
 
     /// It also leaves the agent, and cuts each class of its memory that is given down to so many bytes.
-    pub async fn end_turn_of(&self, agent: &AgentRow, turn: &TurnRow, expires_at: i64, rest: &Rest, limits: [(&str, i64); 4]) -> Result<()> {
+    pub async fn end_turn_of(
+        &self,
+        agent: &AgentRow,
+        turn: &TurnRow,
+        expires_at: i64,
+        rest: &Rest,
+        limits: [(&str, i64); 4],
+    ) -> Result<()> {
         let end = query(
             "UPDATE agent_turns SET state = $2, ending = $3, ended_at = $4, expires_at = $5, size = $6 + length(payload) + length($3) \
              + (SELECT COALESCE(SUM($6 + length(summary)), 0) FROM agent_steps WHERE turn = $1) WHERE id = $1",
         );
-        let end = end.bind(&turn.id).bind(&turn.state).bind(&turn.ending).bind(now()).bind(expires_at).bind(ROW_BYTES);
+        let end = end
+            .bind(&turn.id)
+            .bind(&turn.state)
+            .bind(&turn.ending)
+            .bind(now())
+            .bind(expires_at)
+            .bind(ROW_BYTES);
         let wipe = query("UPDATE agent_steps SET reply = NULL WHERE turn = $1").bind(&turn.id);
         let trim = limits.map(|(class, most)| match class {
             "records" => query(
@@ -160,11 +186,20 @@ impl Catalog {
             .bind(most),
             _ => super::agent_memory::trim(&agent.id, class, most),
         });
-        self.run_if(self.leave_agent(agent, rest), [end, wipe].into_iter().chain(trim).collect()).await.map(drop)
+        self.run_if(self.leave_agent(agent, rest), [end, wipe].into_iter().chain(trim).collect())
+            .await
+            .map(drop)
     }
 
     /// One, or all that have ended.
     pub async fn delete_turns(&self, agent: &str, id: Option<&str>) -> Result<u64> {
-        self.run(query("DELETE FROM agent_turns WHERE agent = $1 AND id = COALESCE($2, id) AND ended_at IS NOT NULL").bind(agent).bind(id)).await
+        self.run(
+            query(
+                "DELETE FROM agent_turns WHERE agent = $1 AND id = COALESCE($2, id) AND ended_at IS NOT NULL",
+            )
+            .bind(agent)
+            .bind(id),
+        )
+        .await
     }
 }

@@ -112,8 +112,13 @@ impl Catalog {
         let AgentRow { id, team, name, parent, created_at, version, priority, .. } = it.agent;
         let (first, new) = match &it.key {
             Some(key) => {
-                let insert = query("INSERT INTO agents (id, team, name, parent, created_at, version, priority) VALUES ($1, $2, $3, $4, $5, 1, $6)");
-                (keys::insert(key, None, None), Some(insert.bind(id).bind(team).bind(name).bind(parent).bind(created_at).bind(priority)))
+                let insert = query(
+                    "INSERT INTO agents (id, team, name, parent, created_at, version, priority) VALUES ($1, $2, $3, $4, $5, 1, $6)",
+                );
+                (
+                    keys::insert(key, None, None),
+                    Some(insert.bind(id).bind(team).bind(name).bind(parent).bind(created_at).bind(priority)),
+                )
             }
             None => {
                 let update = query(
@@ -133,7 +138,8 @@ impl Catalog {
         );
         let rest = new.into_iter().chain([keep, forget.bind(id).bind(version - KEPT_VERSIONS)]);
         let dropped = it.dropped_triggers.iter().map(|name| agent_triggers::remove(id, 0, name));
-        self.run_if(first, rest.chain(dropped).chain(it.triggers.iter().map(agent_triggers::put)).collect()).await
+        self.run_if(first, rest.chain(dropped).chain(it.triggers.iter().map(agent_triggers::put)).collect())
+            .await
     }
 
     pub async fn agent(&self, id: &str) -> Result<Option<AgentRow>> {
@@ -141,13 +147,22 @@ impl Catalog {
     }
 
     pub async fn find_agent(&self, team: &str, id_or_name: &str) -> Result<Option<AgentRow>> {
-        let find = query_as(select!("id IN (SELECT id FROM agents WHERE team = $1 AND name = $2 UNION ALL SELECT id FROM agents WHERE id = $2 AND team || '' = $1)"));
+        let find = query_as(select!(
+            "id IN (SELECT id FROM agents WHERE team = $1 AND name = $2 UNION ALL SELECT id FROM agents WHERE id = $2 AND team || '' = $1)"
+        ));
         find.bind(team).bind(id_or_name).fetch_optional(&self.pool).await.map_err(database)
     }
 
     pub async fn list_agents(&self, team: &str, page: &Page) -> Result<Vec<AgentRow>> {
-        let list = query_as(select!("team = $1 AND (created_at, id) > ($2, $3) ORDER BY created_at, id LIMIT $4"));
-        list.bind(team).bind(page.after.0).bind(&page.after.1).bind(page.limit).fetch_all(&self.pool).await.map_err(database)
+        let list =
+            query_as(select!("team = $1 AND (created_at, id) > ($2, $3) ORDER BY created_at, id LIMIT $4"));
+        list.bind(team)
+            .bind(page.after.0)
+            .bind(&page.after.1)
+            .bind(page.limit)
+            .fetch_all(&self.pool)
+            .await
+            .map_err(database)
     }
 
     pub async fn agent_version(&self, agent: &str, version: i64) -> Result<Option<VersionRow>> {
@@ -168,7 +183,9 @@ impl Catalog {
     }
 
     pub async fn sandboxes_of_agent(&self, agent: &str) -> Result<Vec<String>> {
-        let list = query_scalar("SELECT s.id FROM holders AS h JOIN sandboxes AS s ON s.id = h.id WHERE h.parent = $1");
+        let list = query_scalar(
+            "SELECT s.id FROM holders AS h JOIN sandboxes AS s ON s.id = h.id WHERE h.parent = $1",
+        );
         list.bind(agent).fetch_all(&self.pool).await.map_err(database)
     }
 
@@ -199,7 +216,10 @@ impl Catalog {
 
     /// It changes no row unless this replica still has the agent.
     pub(super) fn hold_agent(&self, id: &str, state: &str) -> Statement {
-        query("UPDATE agents SET state = $3 WHERE id = $1 AND replica = $2").bind(id).bind(&self.replica).bind(state)
+        query("UPDATE agents SET state = $3 WHERE id = $1 AND replica = $2")
+            .bind(id)
+            .bind(&self.replica)
+            .bind(state)
     }
 
     /// The same. A version that has come since may have mended what it would sleep for.
@@ -210,7 +230,8 @@ impl Catalog {
              WHERE id = $1 AND replica = $2",
         );
         let state = if rest.is_suspended { "suspended" } else { "waiting" };
-        let leave = leave.bind(&agent.id).bind(&self.replica).bind(state).bind(rest.waiting_for).bind(&rest.subject);
+        let leave =
+            leave.bind(&agent.id).bind(&self.replica).bind(state).bind(rest.waiting_for).bind(&rest.subject);
         let leave = leave.bind(&rest.question).bind(&rest.problem).bind(agent.version).bind(rest.wakes_at);
         leave.bind(i64::from(rest.needs_tools)).bind(rest.failures)
     }
@@ -227,7 +248,11 @@ impl Catalog {
             family!()
         ));
         self.run(stop.bind(id)).await?;
-        let left = query_scalar(concat!("SELECT id FROM agents WHERE cleared_at IS NULL AND id IN ", family!(), " ORDER BY created_at"));
+        let left = query_scalar(concat!(
+            "SELECT id FROM agents WHERE cleared_at IS NULL AND id IN ",
+            family!(),
+            " ORDER BY created_at"
+        ));
         left.bind(id).fetch_all(&self.pool).await.map_err(database)
     }
 
@@ -245,13 +270,17 @@ impl Catalog {
 
     /// A webhook keeps its secret, for when the agent is deployed again.
     pub async fn clear_agent(&self, id: &str, records_expire_at: i64) -> Result<()> {
-        let cancel = query("UPDATE agent_turns SET state = 'cancelled', ended_at = $2, expires_at = $3 WHERE agent = $1 AND ended_at IS NULL");
+        let cancel = query(
+            "UPDATE agent_turns SET state = 'cancelled', ended_at = $2, expires_at = $3 WHERE agent = $1 AND ended_at IS NULL",
+        );
         let rest = vec![
             query("UPDATE agent_steps SET reply = NULL WHERE turn IN (SELECT id FROM agent_turns WHERE agent = $1 AND ended_at IS NULL)").bind(id),
             cancel.bind(id).bind(now()).bind(records_expire_at),
             query("DELETE FROM agent_triggers WHERE agent = $1 AND kind <> 'webhook'").bind(id),
         ];
-        let clear = query("UPDATE agents SET cleared_at = $2 WHERE id = $1 AND state = 'stopped'").bind(id).bind(now());
+        let clear = query("UPDATE agents SET cleared_at = $2 WHERE id = $1 AND state = 'stopped'")
+            .bind(id)
+            .bind(now());
         self.run_if(clear, rest).await.map(drop)
     }
 
@@ -266,7 +295,9 @@ impl Catalog {
     }
 
     pub async fn forget_subagents_before(&self, time: i64) -> Result<()> {
-        let forget = query("DELETE FROM api_keys WHERE id IN (SELECT id FROM agents WHERE parent IS NOT NULL AND cleared_at < $1)");
+        let forget = query(
+            "DELETE FROM api_keys WHERE id IN (SELECT id FROM agents WHERE parent IS NOT NULL AND cleared_at < $1)",
+        );
         self.run(forget.bind(time)).await.map(drop)
     }
 }

@@ -45,7 +45,13 @@ pub(super) const COPIED: [&str; 40] = [
     "rollouts",
     "cached_steps",
     "recordings",
-    "recorded_steps", "agents", "agent_versions", "agent_triggers", "agent_turns", "agent_steps", "agent_memory",
+    "recorded_steps",
+    "agents",
+    "agent_versions",
+    "agent_triggers",
+    "agent_turns",
+    "agent_steps",
+    "agent_memory",
 ];
 /// With fewer parameters than either database allows.
 const ROWS_AT_ONCE: usize = 200;
@@ -130,8 +136,8 @@ impl Catalog {
         to.execute("UPDATE held SET state = 'unknown' WHERE state IN ('released', 'running')").await?;
         to.execute("UPDATE tasks SET deadline = 0 WHERE ended_at IS NULL").await?;
         to.execute("UPDATE agent_turns SET state = 'cancelled', ended_at = (SELECT now FROM clock) WHERE ended_at IS NULL").await?;
-to.execute("UPDATE agents SET state = 'waiting', waiting_for = NULL, subject = NULL, question = NULL, replica = NULL WHERE state <> 'stopped'").await?;
-to.execute("UPDATE sandboxes SET fenced_at = 0 WHERE fenced_at > 0").await?;
+        to.execute("UPDATE agents SET state = 'waiting', waiting_for = NULL, subject = NULL, question = NULL, replica = NULL WHERE state <> 'stopped'").await?;
+        to.execute("UPDATE sandboxes SET fenced_at = 0 WHERE fenced_at > 0").await?;
         to.commit().await
     }
 }

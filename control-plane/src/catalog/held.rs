@@ -78,7 +78,9 @@ impl Catalog {
 
     /// The id of the holder's first call from that time on.
     pub async fn held_since(&self, holder: &str, time: i64) -> Result<Option<String>> {
-        let find = query_scalar("SELECT id FROM held WHERE holder = $1 AND created_at >= $2 ORDER BY created_at LIMIT 1");
+        let find = query_scalar(
+            "SELECT id FROM held WHERE holder = $1 AND created_at >= $2 ORDER BY created_at LIMIT 1",
+        );
         find.bind(holder).bind(time).fetch_optional(&self.pool).await.map_err(database)
     }
 

@@ -46,7 +46,13 @@ pub(super) fn insert(key: &KeyRow, sha256: Option<&str>, made_by: Option<&str>) 
          VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING",
     );
     let insert = insert.bind(&key.id).bind(&key.team).bind(&key.name).bind(&key.claim).bind(&key.role);
-    insert.bind(&key.ceiling).bind(key.created_at).bind(key.expires_at).bind(sha256).bind(made_by).bind(&key.history)
+    insert
+        .bind(&key.ceiling)
+        .bind(key.created_at)
+        .bind(key.expires_at)
+        .bind(sha256)
+        .bind(made_by)
+        .bind(&key.history)
 }
 
 impl Catalog {

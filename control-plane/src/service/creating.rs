@@ -55,7 +55,11 @@ impl Caller {
     }
 
     /// With a delegation, the request's grant and parent are not looked at.
-    pub(super) async fn plan_under(&self, request: api::CreateSandboxRequest, delegation: Option<Delegation>) -> Result<Plan> {
+    pub(super) async fn plan_under(
+        &self,
+        request: api::CreateSandboxRequest,
+        delegation: Option<Delegation>,
+    ) -> Result<Plan> {
         let options = farm::options_of(&request)?;
         check::name(request.name.as_deref()).and(self.need_right_to(request.name.as_deref()))?;
         check::labels(&request.labels)?;
@@ -70,10 +74,13 @@ impl Caller {
         if traffic.resumes && on_expiry == "pause_disk" {
             return Err(check::invalid("traffic resumes only a sandbox that is paused with its RAM"));
         }
-        let delegation = match (delegation, &request.parent) { (Some(given), _) => given, (None, Some(parent)) => {
+        let delegation = match (delegation, &request.parent) {
+            (Some(given), _) => given,
+            (None, Some(parent)) => {
                 self.delegate_from(self.started_sandbox(parent).await?.into(), request.grant.clone()).await?
             }
-            (None, None) => { self.delegate_own(self.issue_grant(request.grant.clone().unwrap_or_default()).await?).await?
+            (None, None) => {
+                self.delegate_own(self.issue_grant(request.grant.clone().unwrap_or_default()).await?).await?
             }
         };
         let (id, (branch, branched_from)) = (Id::random("sb").to_string(), delegation.branch(false));

@@ -165,8 +165,10 @@ impl Caller {
     pub async fn revoke_key(self, request: api::KeyRef) -> Result<api::Empty> {
         self.need(Role::Admin)?;
         let (id, service) = (self.key(&request.key).await?.id, self.service.clone());
-        if crate::is_agent(&id) { return Err(check::invalid("that is an agent; `coppice agent stop` stops it")); }
-self.call.describe(format_args!("key {id}"));
+        if crate::is_agent(&id) {
+            return Err(check::invalid("that is an agent; `coppice agent stop` stops it"));
+        }
+        self.call.describe(format_args!("key {id}"));
         let revoke = async move {
             let mut told = Ok(api::Empty {});
             for cascade in service.catalog.revoke_key(&id, &to_json(&Grant::default())).await? {

@@ -167,7 +167,7 @@ impl Service {
             authority: config.records.authority.into(),
             credentials: Default::default(),
             builds: Default::default(),
- agents: agents::Agents::new(config.agent_host),
+            agents: agents::Agents::new(config.agent_host),
             hints: Semaphore::new(pools::MAX_HINTS).into(),
             token_searches: Semaphore::new(inside::MAX_SEARCHES),
             requests_left: Default::default(),

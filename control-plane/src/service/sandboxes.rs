@@ -168,7 +168,9 @@ impl Caller {
 
     pub(super) async fn sandbox_or_agent(&self, id_or_name: &str) -> Result<String> {
         match self.sandbox(id_or_name).await {
-            Err(fault) if fault.code == Code::SandboxNotFound => self.agent(id_or_name).await.map(|it| it.id).or(Err(fault)),
+            Err(fault) if fault.code == Code::SandboxNotFound => {
+                self.agent(id_or_name).await.map(|it| it.id).or(Err(fault))
+            }
             found => found.map(|it| it.spec.id),
         }
     }

@@ -54,8 +54,8 @@ impl Service {
         self.every(MEND_TICK, "mend", Service::mend);
         self.every(EXPIRY_TICK, "tend tasks", Service::tend_tasks);
         self.every(EXPIRY_TICK, "tend agents", Service::tend_agents);
-tokio::spawn(self.clone().dispatch_agents());
-self.every(SWEEP_TICK, "sweep uploads", Service::sweep_shared_blobs);
+        tokio::spawn(self.clone().dispatch_agents());
+        self.every(SWEEP_TICK, "sweep uploads", Service::sweep_shared_blobs);
         self.every(TIDY_TICK, "tidy", Service::tidy);
         self.every(EXPIRY_TICK, "tend deferred calls", |it| async move {
             it.tend_held().await.and(it.tell_webhooks().await)
@@ -163,7 +163,7 @@ self.every(SWEEP_TICK, "sweep uploads", Service::sweep_shared_blobs);
         self.catalog.forget_held_before(now() - HELD_LAST).await?;
         while self.catalog.forget_holders(now() - DAY).await? > 0 {}
         self.forget_old_rollouts().await?;
-self.forget_agents_past().await?;
+        self.forget_agents_past().await?;
         self.forget_old_records().await
     }
 

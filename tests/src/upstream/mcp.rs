@@ -53,10 +53,11 @@ impl Upstream {
     }
 }
 
-/// The city `full` has no rooms, a booking in `limbo` is not confirmed, and `stall` never answers.
+/// The city `full` has no rooms, a booking in `limbo` is not confirmed, and neither `stall` nor a booking in `nowhere` ever answers.
 async fn run_tool(call: &Value) -> Value {
     let city = call["arguments"]["city"].as_str().unwrap_or_default();
     let result = match call["name"].as_str().unwrap() {
+        "book" if city == "nowhere" => std::future::pending().await,
         "book" => {
             json!({ "id": format!("in-{city}"), "state": if city == "limbo" { "waiting" } else { "confirmed" } })
         }

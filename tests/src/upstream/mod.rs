@@ -5,8 +5,10 @@ mod git;
 mod mcp;
 mod models;
 mod oauth;
+mod scripted;
 mod streams;
 
+pub use scripted::script;
 pub use streams::{EVENTS, STAGES, download_piece, event};
 
 use crate::{RUNTIME, bucket, run};
@@ -42,6 +44,8 @@ pub static TOKEN: LazyLock<&str> =
     LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/uuid").unwrap().leak().trim());
 /// It greets first, as SSH and SMTP servers do, and then echoes.
 pub const GREETER_PORT: u16 = 2525;
+
+const PAGE: &str = "<title>Shop</title><form action=/seen><input name=q><button>Go</button></form><script>document.write(6 * 7)</script>";
 
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
@@ -122,7 +126,7 @@ impl Upstream {
         self.seen.lock().iter().filter(|seen| seen.starts_with(start)).cloned().collect()
     }
 
-    /// The headers and body of each request to a path under `/inbox/`. All get a webhook's approval for a reply,
+    /// The headers and body of each request to a path under `/inbox/` or `/scripted/`. The former get a webhook's approval for a reply,
     /// but the first to a path that ends in `flaky`.
     pub fn received(&self, path: &str) -> Vec<(HeaderMap, Bytes)> {
         self.inbox.lock().iter().filter(|it| it.0 == path).map(|it| (it.1.clone(), it.2.clone())).collect()
@@ -216,7 +220,8 @@ impl Upstream {
         let (first, ok) = (path.split('/').nth(1).unwrap_or_default(), Response::builder());
         Ok(match first {
             _ if !accepted
-                && (["private", "files", "token", "v1", "mcp", "socket", "test.Echo"].contains(&first)
+                && (["private", "files", "token", "v1", "mcp", "scripted", "socket", "test.Echo"]
+                    .contains(&first)
                     || first.ends_with(".git")) =>
             {
                 whole(ok.status(401), "who are you?".into())
@@ -252,6 +257,13 @@ impl Upstream {
             "events" => streams::events(self, path),
             "v1" => streams::model(self, path),
             "metered" => models::answer(&path, &body),
+            "scripted" => {
+                self.inbox.lock().push((path.clone(), head.headers, body.clone()));
+                scripted::answer(self, &path, &body).await
+            }
+            "page" => {
+                whole(ok.header("content-type", "text/html").header("set-cookie", "seen=1"), PAGE.into())
+            }
             "mcp" => mcp::answer(self, &head, &body).await,
             "inbox" => {
                 let fails = path.ends_with("flaky") && self.received(&path).is_empty();

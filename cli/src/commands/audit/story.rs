@@ -3,7 +3,7 @@
 use super::decision::{request, secret, summary, undoing};
 use crate::{commands::grants, output, units::show_size};
 use anyhow::{Context, Result};
-use coppice_proto::api::{Decision, Explanation};
+use coppice_proto::api::{ContextPart, Decision, Explanation};
 
 pub fn tell(story: &Explanation) -> Result<String> {
     let it = story.decision.as_ref().context("the server's answer has no decision")?;
@@ -15,12 +15,32 @@ pub fn tell(story: &Explanation) -> Result<String> {
         format!("{}\n\n", output::one_line(&headline)),
         facts(story, it),
         output::section("The policy's statements that decided it", &statements),
+        output::section("Its model had been shown", &context(story, it)),
         output::section("The caller had been given", &calls(&story.inputs, input)),
         output::section("Its labels came from", &calls(&story.marked_by, |it| it.marks.join(", "))),
         output::section("Other records of this call", &calls(&story.related, ending)),
         output::section("The grant was", &grant),
     ];
     Ok(parts.concat())
+}
+
+fn context(story: &Explanation, it: &Decision) -> String {
+    let part = |it: &ContextPart| {
+        let labels = Some(it.labels.join(" ")).filter(|it| !it.is_empty()).map(|it| format!("labelled {it}"));
+        let facts = [
+            Some(it.role.clone()),
+            Some(show_size(it.size_bytes)),
+            Some(format!("BLAKE3 {:.16}", it.digest)),
+            it.source.clone(),
+            labels,
+        ];
+        let lines = it.text.iter().flat_map(|text| text.lines()).map(|line| format!("  | {line}\n"));
+        format!("{}\n{}", output::one_line(&list(facts).unwrap_or_default()), String::from_iter(lines))
+    };
+    match &it.context {
+        Some(digest) if story.context.is_empty() => format!("the context {digest}, which is no longer kept"),
+        _ => story.context.iter().map(part).collect(),
+    }
 }
 
 fn participle(it: &Decision) -> &str {
@@ -52,7 +72,12 @@ fn facts(story: &Explanation, it: &Decision) -> String {
     output::facts([
         ("when", Some(output::time(&it.time))),
         ("caller", list(caller)),
-        ("process", it.process.as_deref().map(output::claim)),
+        (
+            "process",
+            it.process
+                .as_deref()
+                .map(|text| if it.sandbox.starts_with("ag") { text.into() } else { output::claim(text) }),
+        ),
         ("goal", story.grant.as_ref().and_then(|grant| grant.goal.clone())),
         ("intent", it.intent.as_deref().map(output::claim)),
         (

@@ -5,6 +5,7 @@ mod result;
 mod spec;
 
 pub use result::show_result;
+pub use spec::check_fits_json;
 
 use super::{build, files, remove_each};
 use crate::{

@@ -47,7 +47,7 @@ fn parse(text: &str) -> Result<ToolServerSpec> {
 }
 
 /// These would turn into other values, with no error, in a field that holds JSON.
-fn check_fits_json(path: &str, value: &Value) -> Result<()> {
+pub fn check_fits_json(path: &str, value: &Value) -> Result<()> {
     match value {
         Value::Datetime(date) => bail!("`{path}` is a date; put {date} in quotes"),
         Value::Float(number) if !number.is_finite() => bail!("`{path}` is {number}; write a finite number"),

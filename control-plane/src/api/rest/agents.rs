@@ -20,8 +20,12 @@ pub fn agents(routes: &mut Routes) {
     routes.at(Method::GET, "/agents/{id}", "GetAgent", |call, Query(request)| {
         call.caller.get_agent(GetAgentRequest { agent: call.id, ..request })
     });
-    routes.at(Method::DELETE, "/agents/{id}", "DeleteAgent", |call, NoInput| call.caller.delete_agent(AgentRef { agent: call.id }));
-    routes.at(Method::POST, "/agents/{id}/stop", "StopAgent", |call, NoInput| call.caller.stop_agent(AgentRef { agent: call.id }));
+    routes.at(Method::DELETE, "/agents/{id}", "DeleteAgent", |call, NoInput| {
+        call.caller.delete_agent(AgentRef { agent: call.id })
+    });
+    routes.at(Method::POST, "/agents/{id}/stop", "StopAgent", |call, NoInput| {
+        call.caller.stop_agent(AgentRef { agent: call.id })
+    });
     routes.at(Method::POST, "/agents/{id}/messages", "SendToAgent", |call, Json(request)| {
         call.caller.send_to_agent(SendRequest { agent: call.id, ..request })
     });
@@ -31,7 +35,9 @@ pub fn agents(routes: &mut Routes) {
     routes.at(Method::GET, "/agents/{id}/turns", "ListTurns", |call, Query(request)| {
         call.caller.list_turns(ListTurnsRequest { agent: call.id, ..request })
     });
-    routes.at(Method::GET, "/turns/{id}", "GetTurn", |call, NoInput| call.caller.get_turn(TurnRef { turn: call.id }));
+    routes.at(Method::GET, "/turns/{id}", "GetTurn", |call, NoInput| {
+        call.caller.get_turn(TurnRef { turn: call.id })
+    });
     routes.at(Method::GET, "/agents/{id}/memory", "ListMemory", |call, Query(request)| {
         call.caller.list_memory(MemoryRef { agent: call.id, ..request })
     });
@@ -47,10 +53,13 @@ pub async fn hook(
     request: Request,
 ) -> Result<axum::Json<TurnRef>, Failure> {
     let (head, body) = request.into_parts();
-    let too_large = |_| Failure(Code::TooLarge.because(format!("a delivery is at most {} KiB", Delivery::MAX_BODY >> 10)));
+    let too_large = |_| {
+        Failure(Code::TooLarge.because(format!("a delivery is at most {} KiB", Delivery::MAX_BODY >> 10)))
+    };
     let body = axum::body::to_bytes(body, Delivery::MAX_BODY).await.map_err(too_large)?;
     let [id, timestamp, signatures] = ["webhook-id", "webhook-timestamp", "webhook-signature"]
         .map(|name| head.headers.get(name).and_then(|it| it.to_str().ok()).unwrap_or_default());
-    let taken = service.take_delivery(&agent, &name, Delivery { id, timestamp, signatures, body: &body }).await;
+    let taken =
+        service.take_delivery(&agent, &name, Delivery { id, timestamp, signatures, body: &body }).await;
     taken.map(|turn| axum::Json(TurnRef { turn })).map_err(Failure)
 }

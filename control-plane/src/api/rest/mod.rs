@@ -38,7 +38,7 @@ pub fn router(service: Arc<Service>) -> Router {
     govern::tools(&mut routes);
     govern::audit(&mut routes);
     agents::agents(&mut routes);
-farm::tasks(&mut routes);
+    farm::tasks(&mut routes);
     farm::recordings(&mut routes);
     fleet::teams(&mut routes);
     fleet::nodes(&mut routes);
@@ -52,7 +52,7 @@ farm::tasks(&mut routes);
         )
         .route("/metrics", get(async |call: Call| call.caller.metrics().await.map_err(Failure)))
         .route("/api/v1/hooks/{agent}/{name}", post(agents::hook))
-.route(
+        .route(
             "/mcp",
             any(async |call: Call, request: Request| {
                 let user = call.caller.tool_user().await.map_err(Failure)?;

@@ -22,12 +22,23 @@ fn grant_of(terms: &Terms) -> api::Grant {
 }
 
 impl Service {
-    pub(super) fn version_of(&self, agent: &AgentRow, manifest: &api::Manifest, parcel: Option<String>) -> Result<VersionRow> {
+    pub(super) fn version_of(
+        &self,
+        agent: &AgentRow,
+        manifest: &api::Manifest,
+        parcel: Option<String>,
+    ) -> Result<VersionRow> {
         let sealed = self.vault.seal_message(&manifest::context(&agent.id, agent.version), manifest)?;
         Ok(VersionRow { manifest: sealed, component: manifest.component.clone(), parcel })
     }
 
-    pub(super) async fn make_agent(&self, agent: &AgentRow, version: VersionRow, triggers: Vec<TriggerRow>, delegation: &Delegation) -> Result<()> {
+    pub(super) async fn make_agent(
+        &self,
+        agent: &AgentRow,
+        version: VersionRow,
+        triggers: Vec<TriggerRow>,
+        delegation: &Delegation,
+    ) -> Result<()> {
         let key = KeyRow {
             id: agent.id.clone(),
             team: agent.team.clone(),
@@ -39,7 +50,15 @@ impl Service {
             ..KeyRow::default()
         };
         self.enrol(&[&agent.id], delegation).await?;
-        self.catalog.deploy_agent(Deployment { agent, version, key: Some(key), triggers, dropped_triggers: Vec::new() }).await?;
+        self.catalog
+            .deploy_agent(Deployment {
+                agent,
+                version,
+                key: Some(key),
+                triggers,
+                dropped_triggers: Vec::new(),
+            })
+            .await?;
         let confirmed = self.confirm(delegation).await;
         if confirmed.is_err() {
             self.catalog.stop_agent(&agent.id).await?;
@@ -60,11 +79,19 @@ impl Caller {
         let service = &self.service;
         let _alone = service.lock(format!("agent {} {name}", self.team)).await?;
         let known = match service.catalog.find_agent(&self.team, &name).await? {
-            Some(known) if known.parent.is_some() => return Err(Code::NameTaken.because(format!("{name} is a sub-agent"))),
+            Some(known) if known.parent.is_some() => {
+                return Err(Code::NameTaken.because(format!("{name} is a sub-agent")));
+            }
             Some(known) => Some(self.own_agent(&known.id).await?),
             None => None,
         };
-        let new = || AgentRow { id: Id::random("ag").to_string(), team: self.team.clone(), name, created_at: now(), ..AgentRow::default() };
+        let new = || AgentRow {
+            id: Id::random("ag").to_string(),
+            team: self.team.clone(),
+            name,
+            created_at: now(),
+            ..AgentRow::default()
+        };
         let mut agent = known.clone().unwrap_or_else(new);
         (agent.version, agent.priority) = (agent.version + 1, terms.manifest.priority.into());
         self.call.is_about(&agent.id);
@@ -77,7 +104,10 @@ impl Caller {
         let mut triggers = Vec::new();
         for (at, trigger) in terms.manifest.triggers.iter().enumerate() {
             if terms.manifest.triggers[..at].iter().any(|it| it.name == trigger.name) {
-                return Err(check::invalid(format!("two triggers are called {}", check::quoted(&trigger.name))));
+                return Err(check::invalid(format!(
+                    "two triggers are called {}",
+                    check::quoted(&trigger.name)
+                )));
             }
             if !kept.contains(trigger) {
                 triggers.push(self.plan_trigger(&agent.id, trigger, None).await?);
@@ -108,9 +138,19 @@ impl Caller {
                 let _not_clearing = service.lock(known.id.clone()).await?;
                 self.regrant(&known.id, delegation).await?;
                 let is_dropped = |name: &&str| terms.manifest.triggers.iter().all(|it| it.name != *name);
-                let dropped_triggers = before.triggers.iter().map(|it| &*it.name).filter(is_dropped).collect();
+                let dropped_triggers =
+                    before.triggers.iter().map(|it| &*it.name).filter(is_dropped).collect();
                 if (known.state == "suspended" || known.is_stopped() || before != terms.manifest)
-                    && !service.catalog.deploy_agent(Deployment { agent: &agent, version, key: None, triggers, dropped_triggers }).await?
+                    && !service
+                        .catalog
+                        .deploy_agent(Deployment {
+                            agent: &agent,
+                            version,
+                            key: None,
+                            triggers,
+                            dropped_triggers,
+                        })
+                        .await?
                 {
                     return Err(Code::AgentStopped.because("the agent was stopped meanwhile"));
                 }

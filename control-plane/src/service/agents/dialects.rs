@@ -51,9 +51,7 @@ pub fn name_of(role: Role) -> &'static str {
 fn for_openai(it: &Message) -> Value {
     let mut message = json!({ "role": name_of(it.role()), "content": it.text });
     if !it.calls.is_empty() {
-        let call = |it: &ToolCall| {
-            json!({ "id": it.id, "type": "function", "function": { "name": spelt(&it.name), "arguments": object(&it.arguments).to_string() } })
-        };
+        let call = |it: &ToolCall| json!({ "id": it.id, "type": "function", "function": { "name": spelt(&it.name), "arguments": object(&it.arguments).to_string() } });
         message["tool_calls"] = it.calls.iter().map(call).collect();
     }
     if it.role() == Role::Tool {
@@ -67,11 +65,16 @@ fn for_anthropic(messages: &[Message]) -> Vec<Value> {
     let mut turns = Vec::<(&str, Vec<Value>)>::new();
     for it in messages.iter().filter(|it| it.role() != Role::System) {
         let text = match it.role() {
-            Role::Tool => Some(json!({ "type": "tool_result", "tool_use_id": it.call_id, "content": it.text })),
+            Role::Tool => {
+                Some(json!({ "type": "tool_result", "tool_use_id": it.call_id, "content": it.text }))
+            }
             _ => (!it.text.trim().is_empty()).then(|| json!({ "type": "text", "text": it.text })),
         };
         let call = |it: &ToolCall| json!({ "type": "tool_use", "id": it.id, "name": spelt(&it.name), "input": object(&it.arguments) });
-        let (role, blocks) = (if it.role() == Role::Assistant { "assistant" } else { "user" }, text.into_iter().chain(it.calls.iter().map(call)));
+        let (role, blocks) = (
+            if it.role() == Role::Assistant { "assistant" } else { "user" },
+            text.into_iter().chain(it.calls.iter().map(call)),
+        );
         match turns.last_mut().filter(|last| last.0 == role) {
             Some(last) => last.1.extend(blocks),
             None => turns.push((role, blocks.collect())),
@@ -85,10 +88,18 @@ impl Model {
         let (is_anthropic, end) = match api.as_deref() {
             None | Some("openai") => (false, "/chat/completions"),
             Some("anthropic") => (true, "/messages"),
-            Some(other) => return Err(check::invalid(format!("model.api is openai or anthropic, not {}", check::quoted(other)))),
+            Some(other) => {
+                return Err(check::invalid(format!(
+                    "model.api is openai or anthropic, not {}",
+                    check::quoted(other)
+                )));
+            }
         };
-        let uri = format!("{}{end}", url.trim().trim_end_matches('/').trim_end_matches(end)).parse::<Uri>().ok();
-        let found = uri.filter(|it| it.query().is_none() && it.path().ends_with(end)).and_then(|uri| Some((route_of(&uri)?, uri)));
+        let uri =
+            format!("{}{end}", url.trim().trim_end_matches('/').trim_end_matches(end)).parse::<Uri>().ok();
+        let found = uri
+            .filter(|it| it.query().is_none() && it.path().ends_with(end))
+            .and_then(|uri| Some((route_of(&uri)?, uri)));
         let (route, uri) = found.ok_or_else(|| {
             check::invalid("model.url is an http:// or https:// URL with no login or query, such as https://api.openai.com/v1")
         })?;
@@ -113,19 +124,24 @@ impl Model {
     fn body(&self, CallModel { messages, tools }: &CallModel) -> Value {
         let host = self.uri.host().unwrap_or_default();
         // OpenAI's newer models refuse the older name, and other servers ignore the newer.
-        let is_openais = !self.is_anthropic && (host == "api.openai.com" || host.ends_with(".openai.azure.com"));
+        let is_openais =
+            !self.is_anthropic && (host == "api.openai.com" || host.ends_with(".openai.azure.com"));
         let limit = if is_openais { "max_completion_tokens" } else { "max_tokens" };
         let mut body = json!({ "model": self.name, limit: self.max_tokens });
         let tools = tools.iter().map(|it| (spelt(&it.name), &it.description, object(&it.input_schema)));
         if self.is_anthropic {
             let system = messages.iter().filter(|it| it.role() == Role::System).map(|it| &*it.text);
-            (body["system"], body["messages"]) = (Vec::from_iter(system).join("\n\n").into(), for_anthropic(messages).into());
-            body["tools"] = tools.map(|it| json!({ "name": it.0, "description": it.1, "input_schema": it.2 })).collect();
+            (body["system"], body["messages"]) =
+                (Vec::from_iter(system).join("\n\n").into(), for_anthropic(messages).into());
+            body["tools"] =
+                tools.map(|it| json!({ "name": it.0, "description": it.1, "input_schema": it.2 })).collect();
         } else {
             body["messages"] = messages.iter().map(for_openai).collect();
             body["tools"] = tools.map(|it| json!({ "type": "function", "function": { "name": it.0, "description": it.1, "parameters": it.2 } })).collect();
         }
-        body.as_object_mut().into_iter().for_each(|it| it.retain(|_, value| *value != json!([]) && *value != ""));
+        body.as_object_mut()
+            .into_iter()
+            .for_each(|it| it.retain(|_, value| *value != json!([]) && *value != ""));
         body
     }
 
@@ -141,7 +157,11 @@ impl Model {
         let reply: Value = serde_json::from_slice(body).unwrap_or_default();
         let asked = |id: &Value, name: &Value, arguments: &Value| ToolCall {
             id: text_of(id),
-            name: call.tools.iter().find(|it| spelt(&it.name) == *name).map_or_else(|| text_of(name), |it| it.name.clone()),
+            name: call
+                .tools
+                .iter()
+                .find(|it| spelt(&it.name) == *name)
+                .map_or_else(|| text_of(name), |it| it.name.clone()),
             arguments: match arguments {
                 Value::String(text) if !text.trim().is_empty() => text.clone(),
                 other => object(&other.to_string()).to_string(),
@@ -151,19 +171,30 @@ impl Model {
         let (text, calls) = match self.is_anthropic {
             true if reply["content"].is_array() => (
                 blocks.iter().filter_map(|it| it["text"].as_str()).collect(),
-                blocks.iter().filter(|it| it["type"] == "tool_use").map(|it| asked(&it["id"], &it["name"], &it["input"])).collect(),
+                blocks
+                    .iter()
+                    .filter(|it| it["type"] == "tool_use")
+                    .map(|it| asked(&it["id"], &it["name"], &it["input"]))
+                    .collect(),
             ),
             false if choice["message"].is_object() => (
                 text_of(&choice["message"]["content"]) + &text_of(&choice["message"]["refusal"]),
-                items(&choice["message"]["tool_calls"]).iter().map(|it| asked(&it["id"], &it["function"]["name"], &it["function"]["arguments"])).collect(),
+                items(&choice["message"]["tool_calls"])
+                    .iter()
+                    .map(|it| asked(&it["id"], &it["function"]["name"], &it["function"]["arguments"]))
+                    .collect(),
             ),
             _ => {
-                let why = format!("the reply is not one of that model.api: {:.300}", String::from_utf8_lossy(body));
+                let why =
+                    format!("the reply is not one of that model.api: {:.300}", String::from_utf8_lossy(body));
                 return Err(Failure::new("model_failed", why));
             }
         };
         if reply["stop_reason"] == "max_tokens" || choice["finish_reason"] == "length" {
-            return Err(Failure::new("model_cut_off", format!("the reply reached model.max_tokens, which is {}", self.max_tokens)));
+            return Err(Failure::new(
+                "model_cut_off",
+                format!("the reply reached model.max_tokens, which is {}", self.max_tokens),
+            ));
         }
         Ok(Message { role: Role::Assistant.into(), text, calls, ..Message::default() })
     }
@@ -177,26 +208,51 @@ mod tests {
     #[test]
     fn names_are_spelt_as_both_apis_allow_and_stay_apart() {
         let long = "x".repeat(70);
-        let names = ["a.b", "a__b", "a_.b", "a._b", "a.b.c", "a.b/c", "a.b_c", "own", &long, &long[1..]].map(spelt);
+        let names =
+            ["a.b", "a__b", "a_.b", "a._b", "a.b.c", "a.b/c", "a.b_c", "own", &long, &long[1..]].map(spelt);
         assert_eq!([&names[0], &names[6], &names[7]], ["a__b", "a__b_c", "own"]);
         assert_eq!(std::collections::HashSet::<_>::from_iter(&names).len(), names.len());
-        let is_allowed = |name: &String| name.len() <= 64 && name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it));
+        let is_allowed = |name: &String| {
+            name.len() <= 64 && name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it))
+        };
         assert!(names.iter().all(is_allowed), "{names:?}");
     }
 
     #[test]
     fn anthropic_gets_the_results_of_parallel_calls_in_one_message() {
-        let settings = api::AgentModel { api: Some("anthropic".into()), url: "https://a.test/v1/messages/".into(), name: "m".into(), ..Default::default() };
-        let (model, tools) = (Model::read(settings).unwrap(), vec![Tool { name: "a.b".into(), ..Tool::default() }]);
+        let settings = api::AgentModel {
+            api: Some("anthropic".into()),
+            url: "https://a.test/v1/messages/".into(),
+            name: "m".into(),
+            ..Default::default()
+        };
+        let (model, tools) =
+            (Model::read(settings).unwrap(), vec![Tool { name: "a.b".into(), ..Tool::default() }]);
         let mut call = CallModel { messages: Vec::new(), tools };
-        let uses = ["1", "2"].map(|id| json!({ "type": "tool_use", "id": id, "name": "a__b", "input": { "n": 1 } }));
+        let uses =
+            ["1", "2"].map(|id| json!({ "type": "tool_use", "id": id, "name": "a__b", "input": { "n": 1 } }));
         let reply = model.reply(&call, json!({ "content": uses }).to_string().as_bytes()).unwrap();
-        assert_eq!(reply.calls[1], ToolCall { id: "2".into(), name: "a.b".into(), arguments: r#"{"n":1}"#.into() });
-        let result = |id: &str| Message { role: Role::Tool.into(), text: "r".into(), call_id: Some(id.into()), ..Message::default() };
+        assert_eq!(
+            reply.calls[1],
+            ToolCall { id: "2".into(), name: "a.b".into(), arguments: r#"{"n":1}"#.into() }
+        );
+        let result = |id: &str| Message {
+            role: Role::Tool.into(),
+            text: "r".into(),
+            call_id: Some(id.into()),
+            ..Message::default()
+        };
         call.messages = vec![reply, result("1"), result("2")];
-        let results = ["1", "2"].map(|id| json!({ "type": "tool_result", "tool_use_id": id, "content": "r" }));
-        assert_eq!(model.body(&call)["messages"], json!([{ "role": "assistant", "content": uses }, { "role": "user", "content": results }]));
+        let results =
+            ["1", "2"].map(|id| json!({ "type": "tool_result", "tool_use_id": id, "content": "r" }));
+        assert_eq!(
+            model.body(&call)["messages"],
+            json!([{ "role": "assistant", "content": uses }, { "role": "user", "content": results }])
+        );
         assert_eq!(model.entry().paths, ["/v1/messages"]);
-        assert_eq!(model.reply(&call, br#"{"content":[],"stop_reason":"max_tokens"}"#).unwrap_err().code, "model_cut_off");
+        assert_eq!(
+            model.reply(&call, br#"{"content":[],"stop_reason":"max_tokens"}"#).unwrap_err().code,
+            "model_cut_off"
+        );
     }
 }

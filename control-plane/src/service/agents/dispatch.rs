@@ -19,7 +19,7 @@ pub enum Pool {
 
 pub struct Slot {
     pub pool: Pool,
-    
+
     permit: Option<OwnedSemaphorePermit>,
     stirred: Arc<Notify>,
 }
@@ -34,7 +34,7 @@ impl Drop for Slot {
 impl Agents {
     pub(super) fn slot(&self, pool: Pool) -> Option<Slot> {
         let permit = self.pools[pool as usize].clone().try_acquire_owned().ok()?;
-        Some(Slot { pool,  permit: Some(permit), stirred: self.stirred.clone() })
+        Some(Slot { pool, permit: Some(permit), stirred: self.stirred.clone() })
     }
 }
 
@@ -62,9 +62,14 @@ impl Service {
         let mut ready = self.catalog.ready_agents(agents.slots as i64).await?;
         ready.retain(|it| !agents.running.lock().contains(&it.id));
         for agent in schedule::choose(ready, free()) {
-            let Some(slot) = agents.slot(if agent.needs_tools == 1 { Pool::Executing } else { Pool::Reasoning }) else { continue };
+            let Some(slot) =
+                agents.slot(if agent.needs_tools == 1 { Pool::Executing } else { Pool::Reasoning })
+            else {
+                continue;
+            };
             agents.running.lock().insert(agent.id.clone());
-            let (service, turn) = (self.clone(), tokio::spawn(self.clone().run_agent(agent.id.clone(), slot)));
+            let (service, turn) =
+                (self.clone(), tokio::spawn(self.clone().run_agent(agent.id.clone(), slot)));
             tokio::spawn(async move {
                 if !matches!(turn.await, Ok(true)) {
                     // Its row still says that it is ready.

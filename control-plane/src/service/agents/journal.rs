@@ -49,7 +49,10 @@ impl Progress {
 
 fn describe(act: &Kind) -> (&'static str, String) {
     match act {
-        Kind::CallModel(it) => ("model", format!("{} messages, {}", it.messages.len(), coppice_proto::size::show(it.size() as u64))),
+        Kind::CallModel(it) => (
+            "model",
+            format!("{} messages, {}", it.messages.len(), coppice_proto::size::show(it.size() as u64)),
+        ),
         Kind::CallTool(it) => ("tool", format!("{:.200} {:.1000}", it.name, it.arguments)),
         Kind::AskOwner(question) => ("ask", format!("{question:.1000}")),
         Kind::WriteNote(it) => ("remember", format!("write {:.100}", it.name)),
@@ -70,12 +73,16 @@ fn or_failure(done: Result<Outcome>) -> Result<Outcome> {
 
 impl Run {
     pub fn seal(&self, step: &mut JournalRow, reply: &impl Message) -> Result<()> {
-        step.reply = Some(self.service.vault.seal_message(&format!("step {} {}", step.turn, step.number), reply)?);
+        step.reply =
+            Some(self.service.vault.seal_message(&format!("step {} {}", step.turn, step.number), reply)?);
         Ok(())
     }
 
     pub fn open<T: Message + Default>(&self, step: &JournalRow) -> Result<T> {
-        self.service.vault.open_message(&format!("step {} {}", step.turn, step.number), step.reply.as_deref().unwrap_or_default())
+        self.service.vault.open_message(
+            &format!("step {} {}", step.turn, step.number),
+            step.reply.as_deref().unwrap_or_default(),
+        )
     }
 
     pub async fn step(self: &Arc<Self>, progress: &mut Progress, act: Kind) -> Result<Outcome, Halt> {
@@ -88,9 +95,21 @@ impl Run {
         }
         let step = match self.service.catalog.journalled(&self.turn.id, progress.number).await? {
             Some(step) if step.digest == digest => step,
-            Some(step) => return fail("diverged", format!("when it was run again, step {} was another call", step.number)),
-            None if progress.number > self.terms.steps => return fail("too_many_steps", format!("it reached limits.steps, which is {}", self.terms.steps)),
-            None if progress.bytes > self.terms.limit(Class::Records) => return fail("too_large", "its journal reached memory.records.limit".into()),
+            Some(step) => {
+                return fail(
+                    "diverged",
+                    format!("when it was run again, step {} was another call", step.number),
+                );
+            }
+            None if progress.number > self.terms.steps => {
+                return fail(
+                    "too_many_steps",
+                    format!("it reached limits.steps, which is {}", self.terms.steps),
+                );
+            }
+            None if progress.bytes > self.terms.limit(Class::Records) => {
+                return fail("too_large", "its journal reached memory.records.limit".into());
+            }
             None => JournalRow {
                 turn: self.turn.id.clone(),
                 number: progress.number,
@@ -105,7 +124,10 @@ impl Run {
         let outcome: Outcome = match whole.kind.filter(|_| step.state != "done") {
             None => self.open(&step)?,
             Some(act) => {
-                let (is_tool_call, take) = (kind == "tool", self.clone().take(step, act, progress.context.clone(), progress.context_bytes));
+                let (is_tool_call, take) = (
+                    kind == "tool",
+                    self.clone().take(step, act, progress.context.clone(), progress.context_bytes),
+                );
                 // A stopping replica waits for a tool's outcome, and for nothing else.
                 let outcome = match is_tool_call {
                     true => self.service.change(async move { Ok(take.await) }).await??,
@@ -118,14 +140,24 @@ impl Run {
         Ok(outcome)
     }
 
-    async fn take(self: Arc<Self>, mut step: JournalRow, act: Kind, context: Option<String>, context_bytes: usize) -> Result<Outcome, Halt> {
+    async fn take(
+        self: Arc<Self>,
+        mut step: JournalRow,
+        act: Kind,
+        context: Option<String>,
+        context_bytes: usize,
+    ) -> Result<Outcome, Halt> {
         let outcome = match act {
             Kind::CallModel(call) => Box::pin(self.call_model(&mut step, call, context_bytes)).await?,
             Kind::CallTool(call) => Box::pin(self.call_tool(&mut step, call, context)).await?,
-            Kind::AskOwner(question) => match check::within("the length of a question", question.trim().len(), 1..=MAX_QUESTION) {
-                Ok(_) => Outcome { answer: self.ask_owner(&mut step, question).await?, ..Outcome::default() },
-                Err(fault) => or_failure(Err(fault))?,
-            },
+            Kind::AskOwner(question) => {
+                match check::within("the length of a question", question.trim().len(), 1..=MAX_QUESTION) {
+                    Ok(_) => {
+                        Outcome { answer: self.ask_owner(&mut step, question).await?, ..Outcome::default() }
+                    }
+                    Err(fault) => or_failure(Err(fault))?,
+                }
+            }
             // Each of the rest comes to the same when it is done twice.
             act => {
                 if step.state == "due" {
@@ -135,7 +167,9 @@ impl Run {
                     Kind::WriteNote(note) => self.write_note(note).await,
                     Kind::ReadNote(note) => self.recall(Class::Notes, &note.name, note.version).await,
                     Kind::Recall(digest) => self.recall(Class::Retrieved, &digest, 0).await,
-                    Kind::SetTrigger(it) => self.set_trigger(it, step.created_at).await.map(|()| Outcome::default()),
+                    Kind::SetTrigger(it) => {
+                        self.set_trigger(it, step.created_at).await.map(|()| Outcome::default())
+                    }
                     _ => Err(check::invalid("that is no step")),
                 })?
             }
@@ -178,12 +212,15 @@ impl Run {
             self.note(step, "asked").await?;
         }
         let question = Some(vault.seal_message(&self.agent.id, &question)?);
-        Err(Rest { waiting_for: Some("owner"), subject: step.subject.clone(), question, ..Rest::default() }.into())
+        Err(Rest { waiting_for: Some("owner"), subject: step.subject.clone(), question, ..Rest::default() }
+            .into())
     }
 
     pub async fn gate(&self, step: &JournalRow, context: Option<String>) -> Result<Arc<Gate>> {
         let gate = self.service.gate_of(&self.service.holder(&self.agent.id).await?, None, false).await?;
-        gate.note(|it| (it.process, it.context) = (Some(format!("turn {}, step {}", step.turn, step.number)), context));
+        gate.note(|it| {
+            (it.process, it.context) = (Some(format!("turn {}, step {}", step.turn, step.number)), context)
+        });
         Ok(gate)
     }
 
@@ -194,11 +231,18 @@ impl Run {
         if [&after, &at, &cron, &approval, &sandbox, &task].iter().all(|it| it.is_none()) {
             return catalog.remove_own_trigger(agent, &name).await;
         }
-        if catalog.triggers_of(agent).await?.iter().filter(|it| it.is_own == 1 && it.name != name).count() >= MAX_TRIGGERS {
+        if catalog.triggers_of(agent).await?.iter().filter(|it| it.is_own == 1 && it.name != name).count()
+            >= MAX_TRIGGERS
+        {
             return Err(check::invalid(format!("an agent can set {MAX_TRIGGERS} triggers; cancel one")));
         }
         let message = Some(message).filter(|it| !it.is_empty());
-        let trigger = api::Trigger { name, message, after, at, cron, approval, sandbox, task, ..Default::default() };
-        catalog.put_trigger(&self.service.acting_for(&self.agent.team).plan_trigger(agent, &trigger, Some(time)).await?).await
+        let trigger =
+            api::Trigger { name, message, after, at, cron, approval, sandbox, task, ..Default::default() };
+        catalog
+            .put_trigger(
+                &self.service.acting_for(&self.agent.team).plan_trigger(agent, &trigger, Some(time)).await?,
+            )
+            .await
     }
 }

@@ -37,7 +37,10 @@ impl Class {
 
     pub fn named(name: &str) -> Result<Class> {
         Class::ALL.into_iter().find(|it| it.name() == name).ok_or_else(|| {
-            check::invalid(format!("a class of memory is context, notes, retrieved or records, not {}", check::quoted(name)))
+            check::invalid(format!(
+                "a class of memory is context, notes, retrieved or records, not {}",
+                check::quoted(name)
+            ))
         })
     }
 }
@@ -60,14 +63,22 @@ fn bytes(what: &str, text: Option<&String>, range: RangeInclusive<u64>) -> Resul
     let Some(text) = text else { return Ok(None) };
     let bytes = size::parse(text).map_err(|why| check::invalid(format!("{what}: {why}")))?;
     let [least, most] = [range.start(), range.end()].map(|it| size::show(*it));
-    range.contains(&bytes).then_some(Some(bytes)).ok_or_else(|| check::invalid(format!("{what} must be from {least} to {most}")))
+    range
+        .contains(&bytes)
+        .then_some(Some(bytes))
+        .ok_or_else(|| check::invalid(format!("{what} must be from {least} to {most}")))
 }
 
 /// In the catalog's unit.
 pub fn span(what: &str, text: &str, most: &str) -> Result<i64> {
-    let span = humantime::parse_duration(text).ok().filter(|it| !it.is_zero() && Ok(*it) <= humantime::parse_duration(most).map_err(drop));
+    let span = humantime::parse_duration(text)
+        .ok()
+        .filter(|it| !it.is_zero() && Ok(*it) <= humantime::parse_duration(most).map_err(drop));
     span.map(|it| it.as_micros() as i64).ok_or_else(|| {
-        check::invalid(format!("{what} is a time with its unit, such as 90s, of at most {most}; {} is not", check::quoted(text)))
+        check::invalid(format!(
+            "{what} is a time with its unit, such as 90s, of at most {most}; {} is not",
+            check::quoted(text)
+        ))
     })
 }
 
@@ -87,16 +98,30 @@ impl Terms {
         for (name, terms) in &manifest.memory {
             let at = Class::named(name)? as usize;
             let limit = bytes(&format!("memory.{name}.limit"), terms.limit.as_ref(), KIB..=CLASSES[at].3)?;
-            let retention = terms.retention.as_ref().map(|it| span(&format!("memory.{name}.retention"), it, "3650d")).transpose()?;
+            let retention = terms
+                .retention
+                .as_ref()
+                .map(|it| span(&format!("memory.{name}.retention"), it, "3650d"))
+                .transpose()?;
             classes[at] = (limit.unwrap_or(classes[at].0), retention.unwrap_or(classes[at].1));
         }
-        let (limits, sandbox) = (manifest.limits.clone().unwrap_or_default(), manifest.sandbox.clone().unwrap_or_default());
-        let rate = limits.rate.map(|it| it.parse::<Rate>()).transpose().map_err(|why| check::invalid(format!("limits.rate: {why}")))?;
+        let (limits, sandbox) =
+            (manifest.limits.clone().unwrap_or_default(), manifest.sandbox.clone().unwrap_or_default());
+        let rate = limits
+            .rate
+            .map(|it| it.parse::<Rate>())
+            .transpose()
+            .map_err(|why| check::invalid(format!("limits.rate: {why}")))?;
         Ok(Terms {
             model: manifest.model.clone().map(Model::read).transpose()?,
             steps: check::within("limits.steps", limits.steps.unwrap_or(100), 1..=1000)?.into(),
-            fuel: check::within("limits.fuel", limits.fuel.unwrap_or(10_000_000_000), 1..=10_000_000_000_000)?,
-            memory_bytes: bytes("limits.memory", limits.memory.as_ref(), 64 * KIB..=512 * MIB)?.unwrap_or(128 * MIB),
+            fuel: check::within(
+                "limits.fuel",
+                limits.fuel.unwrap_or(10_000_000_000),
+                1..=10_000_000_000_000,
+            )?,
+            memory_bytes: bytes("limits.memory", limits.memory.as_ref(), 64 * KIB..=512 * MIB)?
+                .unwrap_or(128 * MIB),
             cpu_micros: limits.time.map_or(Ok(10 * SECOND), |it| span("limits.time", &it, "5m"))? as u64,
             spacing: rate.map_or(0, |it| it.per.0.as_micros() as i64 / i64::from(it.calls.get())),
             sandbox_bytes: bytes("sandbox.memory", sandbox.memory.as_ref(), 128 * MIB..=MIB * MIB)?,
@@ -122,7 +147,9 @@ pub fn context(agent: &str, version: i64) -> String {
 impl Service {
     pub(super) async fn manifest_of(&self, agent: &str, version: i64) -> Result<api::Manifest> {
         let row = self.catalog.agent_version(agent, version).await?;
-        let row = row.ok_or_else(|| check::invalid(format!("the agent has no version {version}; the latest 20 are kept")))?;
+        let row = row.ok_or_else(|| {
+            check::invalid(format!("the agent has no version {version}; the latest 20 are kept"))
+        })?;
         self.vault.open_message(&context(agent, version), &row.manifest)
     }
 

@@ -1,10 +1,6 @@
 //! An agent's memory. What is kept has the labels that the agent had, and reading it brings them back.
 
-use super::{
-    clip, dialects, digest,
-    manifest::Class,
-    turn::Run,
-};
+use super::{clip, dialects, digest, manifest::Class, turn::Run};
 use crate::{
     Result,
     catalog::{JournalRow, MemoryRow},
@@ -53,7 +49,14 @@ impl Service {
 }
 
 impl Run {
-    async fn keep(&self, class: Class, name: &str, version: i64, source: String, text: &String) -> Result<()> {
+    async fn keep(
+        &self,
+        class: Class,
+        name: &str,
+        version: i64,
+        source: String,
+        text: &String,
+    ) -> Result<()> {
         let (service, expires_at) = (&self.service, self.terms.expiry(class));
         let mut row = MemoryRow {
             agent: self.agent.id.clone(),
@@ -77,7 +80,9 @@ impl Run {
         if !labels.is_empty() {
             self.service.mark(&self.agent.id, &labels).await?;
         }
-        let note = |row: MemoryRow| Ok(Note { text: self.service.text_of(&row)?, version: row.version as u64, name: row.name });
+        let note = |row: MemoryRow| {
+            Ok(Note { text: self.service.text_of(&row)?, version: row.version as u64, name: row.name })
+        };
         rows.into_iter().map(note).collect()
     }
 
@@ -87,7 +92,13 @@ impl Run {
 
     pub async fn recall(&self, class: Class, name: &str, version: u64) -> Result<Outcome> {
         let row = self.service.memory(&self.agent.id, class, name, version).await?;
-        let row = row.ok_or_else(|| Code::FileNotFound.because(format!("nothing is kept as {} in {}", check::quoted(name), class.name())))?;
+        let row = row.ok_or_else(|| {
+            Code::FileNotFound.because(format!(
+                "nothing is kept as {} in {}",
+                check::quoted(name),
+                class.name()
+            ))
+        })?;
         Ok(Outcome { note: self.read(vec![row]).await?.pop(), ..Outcome::default() })
     }
 
@@ -97,10 +108,19 @@ impl Run {
         let latest = service.memory(agent, Class::Notes, &name, 0).await?;
         let mut version = latest.as_ref().map_or(0, |it| it.version);
         if latest.is_none_or(|it| it.digest != digest(&text)) {
-            let others: i64 = service.catalog.current_notes(agent).await?.iter().filter(|it| it.name != name).map(|it| it.size).sum();
+            let others: i64 = service
+                .catalog
+                .current_notes(agent)
+                .await?
+                .iter()
+                .filter(|it| it.name != name)
+                .map(|it| it.size)
+                .sum();
             if !text.is_empty() && others as usize + text.len() + ROW_BYTES > limit {
                 let limit = coppice_proto::size::show(limit as u64);
-                return Err(Code::TooLarge.because(format!("the notes would take more than memory.notes.limit, which is {limit}")));
+                return Err(Code::TooLarge.because(format!(
+                    "the notes would take more than memory.notes.limit, which is {limit}"
+                )));
             }
             version += 1;
             self.keep(Class::Notes, &name, version, format!("turn {}", self.turn.id), &text).await?;
@@ -109,20 +129,36 @@ impl Run {
     }
 
     /// It waits out an outage, since the result could not be had again.
-    pub async fn keep_retrieved(&self, step: &JournalRow, tool: &str, text: String, is_error: bool) -> Result<Outcome> {
-        let (digest, source) = (digest(&text), cut(&format!("{tool}, decision {}", step.decision.as_deref().unwrap_or("unknown"))));
+    pub async fn keep_retrieved(
+        &self,
+        step: &JournalRow,
+        tool: &str,
+        text: String,
+        is_error: bool,
+    ) -> Result<Outcome> {
+        let (digest, source) = (
+            digest(&text),
+            cut(&format!("{tool}, decision {}", step.decision.as_deref().unwrap_or("unknown"))),
+        );
         self.service.insist(|| self.keep(Class::Retrieved, &digest, 1, source.clone(), &text)).await?;
         Ok(Outcome { content: Some(Content { text, is_error, digest }), ..Outcome::default() })
     }
 
     /// A part's source is its own digest's, or else that of the digest which the agent gives for it.
     pub async fn keep_context(&self, name: &str, call: &CallModel) -> Result<()> {
-        let retrieved = self.service.catalog.list_memory(&self.agent.id, Class::Retrieved.name(), MAX_LISTED).await?;
+        let retrieved =
+            self.service.catalog.list_memory(&self.agent.id, Class::Retrieved.name(), MAX_LISTED).await?;
         let find = |digest: &String| retrieved.iter().find(|it| it.name == *digest);
         let parts = call.messages[call.messages.len().saturating_sub(MAX_PARTS)..].iter().map(|it| {
-            let text = String::from_iter([it.text.clone()].into_iter().chain(it.calls.iter().map(|call| format!("\n{} {}", call.name, call.arguments))));
+            let text = String::from_iter(
+                [it.text.clone()]
+                    .into_iter()
+                    .chain(it.calls.iter().map(|call| format!("\n{} {}", call.name, call.arguments))),
+            );
             let digest = digest(&text);
-            let found = find(&digest).map(|row| ("", row)).or_else(|| Some(("said to be from ", find(it.source.as_ref()?)?)));
+            let found = find(&digest)
+                .map(|row| ("", row))
+                .or_else(|| Some(("said to be from ", find(it.source.as_ref()?)?)));
             api::ContextPart {
                 role: dialects::name_of(it.role()).into(),
                 size_bytes: text.len() as u64,
@@ -132,22 +168,37 @@ impl Run {
                 digest,
             }
         });
-        self.keep(Class::Context, name, 1, format!("turn {}", self.turn.id), &to_json(&Vec::from_iter(parts))).await
+        self.keep(Class::Context, name, 1, format!("turn {}", self.turn.id), &to_json(&Vec::from_iter(parts)))
+            .await
     }
 }
 
 impl Caller {
-    pub(in crate::service) async fn explain_context(&self, agent: &str, digest: &str) -> Result<Vec<api::ContextPart>> {
-        let Some(row) = self.service.memory(agent, Class::Context, digest, 0).await? else { return Ok(Vec::new()) };
-        let (parts, may_read): (Vec<api::ContextPart>, _) = (from_json(&self.service.text_of(&row)?), self.may_act_for(agent).await?);
-        Ok(parts.into_iter().map(|it| api::ContextPart { text: it.text.filter(|_| may_read), ..it }).collect())
+    pub(in crate::service) async fn explain_context(
+        &self,
+        agent: &str,
+        digest: &str,
+    ) -> Result<Vec<api::ContextPart>> {
+        let Some(row) = self.service.memory(agent, Class::Context, digest, 0).await? else {
+            return Ok(Vec::new());
+        };
+        let (parts, may_read): (Vec<api::ContextPart>, _) =
+            (from_json(&self.service.text_of(&row)?), self.may_act_for(agent).await?);
+        Ok(parts
+            .into_iter()
+            .map(|it| api::ContextPart { text: it.text.filter(|_| may_read), ..it })
+            .collect())
     }
 
     pub async fn list_memory(self, request: api::MemoryRef) -> Result<api::MemoryList> {
         let (agent, catalog) = (self.own_agent(&request.agent).await?.id, &self.service.catalog);
         let rows = match (Class::named(&request.class)?, &request.name) {
-            (Class::Records, _) => return Err(check::invalid("the records are its turns; `coppice agent logs` shows them")),
-            (class, Some(name)) => catalog.memories(&agent, class.name(), &cut(name), i64::MAX, MAX_VERSIONS).await?,
+            (Class::Records, _) => {
+                return Err(check::invalid("the records are its turns; `coppice agent logs` shows them"));
+            }
+            (class, Some(name)) => {
+                catalog.memories(&agent, class.name(), &cut(name), i64::MAX, MAX_VERSIONS).await?
+            }
             (class, None) => catalog.list_memory(&agent, class.name(), MAX_LISTED).await?,
         };
         let item = |row: MemoryRow| {
@@ -175,7 +226,11 @@ impl Caller {
             _ => catalog.delete_memory(&agent, class.name(), name.as_deref()).await?,
         };
         match name.filter(|_| deleted == 0) {
-            Some(name) => Err(Code::FileNotFound.because(format!("nothing is kept as {} in {}", check::quoted(&name), class.name()))),
+            Some(name) => Err(Code::FileNotFound.because(format!(
+                "nothing is kept as {} in {}",
+                check::quoted(&name),
+                class.name()
+            ))),
             None => Ok(api::Empty {}),
         }
     }

@@ -55,7 +55,8 @@ impl Agents {
     pub fn new(host: Option<AgentHost>) -> Agents {
         let sizes = host.as_ref().map_or([0; 2], |it| [it.reasoning, it.executing]);
         Agents {
-            host: host.map(|it| HostClient::new(socket::channel(it.socket)).max_decoding_message_size(MAX_MESSAGE)),
+            host: host
+                .map(|it| HostClient::new(socket::channel(it.socket)).max_decoding_message_size(MAX_MESSAGE)),
             pools: sizes.map(|size| Semaphore::new(size).into()),
             slots: sizes.iter().sum(),
             running: Default::default(),
@@ -64,7 +65,8 @@ impl Agents {
     }
 
     fn host(&self) -> Result<HostClient<Channel>> {
-        let missing = "this server has no agent host; install coppice-agent-host beside coppice, and start it again";
+        let missing =
+            "this server has no agent host; install coppice-agent-host beside coppice, and start it again";
         self.host.clone().ok_or_else(|| Code::Unsupported.because(missing))
     }
 }
@@ -84,14 +86,24 @@ fn clip(mut text: String, most: usize) -> String {
 
 impl Service {
     async fn agent(&self, id: &str) -> Result<AgentRow> {
-        self.catalog.agent(id).await?.ok_or_else(|| Code::AgentNotFound.because(format!("agent {id} has been removed")))
+        self.catalog
+            .agent(id)
+            .await?
+            .ok_or_else(|| Code::AgentNotFound.because(format!("agent {id} has been removed")))
     }
 }
 
 impl Caller {
     pub(super) async fn agent(&self, id_or_name: &str) -> Result<AgentRow> {
-        let found = if check::is_name(id_or_name) { self.service.catalog.find_agent(&self.team, id_or_name).await? } else { None };
-        let missing = || Code::AgentNotFound.because(format!("no agent {}; `coppice agent ls` lists them", check::quoted(id_or_name)));
+        let found = if check::is_name(id_or_name) {
+            self.service.catalog.find_agent(&self.team, id_or_name).await?
+        } else {
+            None
+        };
+        let missing = || {
+            Code::AgentNotFound
+                .because(format!("no agent {}; `coppice agent ls` lists them", check::quoted(id_or_name)))
+        };
         found.inspect(|row| self.call.is_about(&row.id)).ok_or_else(missing)
     }
 
@@ -108,7 +120,8 @@ impl Caller {
         let row = self.agent(id_or_name).await?;
         match self.may_act_for(&row.id).await? {
             true => Ok(row),
-            false => Err(Code::PermissionDenied.because("a key with a ceiling can act only for the agents that descend from it")),
+            false => Err(Code::PermissionDenied
+                .because("a key with a ceiling can act only for the agents that descend from it")),
         }
     }
 }

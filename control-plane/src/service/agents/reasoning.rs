@@ -22,16 +22,30 @@ pub const MAX_TRIES: i64 = 6;
 
 /// The platform, and not the call, was at fault, and nothing was sent.
 pub fn will_pass(denial: Denial) -> bool {
-    matches!(denial, Denial::LedgerUnavailable | Denial::AuditUnavailable | Denial::ToolUnavailable | Denial::NameNotFound)
+    matches!(
+        denial,
+        Denial::LedgerUnavailable | Denial::AuditUnavailable | Denial::ToolUnavailable | Denial::NameNotFound
+    )
 }
 
 impl Run {
     /// It changes nothing, so one that was cut off is made again.
-    pub async fn call_model(&self, step: &mut JournalRow, call: CallModel, most: usize) -> Result<Outcome, Halt> {
-        let Some(model) = &self.terms.model else { return Ok(Failure::new("no_model", "the manifest names no model").into()) };
+    pub async fn call_model(
+        &self,
+        step: &mut JournalRow,
+        call: CallModel,
+        most: usize,
+    ) -> Result<Outcome, Halt> {
+        let Some(model) = &self.terms.model else {
+            return Ok(Failure::new("no_model", "the manifest names no model").into());
+        };
         if call.size() > most {
             let [size, most] = [call.size(), most].map(|it| size::show(it as u64));
-            return Ok(Failure::new("context_too_large", format!("the context takes {size}, and memory.context.limit is {most}")).into());
+            return Ok(Failure::new(
+                "context_too_large",
+                format!("the context takes {size}, and memory.context.limit is {most}"),
+            )
+            .into());
         }
         self.begin(step, Pool::Reasoning).await?;
         self.keep_context(&step.digest, &call).await?;
@@ -40,7 +54,8 @@ impl Run {
             let (head, body) = gate.send(model.route.clone(), request).await?.into_parts();
             Ok((head, Limited::new(body, MAX_DEFERRED).collect().await.map(|it| it.to_bytes())))
         };
-        let (why, asked_wait) = match self.service.watching(&gate, tokio::time::timeout(PATIENCE, send)).await {
+        let (why, asked_wait) = match self.service.watching(&gate, tokio::time::timeout(PATIENCE, send)).await
+        {
             Err(_) => (format!("it gave no reply in {} s", PATIENCE.as_secs()), None),
             Ok(Err(Unsent::Refused(refusal))) => {
                 let (denial, why) = (refusal.objection.denial, refusal.objection.to_string());
@@ -50,7 +65,11 @@ impl Run {
                     return Err(Rest { is_suspended: true, waiting_for: Some("budget"), ..rest }.into());
                 }
                 if !will_pass(denial) {
-                    return Ok(Failure::new(denial.code(), format!("the call to the model was refused: {why}")).into());
+                    return Ok(Failure::new(
+                        denial.code(),
+                        format!("the call to the model was refused: {why}"),
+                    )
+                    .into());
                 }
                 (why, None)
             }
@@ -59,7 +78,9 @@ impl Run {
             Ok(Ok((head, Ok(body)))) => {
                 step.decision = head.extensions.get::<Id>().map(Id::to_string);
                 if head.status.is_success() {
-                    return Ok(model.reply(&call, &body).map_or_else(Into::into, |it| Outcome { message: Some(it), ..Outcome::default() }));
+                    return Ok(model
+                        .reply(&call, &body)
+                        .map_or_else(Into::into, |it| Outcome { message: Some(it), ..Outcome::default() }));
                 }
                 let why = format!("it answered {}: {:.500}", head.status, String::from_utf8_lossy(&body));
                 if !head.status.is_server_error() && head.status != StatusCode::TOO_MANY_REQUESTS {
@@ -74,7 +95,8 @@ impl Run {
         }
         let mut rest = self.postpone(step, &why).await?;
         if let Some(seconds) = asked_wait {
-            (rest.waiting_for, rest.wakes_at) = (Some("rate_limit"), rest.wakes_at.max(crate::now() + i64::from(seconds) * crate::SECOND));
+            (rest.waiting_for, rest.wakes_at) =
+                (Some("rate_limit"), rest.wakes_at.max(crate::now() + i64::from(seconds) * crate::SECOND));
         }
         Err(rest.into())
     }

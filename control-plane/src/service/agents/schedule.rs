@@ -9,7 +9,8 @@ pub fn choose(mut ready: Vec<Ready>, mut free: [usize; 2]) -> Vec<Ready> {
     ready.sort_by_key(|it| (Reverse(it.priority), it.since));
     let (mut given, mut chosen) = (HashMap::<String, i64>::new(), Vec::new());
     loop {
-        let load = |it: &Ready| (it.running + given.get(&it.team).unwrap_or(&0)) as f64 / it.share.max(1) as f64;
+        let load =
+            |it: &Ready| (it.running + given.get(&it.team).unwrap_or(&0)) as f64 / it.share.max(1) as f64;
         let mut firsts = HashMap::new();
         for (at, it) in ready.iter().enumerate().filter(|(_, it)| free[it.needs_tools as usize] > 0) {
             firsts.entry(&it.team).or_insert((load(it), it.since, at));
@@ -30,7 +31,8 @@ mod tests {
     /// A name is a team's letter and an age, and with a `t` it needs a slot for tools.
     fn chosen(names: &str, free: [usize; 2], change: impl Fn(&mut Ready)) -> String {
         let ready = names.split(' ').map(|name| {
-            let (team, since, needs_tools) = (name[..1].into(), name[1..2].parse().unwrap(), name.ends_with('t').into());
+            let (team, since, needs_tools) =
+                (name[..1].into(), name[1..2].parse().unwrap(), name.ends_with('t').into());
             let mut it = Ready { id: name.into(), team, since, needs_tools, share: 1, ..Ready::default() };
             change(&mut it);
             it

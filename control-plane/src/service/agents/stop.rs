@@ -29,7 +29,9 @@ impl Service {
 
     async fn clear_agent(self: &Arc<Self>, id: &str) -> Result<()> {
         let _alone = self.lock(id.into()).await?;
-        let Some(agent) = self.catalog.agent(id).await?.filter(|it| it.is_stopped() && it.cleared_at.is_none()) else {
+        let Some(agent) =
+            self.catalog.agent(id).await?.filter(|it| it.is_stopped() && it.cleared_at.is_none())
+        else {
             return Ok(());
         };
         let revoked = self.replace_grant(id, "its stop", &Grant::default()).await;
@@ -69,10 +71,17 @@ impl Caller {
 
     pub async fn stop_agent(self, request: api::AgentRef) -> Result<api::StopResult> {
         let id = self.stopped_agent(&request.agent).await?;
-        Ok(api::StopResult { agent: Some(self.service.agent(&id).await?.into()), compensations: self.compensations_of(&id).await? })
+        Ok(api::StopResult {
+            agent: Some(self.service.agent(&id).await?.into()),
+            compensations: self.compensations_of(&id).await?,
+        })
     }
 
     pub async fn delete_agent(self, request: api::AgentRef) -> Result<api::Empty> {
-        self.service.catalog.delete_agent(&self.stopped_agent(&request.agent).await?).await.map(|()| api::Empty {})
+        self.service
+            .catalog
+            .delete_agent(&self.stopped_agent(&request.agent).await?)
+            .await
+            .map(|()| api::Empty {})
     }
 }

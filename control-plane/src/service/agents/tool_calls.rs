@@ -43,7 +43,12 @@ fn text_of(result: &Value) -> String {
 }
 
 impl Run {
-    pub async fn call_tool(&self, step: &mut JournalRow, call: CallTool, context: Option<String>) -> Result<Outcome, Halt> {
+    pub async fn call_tool(
+        &self,
+        step: &mut JournalRow,
+        call: CallTool,
+        context: Option<String>,
+    ) -> Result<Outcome, Halt> {
         let (service, agent) = (&self.service, &self.agent.id);
         let arguments = match read_arguments(Some(&call.arguments)) {
             Ok(arguments) => arguments,
@@ -52,13 +57,18 @@ impl Run {
         let waits = call.name == SPAWN && arguments.get("wait") != Some(&false.into());
         loop {
             let (subject, question) = (step.subject.clone().unwrap_or_default(), question_about(&call));
-            let wait_for = |what| Err(Rest { waiting_for: Some(what), subject: Some(subject.clone()), ..Rest::default() }.into());
+            let wait_for = |what| {
+                Err(Rest { waiting_for: Some(what), subject: Some(subject.clone()), ..Rest::default() }
+                    .into())
+            };
             let ended = match &*step.state {
                 "due" => {
                     let gate = self.gate(step, context.clone()).await?;
                     gate.note(|it| it.intent = call.intent.as_deref().map(cut));
                     self.begin(step, Pool::Executing).await?;
-                    let called = service.call_through(&gate, &call.name, arguments.clone(), Manner::Asked(Duration::ZERO)).await;
+                    let called = service
+                        .call_through(&gate, &call.name, arguments.clone(), Manner::Asked(Duration::ZERO))
+                        .await;
                     match self.sort_out(step, called).await? {
                         Some(ended) => ended,
                         None => continue,
@@ -72,18 +82,33 @@ impl Run {
                     }
                     continue;
                 }
-                "deferred" => match service.collect_reply(&service.holder(agent).await?, Awaiting { approval: subject.clone(), wait_ms: 0 }).await {
-                    Ok(Answer { reply: Some(reply), .. }) => Ok(serde_json::from_slice(&reply.body).unwrap_or_default()),
-                    Ok(Answer { denial, comment, .. }) => {
-                        Err(Objection { denial: denial.as_deref().and_then(Denial::named).unwrap_or(Denial::OutcomeUnknown), detail: comment })
+                "deferred" => match service
+                    .collect_reply(
+                        &service.holder(agent).await?,
+                        Awaiting { approval: subject.clone(), wait_ms: 0 },
+                    )
+                    .await
+                {
+                    Ok(Answer { reply: Some(reply), .. }) => {
+                        Ok(serde_json::from_slice(&reply.body).unwrap_or_default())
                     }
+                    Ok(Answer { denial, comment, .. }) => Err(Objection {
+                        denial: denial.as_deref().and_then(Denial::named).unwrap_or(Denial::OutcomeUnknown),
+                        detail: comment,
+                    }),
                     // Its row is gone, and it may have run.
-                    Err(Unanswered::Denied(it)) if it.denial == Denial::ApprovalExpired => Err(Denial::OutcomeUnknown.into()),
+                    Err(Unanswered::Denied(it)) if it.denial == Denial::ApprovalExpired => {
+                        Err(Denial::OutcomeUnknown.into())
+                    }
                     Err(Unanswered::Denied(_)) => return wait_for("approval"),
                     Err(Unanswered::Failed(fault)) => return Err(fault.into()),
                 },
                 "spawned" => match service.report_of(&subject).await? {
-                    Some((report, is_error)) => return Ok(self.keep_retrieved(step, &call.name, report.to_string(), is_error).await?),
+                    Some((report, is_error)) => {
+                        return Ok(self
+                            .keep_retrieved(step, &call.name, report.to_string(), is_error)
+                            .await?);
+                    }
                     None => return wait_for("agent"),
                 },
                 _ => match self.ask_owner(step, question).await? {
@@ -92,7 +117,8 @@ impl Run {
                         continue;
                     }
                     answer => {
-                        let why = format!("The call was cut off, and may have run. Your owner says: {answer}");
+                        let why =
+                            format!("The call was cut off, and may have run. Your owner says: {answer}");
                         return Ok(Failure::new(Denial::OutcomeUnknown.code(), why).into());
                     }
                 },
@@ -104,11 +130,13 @@ impl Run {
                     self.note(step, "spawned").await?;
                 }
                 Ok(result) => {
-                    
                     let (text, is_error) = (clip(text_of(&result), MAX_RESULT), result["isError"] == true);
                     return Ok(self.keep_retrieved(step, &call.name, text, is_error).await?);
                 }
-                Err(it) if matches!(it.denial, Denial::OutcomeUnknown | Denial::ToolFailed) && !self.only_reads(&call.name).await? => {
+                Err(it)
+                    if matches!(it.denial, Denial::OutcomeUnknown | Denial::ToolFailed)
+                        && !self.only_reads(&call.name).await? =>
+                {
                     step.state = "unknown".into()
                 }
                 Err(objection) => return Ok(refused(&objection)),
@@ -117,7 +145,11 @@ impl Run {
     }
 
     /// `None` if the call is in the queue.
-    async fn sort_out(&self, step: &mut JournalRow, called: Result<Called>) -> Result<Option<Result<Value, Objection>>, Halt> {
+    async fn sort_out(
+        &self,
+        step: &mut JournalRow,
+        called: Result<Called>,
+    ) -> Result<Option<Result<Value, Objection>>, Halt> {
         let refusal = match called {
             Ok(Ok((decision, result))) => {
                 step.decision = Some(decision.to_string());
@@ -125,7 +157,9 @@ impl Run {
             }
             Ok(Err(refusal)) => refusal,
             // Only what comes before sending fails that way.
-            Err(fault) if fault.code.retryable() => return Err(self.postpone(step, &fault.message).await?.into()),
+            Err(fault) if fault.code.retryable() => {
+                return Err(self.postpone(step, &fault.message).await?.into());
+            }
             Err(fault) => return Ok(Some(Err(Objection::new(Denial::OutcomeUnknown, fault)))),
         };
         (step.decision, step.subject) = (Some(refusal.decision.to_string()), refusal.approval);
@@ -134,7 +168,12 @@ impl Run {
             self.note(step, "deferred").await?;
             Ok(None)
         } else if denial == Denial::ToolRateLimited && step.tries < 2 * MAX_TRIES {
-            Err(Rest { waiting_for: Some("rate_limit"), needs_tools: true, ..self.postpone(step, &why).await? }.into())
+            Err(Rest {
+                waiting_for: Some("rate_limit"),
+                needs_tools: true,
+                ..self.postpone(step, &why).await?
+            }
+            .into())
         } else if will_pass(denial) && step.tries < MAX_TRIES {
             Err(Rest { needs_tools: true, ..self.postpone(step, &why).await? }.into())
         } else {
@@ -144,7 +183,8 @@ impl Run {
 
     async fn only_reads(&self, name: &str) -> Result<bool> {
         let tools = self.service.tools_of(&self.service.holder(&self.agent.id).await?).await?;
-        Ok(name.split('.').next() != Some(OWN_SERVER) && tools.iter().any(|it| it.name == name && it.effect == "read"))
+        Ok(name.split('.').next() != Some(OWN_SERVER)
+            && tools.iter().any(|it| it.name == name && it.effect == "read"))
     }
 }
 

@@ -56,7 +56,12 @@ impl From<Fault> for Halt {
 }
 
 pub fn retry_after(span: i64, problem: &str) -> Rest {
-    Rest { waiting_for: Some("retry"), problem: Some(cut(problem)), wakes_at: now() + span, ..Rest::default() }
+    Rest {
+        waiting_for: Some("retry"),
+        problem: Some(cut(problem)),
+        wakes_at: now() + span,
+        ..Rest::default()
+    }
 }
 
 /// It doubles from a second.
@@ -71,7 +76,7 @@ pub struct Run {
     /// The latest. Only the brief is of the version that the turn began under.
     pub terms: Terms,
     began_at: i64,
-slot: Mutex<Slot>,
+    slot: Mutex<Slot>,
 }
 
 impl Service {
@@ -86,7 +91,9 @@ impl Service {
                 return self.catalog.release_agent(&agent, &Rest::default()).await;
             };
             let terms = self.terms_of(&agent).await?;
-            Arc::new(Run { service: self.clone(), agent, turn, terms, began_at: now(), slot: slot.into() }).see_through().await
+            Arc::new(Run { service: self.clone(), agent, turn, terms, began_at: now(), slot: slot.into() })
+                .see_through()
+                .await
         };
         run.await.inspect_err(|fault| tracing::warn!("cannot run agent {id}: {fault}")).is_ok()
     }
@@ -97,7 +104,11 @@ impl Run {
     pub fn enter(&self, pool: Pool) -> Result<(), Halt> {
         let mut slot = self.slot.lock();
         if slot.pool != pool {
-            *slot = self.service.agents.slot(pool).ok_or(Rest { needs_tools: pool == Pool::Executing, ..Rest::default() })?;
+            *slot = self
+                .service
+                .agents
+                .slot(pool)
+                .ok_or(Rest { needs_tools: pool == Pool::Executing, ..Rest::default() })?;
         }
         Ok(())
     }
@@ -107,7 +118,11 @@ impl Run {
         let lost = async {
             loop {
                 sleep(WATCH_TICK).await;
-                if catalog.agent(&self.agent.id).await.is_ok_and(|it| it.and_then(|it| it.replica).as_ref() != Some(&catalog.replica)) {
+                if catalog
+                    .agent(&self.agent.id)
+                    .await
+                    .is_ok_and(|it| it.and_then(|it| it.replica).as_ref() != Some(&catalog.replica))
+                {
                     return;
                 }
             }
@@ -130,7 +145,12 @@ impl Run {
     async fn end(&self, ending: Result<String, Failure>) -> Result<()> {
         let (service, agent, terms) = (&self.service, &self.agent, &self.terms);
         let next_start = self.turn.started_at.unwrap_or(self.began_at) + terms.spacing;
-        let mut rest = Rest { waiting_for: Some("rate_limit"), wakes_at: next_start, failures: Some(0), ..Rest::default() };
+        let mut rest = Rest {
+            waiting_for: Some("rate_limit"),
+            wakes_at: next_start,
+            failures: Some(0),
+            ..Rest::default()
+        };
         let (state, kind) = match ending {
             Ok(report) => ("done", act::Kind::Report(clip(report, MAX_TEXT))),
             Err(Failure { code, message }) => {
@@ -149,24 +169,45 @@ impl Run {
             // Before the parent can have the report.
             service.mark(parent, &service.holder(&agent.id).await?.standing.history).await?;
         }
-        let ending = Some(service.vault.seal_message(&ending_context(&self.turn.id), &Act { kind: Some(kind) })?);
+        let ending =
+            Some(service.vault.seal_message(&ending_context(&self.turn.id), &Act { kind: Some(kind) })?);
         let turn = TurnRow { state: state.into(), ending, ..self.turn.clone() };
-        let limits = Class::ALL.map(|class| (class.name(), (terms.limit(class) * if class == Class::Context { KEPT_CONTEXTS } else { 1 }) as i64));
+        let limits = Class::ALL.map(|class| {
+            (
+                class.name(),
+                (terms.limit(class) * if class == Class::Context { KEPT_CONTEXTS } else { 1 }) as i64,
+            )
+        });
         TURNS.add(&[("state", state)]);
-        service.insist(|| service.catalog.end_turn_of(agent, &turn, terms.expiry(Class::Records), &rest, limits)).await
+        service
+            .insist(|| service.catalog.end_turn_of(agent, &turn, terms.expiry(Class::Records), &rest, limits))
+            .await
     }
 
     /// It is made once, so that each run of the turn starts alike.
     async fn brief(&self) -> Result<Brief, Halt> {
         let (service, agent, turn, manifest) = (&self.service, &self.agent, &self.turn, &self.terms.manifest);
-        let mut step = JournalRow { turn: turn.id.clone(), created_at: now(), kind: "brief".into(), state: "done".into(), ..Default::default() };
+        let mut step = JournalRow {
+            turn: turn.id.clone(),
+            created_at: now(),
+            kind: "brief".into(),
+            state: "done".into(),
+            ..Default::default()
+        };
         if turn.started_at.is_some() {
             return Ok(self.open(&service.catalog.journalled(&turn.id, 0).await?.unwrap_or(step))?);
         }
         let tools = service.tools_of(&service.holder(&agent.id).await?).await?.into_iter();
-        let tools = Vec::from_iter(tools.map(|it| Tool { name: it.name, description: it.description, input_schema: it.input_schema.unwrap_or_default() }));
+        let tools = Vec::from_iter(tools.map(|it| Tool {
+            name: it.name,
+            description: it.description,
+            input_schema: it.input_schema.unwrap_or_default(),
+        }));
         if tools.iter().map(prost::Message::encoded_len).sum::<usize>() > MAX_TOOLS_BYTES {
-            return Err(Halt::Fail(Failure::new("too_large", "the tools that its grant allows take over 4 MiB; grant fewer")));
+            return Err(Halt::Fail(Failure::new(
+                "too_large",
+                "the tools that its grant allows take over 4 MiB; grant fewer",
+            )));
         }
         let brief = Brief {
             agent: agent.name.clone(),
@@ -190,13 +231,17 @@ impl Run {
         let (orders, mut given) = mpsc::channel(1);
         let start = Start { brief: Some(brief.clone()), fuel, memory_bytes, cpu_micros };
         let _ = orders.try_send(Order { kind: Some(order::Kind::Start(start)) });
-        let acts = self.service.agents.host()?.run(stream::poll_fn(move |context| given.poll_recv(context))).await?;
+        let acts =
+            self.service.agents.host()?.run(stream::poll_fn(move |context| given.poll_recv(context))).await?;
         Ok((orders, acts.into_inner()))
     }
 
     async fn converse(self: &Arc<Self>) -> Result<String, Halt> {
         if self.turn.crashes >= MAX_CRASHES {
-            return Err(Halt::Fail(Failure::new("host_died", format!("the agent host died {MAX_CRASHES} times during this turn"))));
+            return Err(Halt::Fail(Failure::new(
+                "host_died",
+                format!("the agent host died {MAX_CRASHES} times during this turn"),
+            )));
         }
         let brief = self.brief().await?;
         let (orders, mut acts) = match (self.instantiate(&brief).await, &brief.component) {

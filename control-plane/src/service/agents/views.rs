@@ -24,7 +24,9 @@ impl From<AgentRow> for api::Agent {
     fn from(row: AgentRow) -> Self {
         let is_asleep = row.wakes_at > now() && !row.is_stopped();
         let (state, waiting_for) = match &*row.state {
-            "suspended" if is_asleep || row.waiting_for.as_deref() == Some("budget") => ("suspended", row.waiting_for),
+            "suspended" if is_asleep || row.waiting_for.as_deref() == Some("budget") => {
+                ("suspended", row.waiting_for)
+            }
             "waiting" | "suspended" if row.open_turns == 0 => ("waiting", Some("trigger".into())),
             "waiting" if is_asleep || row.subject.is_some() => ("waiting", row.waiting_for),
             "waiting" | "suspended" => ("waiting", Some("slot".into())),
@@ -73,11 +75,17 @@ impl From<JournalRow> for api::TurnStep {
 
 impl Service {
     pub(super) fn with_ending(&self, row: TurnRow) -> Result<api::Turn> {
-        let ending = row.ending.as_ref().map(|it| self.vault.open_message::<Act>(&ending_context(&row.id), it)).transpose()?;
+        let ending = row
+            .ending
+            .as_ref()
+            .map(|it| self.vault.open_message::<Act>(&ending_context(&row.id), it))
+            .transpose()?;
         let mut turn = api::Turn::from(row);
         match ending.and_then(|it| it.kind) {
             Some(Kind::Report(report)) => turn.report = Some(report),
-            Some(Kind::Failure(it)) => turn.error = Some(api::Error { code: it.code, message: it.message, retryable: false }),
+            Some(Kind::Failure(it)) => {
+                turn.error = Some(api::Error { code: it.code, message: it.message, retryable: false })
+            }
             _ => {}
         }
         Ok(turn)
@@ -101,7 +109,8 @@ impl Caller {
         if !self.may_act_for(&row.id).await? {
             return Ok(row.into());
         }
-        let (holder, triggers) = (service.holder(&row.id).await?, service.catalog.triggers_of(&row.id).await?);
+        let (holder, triggers) =
+            (service.holder(&row.id).await?, service.catalog.triggers_of(&row.id).await?);
         Ok(api::Agent {
             question: row.question.as_ref().map(|it| service.vault.open_message(&row.id, it)).transpose()?,
             manifest: Some(service.manifest_of(&row.id, version.map_or(row.version, |it| it as i64)).await?),
@@ -124,7 +133,10 @@ impl Caller {
     }
 
     pub async fn list_turns(self, request: api::ListTurnsRequest) -> Result<api::TurnList> {
-        let (agent, mut page) = (self.agent(&request.agent).await?.id, paging::page(request.page_size, request.page_token.as_deref())?);
+        let (agent, mut page) = (
+            self.agent(&request.agent).await?.id,
+            paging::page(request.page_size, request.page_token.as_deref())?,
+        );
         if page.after.1.is_empty() {
             page.after.0 = i64::MAX;
         }
@@ -135,10 +147,15 @@ impl Caller {
 
     pub async fn get_turn(self, request: api::TurnRef) -> Result<api::Turn> {
         self.need(Role::Member)?;
-        let (service, missing) = (&self.service, || Code::TurnNotFound.because(format!("no turn {}", check::quoted(&request.turn))));
-        let row = if check::is_name(&request.turn) { service.catalog.turn(&request.turn).await? } else { None };
+        let (service, missing) = (&self.service, || {
+            Code::TurnNotFound.because(format!("no turn {}", check::quoted(&request.turn)))
+        });
+        let row =
+            if check::is_name(&request.turn) { service.catalog.turn(&request.turn).await? } else { None };
         let row = row.ok_or_else(missing)?;
-        self.own_agent(&row.agent).await.map_err(|fault| if fault.code == Code::AgentNotFound { missing() } else { fault })?;
+        self.own_agent(&row.agent)
+            .await
+            .map_err(|fault| if fault.code == Code::AgentNotFound { missing() } else { fault })?;
         Ok(api::Turn {
             payload: Some(service.vault.open_message(&row.id, &row.payload)?),
             steps: service.catalog.journal(&row.id).await?.into_iter().map(Into::into).collect(),

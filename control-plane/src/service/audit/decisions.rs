@@ -53,7 +53,7 @@ impl From<Recorded> for api::Decision {
             intent: it.intent,
             process: it.process,
             snapshot: it.snapshot,
-context: it.context,
+            context: it.context,
             policy_version: it.policy_version,
             rules: it.rules,
             history: it.history.into_iter().collect(),
@@ -135,7 +135,11 @@ impl Caller {
 
     pub(in crate::service) async fn compensations_of(&self, agent: &str) -> Result<Vec<api::Decision>> {
         self.service.catch_up(None).await?;
-        self.service.catalog.compensatable(&self.team, agent, coppice_proto::MAX_EFFECTS as i64).await.map(oldest_first)
+        self.service
+            .catalog
+            .compensatable(&self.team, agent, coppice_proto::MAX_EFFECTS as i64)
+            .await
+            .map(oldest_first)
     }
 
     pub(in crate::service) async fn recorded(&self, id: &str) -> Result<Recorded> {
@@ -180,9 +184,9 @@ impl Caller {
             story.related.retain(|other| other.id != it.row.id);
         }
         if let Some(digest) = &it.decision.context {
-story.context = self.explain_context(&it.decision.sandbox, digest).await?;
-}
-story.inputs = oldest_first(self.before(&it, Latest::Inputs, MAX_INPUTS as i64).await?);
+            story.context = self.explain_context(&it.decision.sandbox, digest).await?;
+        }
+        story.inputs = oldest_first(self.before(&it, Latest::Inputs, MAX_INPUTS as i64).await?);
         if !it.decision.history.is_empty() {
             let mut unexplained = it.decision.history.clone();
             for marking in

@@ -57,7 +57,8 @@ impl Service {
         let gate = self.gate_of(&holder, row.asked_by.clone(), row.approver.is_some()).await?;
         gate.note(|it| {
             (it.approval, it.approver) = (Some(row.id.clone()), row.approver.clone());
-            (it.intent, it.process, it.context) = (call.intent.clone(), call.process.clone(), call.context.clone());
+            (it.intent, it.process, it.context) =
+                (call.intent.clone(), call.process.clone(), call.context.clone());
         });
         if call.request.is_none() {
             return self.release_tool_call(&gate, call).await;

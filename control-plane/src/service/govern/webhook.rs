@@ -72,7 +72,7 @@ impl Service {
         let body = json!({ "type": "approval.pending", "timestamp": rfc3339(row.created_at), "data": data })
             .to_string();
         let time = now() / SECOND;
-        
+
         let request = Request::post(&webhook.url)
             .header(CONTENT_TYPE, "application/json")
             .header("webhook-id", &row.id)

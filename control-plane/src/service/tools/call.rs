@@ -1,6 +1,6 @@
 //! One tool call: normalised, decided by the gate, checked against its terms, sent, and checked again.
 
-use super::{OWN_SERVER, own, offer::Server, read_arguments, session::Session};
+use super::{OWN_SERVER, offer::Server, own, read_arguments, session::Session};
 use crate::{Result, Service, is_agent, service::sandboxes::to_json};
 use coppice_gate::{
     Gate, Refusal, ToolLeave, ToolStep,
@@ -90,16 +90,20 @@ impl Service {
     /// Makes the canonical call. One whose grant could allow no call of the tool learns nothing about it.
     pub(in crate::service) async fn admit_call(
         &self,
-        team: &str, Mandate { holder, grant, .. }: &Mandate, name: &str,
+        team: &str,
+        Mandate { holder, grant, .. }: &Mandate,
+        name: &str,
         arguments: Arguments,
     ) -> Result<Result<(Registered, ToolCall), Objection>> {
         if let Err(denial) = grant.reaches_tool(name, SystemTime::now()) {
             return Ok(Err(denial.into()));
         }
         let (server, tool) = name.split_once('.').unwrap_or_default();
-        let server = match server { OWN_SERVER => is_agent(holder).then(|| own::server(team)), _ => self.tool_server(team, server).await? };
-let Some(server) = server.filter(|it| it.accepted.contains_key(tool))
-        else {
+        let server = match server {
+            OWN_SERVER => is_agent(holder).then(|| own::server(team)),
+            _ => self.tool_server(team, server).await?,
+        };
+        let Some(server) = server.filter(|it| it.accepted.contains_key(tool)) else {
             return Ok(Err(Denial::ToolNotFound.into()));
         };
         let (terms, accepted) = (server.terms(tool)?, server.accepted[tool].clone());
@@ -169,9 +173,12 @@ let Some(server) = server.filter(|it| it.accepted.contains_key(tool))
                 affordable.map_err(Objection::from)?;
             }
             let session = match &*it.server.row.name {
-OWN_SERVER => Session::Own(self.clone(), gate.charter().mandate.holder.clone()),
-_ => self.open_session(&mut it.server).await.map_err(|why| Objection::new(Denial::ToolUnavailable, why))?,
-};
+                OWN_SERVER => Session::Own(self.clone(), gate.charter().mandate.holder.clone()),
+                _ => self
+                    .open_session(&mut it.server)
+                    .await
+                    .map_err(|why| Objection::new(Denial::ToolUnavailable, why))?,
+            };
             if it.server.is_held() {
                 return Err(Denial::ToolHeld.into());
             }

@@ -35,29 +35,45 @@ pub fn server(team: &str) -> Server {
             }),
         ),
     ];
-    let mut server = Server::from(ToolServerRow { team: team.into(), name: OWN_SERVER.into(), ..Default::default() });
+    let mut server =
+        Server::from(ToolServerRow { team: team.into(), name: OWN_SERVER.into(), ..Default::default() });
     for (name, description, required, properties) in tools {
         let input_schema = json!({ "type": "object", "properties": properties, "required": [required], "additionalProperties": false });
         server.offered.insert(name.into(), Definition { description: description.into(), input_schema });
         // What the sandbox or the sub-agent does to the world is decided by itself.
-        server.spec.tools.insert(name.into(), api::ToolTerms { effect: Some("read".into()), ..Default::default() });
+        server
+            .spec
+            .tools
+            .insert(name.into(), api::ToolTerms { effect: Some("read".into()), ..Default::default() });
     }
     server.accept();
     server
 }
 
 /// A fault of the request's is the tool's result. After one of the platform's, the outcome is unknown.
-pub async fn call(service: &Arc<Service>, agent: &str, params: CallToolRequestParams) -> Result<CallToolResult, String> {
+pub async fn call(
+    service: &Arc<Service>,
+    agent: &str,
+    params: CallToolRequestParams,
+) -> Result<CallToolResult, String> {
     let arguments = Value::Object(params.arguments.unwrap_or_default());
     let done = async {
         match &*params.name {
-            "run" => service.run_for_agent(agent, serde_json::from_value(arguments).map_err(check::invalid)?).await,
-            _ => service.spawn_for_agent(agent, serde_json::from_value(arguments).map_err(check::invalid)?).await,
+            "run" => {
+                service.run_for_agent(agent, serde_json::from_value(arguments).map_err(check::invalid)?).await
+            }
+            _ => {
+                service
+                    .spawn_for_agent(agent, serde_json::from_value(arguments).map_err(check::invalid)?)
+                    .await
+            }
         }
     };
     match done.await {
         Ok(result) => Ok(CallToolResult::success(vec![ContentBlock::text(result.to_string())])),
-        Err(fault) if fault.code.http_status() < 500 => Ok(CallToolResult::error(vec![ContentBlock::text(fault.to_string())])),
+        Err(fault) if fault.code.http_status() < 500 => {
+            Ok(CallToolResult::error(vec![ContentBlock::text(fault.to_string())]))
+        }
         Err(fault) => Err(fault.message),
     }
 }

@@ -43,8 +43,11 @@ impl Caller {
             let Some((server, tool)) = name.split_once('.').filter(|_| !name.ends_with('*')) else {
                 continue;
             };
-            let server = match server { OWN_SERVER => Some(own::server(&self.team)), _ => self.service.tool_server(&self.team, server).await? };
-let Some(server) = server else { continue };
+            let server = match server {
+                OWN_SERVER => Some(own::server(&self.team)),
+                _ => self.service.tool_server(&self.team, server).await?,
+            };
+            let Some(server) = server else { continue };
             let known = server.accepted.get(tool).map(|it| &it.definition).or(server.offered.get(tool));
             let missing =
                 || format!("the grant names {name}, which that server lacks; see `coppice tool ls`");
@@ -97,8 +100,10 @@ let Some(server) = server else { continue };
                 "a tool server's name is 1 to {MAX_NAME} letters, digits, dashes and underscores"
             )));
         }
-        if name == OWN_SERVER { return Err(check::invalid(format!("the name {name} is that of the agents' own tools"))); }
-self.call.describe(&name);
+        if name == OWN_SERVER {
+            return Err(check::invalid(format!("the name {name} is that of the agents' own tools")));
+        }
+        self.call.describe(&name);
         self.check_spec(&spec).await?;
         self.service.clone().change(self.register(name, spec)).await
     }
@@ -111,7 +116,9 @@ self.call.describe(&name);
                 return self.clone().set_tool_server(request).await.map(drop);
             }
             (None, true) => "is not registered; give it a `url` or a `command`, or use `coppice tool add`",
-            (Some(known), false) if known.spec != spec => "is registered with other settings; leave them out here, or change them with `coppice tool add`",
+            (Some(known), false) if known.spec != spec => {
+                "is registered with other settings; leave them out here, or change them with `coppice tool add`"
+            }
             _ => return Ok(()),
         };
         Err(check::invalid(format!("the connection {} {why}", check::quoted(name))))

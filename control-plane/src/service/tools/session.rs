@@ -36,13 +36,13 @@ impl Service {
     /// Asks what the server offers now, and notes that in `server` and the catalog.
     pub(super) async fn open_session(self: &Arc<Self>, server: &mut Server) -> Result<Session, String> {
         let (listed, session) = if server.spec.url.is_some() {
-let remote = within(LIST_WAIT, Box::pin(Remote::open(self, server))).await?;
-(within(LIST_WAIT, remote.list()).await?, Session::Remote(remote))
-} else {
-let pipe = Box::pin(Pipe::open(self, server)).await.map_err(|fault| fault.message)?;
-(within(LIST_WAIT, pipe.list()).await?, Session::Local(pipe))
-};
-let offered = offer_of(listed);
+            let remote = within(LIST_WAIT, Box::pin(Remote::open(self, server))).await?;
+            (within(LIST_WAIT, remote.list()).await?, Session::Remote(remote))
+        } else {
+            let pipe = Box::pin(Pipe::open(self, server)).await.map_err(|fault| fault.message)?;
+            (within(LIST_WAIT, pipe.list()).await?, Session::Local(pipe))
+        };
+        let offered = offer_of(listed);
         if offered != server.offered {
             let text = Some(to_json(&offered))
                 .filter(|it| it.len() <= MAX_DEFERRED)
@@ -62,7 +62,7 @@ impl Session {
             match self {
                 Session::Remote(remote) => remote.call(params).await,
                 Session::Local(pipe) => pipe.request("tools/call", json!(params)).await,
-Session::Own(service, agent) => Box::pin(super::own::call(service, agent, params)).await,
+                Session::Own(service, agent) => Box::pin(super::own::call(service, agent, params)).await,
             }
         };
         let called: rmcp::model::CallToolResult = within(CALL_WAIT, called).await?;

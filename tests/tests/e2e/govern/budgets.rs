@@ -22,6 +22,12 @@ cache_read = '0.50'
 const OPENAI: &str = "chat/completions";
 const ANTHROPIC: &str = "messages";
 
+pub fn price_models() {
+    let operator = Server::shared().with_key(&Server::shared().key);
+    write(&operator, "prices.toml", PRICES);
+    cli(&operator, "prices set prices.toml").ok();
+}
+
 fn account(sandbox: &Sandbox<'_>) -> Value {
     sandbox.call("GET /budget", json!({})).ok()["accounts"][0].take()
 }
@@ -41,9 +47,8 @@ fn post(path: &str, body: &Value) -> String {
 
 #[test]
 fn model_calls_are_reserved_for_and_settled_by_their_usage_streamed_or_not() {
-    let (team, operator) = (team("models"), Server::shared().with_key(&Server::shared().key));
-    write(&operator, "prices.toml", PRICES);
-    cli(&operator, "prices set prices.toml").ok();
+    let team = team("models");
+    price_models();
     assert_mentions(&cli(&team, "prices show").ok(), &["test-small*", "0.50"]);
     let budget = json!({ "tokens": 10_000, "usd": "0.05" });
     let sandbox = team

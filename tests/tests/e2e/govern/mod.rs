@@ -11,6 +11,8 @@ mod history;
 mod policy;
 mod tools;
 
+pub use budgets::price_models;
+
 use crate::text;
 use coppice_tests::{Events, Ran, Sandbox, Server, TOKEN, eventually, run};
 use serde_json::{Value, json};
@@ -31,13 +33,13 @@ pub fn team(name: &str) -> Server {
 
 /// Its id and its client.
 #[track_caller]
-fn new_key(server: &Server, request: Value) -> (String, Server) {
+pub fn new_key(server: &Server, request: Value) -> (String, Server) {
     let key = server.call("POST /keys", request).ok();
     (text(&key["id"]), server.with_key(&text(&key["secret"])))
 }
 
 #[track_caller]
-fn with_role(team: &Server, role: &str) -> Server {
+pub fn with_role(team: &Server, role: &str) -> Server {
     new_key(team, json!({ "name": role, "role": role })).1
 }
 
@@ -47,28 +49,28 @@ pub fn agent(team: &Server, ceiling: Value) -> Server {
 }
 
 /// Runs in the folder that [`write`] writes to.
-fn cli(server: &Server, line: &str) -> Ran {
+pub fn cli(server: &Server, line: &str) -> Ran {
     run(server.command(&[]).args(line.split(' ')).current_dir(&server.folder), b"")
 }
 
-fn write(server: &Server, name: &str, content: &str) {
+pub fn write(server: &Server, name: &str, content: &str) {
     fs::write(server.folder.path().join(name), content).unwrap();
 }
 
 #[track_caller]
-fn items(list: &Value) -> &[Value] {
+pub fn items(list: &Value) -> &[Value] {
     list.as_array().unwrap_or_else(|| panic!("{list} is not a list"))
 }
 
 /// One field of each item.
 #[track_caller]
-fn column(list: &Value, field: &str) -> Value {
+pub fn column(list: &Value, field: &str) -> Value {
     items(list).iter().map(|item| item[field].clone()).collect()
 }
 
 /// `found` can have more fields than `wanted`, at any depth of objects.
 #[track_caller]
-fn assert_has(found: &Value, wanted: Value) {
+pub fn assert_has(found: &Value, wanted: Value) {
     fn has(found: &Value, wanted: &Value) -> bool {
         match wanted.as_object() {
             Some(fields) => fields.iter().all(|(name, value)| has(&found[name], value)),
@@ -79,14 +81,14 @@ fn assert_has(found: &Value, wanted: Value) {
 }
 
 #[track_caller]
-fn assert_mentions(shown: &str, words: &[&str]) {
+pub fn assert_mentions(shown: &str, words: &[&str]) {
     for word in words {
         assert!(shown.contains(word), "{word} is not in\n{shown}");
     }
 }
 
 #[track_caller]
-fn set_token(team: &Server) {
+pub fn set_token(team: &Server) {
     team.call("PUT /secrets/token", json!({ "hosts": ["api.test"], "scheme": "bearer", "value": *TOKEN }))
         .ok();
 }
@@ -197,14 +199,14 @@ fn open_stream(sandbox: &Sandbox<'_>, name: &str) -> Events {
 }
 
 /// Waits, since a record takes a moment to get from its spool to the log.
-fn why(team: &Server, decision: &Value) -> Value {
+pub fn why(team: &Server, decision: &Value) -> Value {
     let route = format!("GET /audit/{}", text(decision));
     eventually(&route, || Some(team.call(&route, json!({}))).filter(|it| it.code() != "decision_not_found"))
         .ok()
 }
 
 #[track_caller]
-fn queue(team: &Server, state: &str) -> Value {
+pub fn queue(team: &Server, state: &str) -> Value {
     team.get(&format!("/approvals?state={state}"))["approvals"].take()
 }
 

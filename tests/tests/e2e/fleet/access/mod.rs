@@ -7,7 +7,11 @@ mod native;
 mod rest;
 
 use super::text;
-use coppice_tests::{Reply, Server, TOKEN, sha256, until};
+use coppice_tests::{
+    Reply, Server, TOKEN,
+    components::{reporting, upload},
+    sha256, until,
+};
 use serde_json::{Value, json};
 use std::sync::LazyLock;
 
@@ -61,7 +65,7 @@ impl From<Reply> for Outcome {
     }
 }
 
-/// The name of the secret, volume, template, tool server and policy statement of ours, and a label of our sandbox.
+/// The name of the secret, volume, template, tool server, agent and policy statement of ours, and a label of our sandbox.
 const OURS: &str = "precious";
 
 /// One of everything, in the team `default`.
@@ -78,6 +82,7 @@ struct Scene {
     decision: String,
     approval: String,
     task: String,
+    turn: String,
     /// Secrets of keys.
     lower_roles: [(Role, String); 4],
     plain_admin: String,
@@ -115,6 +120,11 @@ static SCENE: LazyLock<Scene> = LazyLock::new(|| {
     let (decision, approval) = (text(&deferred["decision"]), text(&deferred["approval"]));
     until("its record", || server.call(&format!("GET /audit/{decision}"), json!({})).status == 200);
 
+    let manifest = json!({ "goal": OURS, "component": upload(&server, reporting("", "")) });
+    server.call(&format!("PUT /agents/{OURS}"), json!({ "manifest": manifest })).ok();
+    let turn =
+        text(&server.call(&format!("POST /agents/{OURS}/messages"), json!({ "text": OURS })).ok()["id"]);
+
     for name in ["strangers", "bystanders"] {
         server.call("POST /teams", json!({ "name": name })).ok();
     }
@@ -141,6 +151,7 @@ static SCENE: LazyLock<Scene> = LazyLock::new(|| {
         decision,
         approval,
         task,
+        turn,
         lower_roles,
         plain_admin,
         bystander,
@@ -193,6 +204,7 @@ impl Scene {
         assert!(processes["processes"].as_array().unwrap().iter().any(is_alive), "{processes}");
         assert_eq!(self.server.get("/secrets")["secrets"][0]["version"], 1);
         assert_eq!(self.server.get("/policy")["version"], 1);
+        assert_ne!(self.server.get(&format!("/agents/{OURS}"))["state"], "stopped");
         assert_eq!(self.server.get(&format!("/approvals/{}", self.approval))["state"], "pending");
         for path in [
             format!("/tool-servers/{OURS}"),

@@ -154,6 +154,17 @@ pub fn calls(scene: &Scene) -> Vec<Call> {
         ("GetRecording", Member, Hidden, sandbox, none.clone()),
         ("DeleteRecording", Member, Hidden, sandbox, none.clone()),
         ("Replay", Member, Hidden, sandbox, none.clone()),
+        ("DeployAgent", Member, Harmless, "theirs", json!({ "manifest": { "goal": "a" } })),
+        ("ListAgents", Viewer, Apart, "", none.clone()),
+        ("GetAgent", Viewer, Hidden, OURS, none.clone()),
+        ("StopAgent", Member, Hidden, OURS, none.clone()),
+        ("DeleteAgent", Member, Hidden, OURS, none.clone()),
+        ("SendToAgent", Member, Hidden, OURS, json!({ "text": "a" })),
+        ("AnswerAgent", Member, Hidden, OURS, json!({ "text": "a" })),
+        ("ListTurns", Viewer, Hidden, OURS, none.clone()),
+        ("GetTurn", Member, Hidden, &scene.turn, none.clone()),
+        ("ListMemory", Member, Hidden, OURS, json!({ "class": "notes" })),
+        ("DeleteMemory", Member, Hidden, OURS, json!({ "class": "notes" })),
         ("ExportAudit", Viewer, Unaware, "", none),
     ];
     let calls = rows.into_iter();

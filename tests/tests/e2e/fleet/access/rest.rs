@@ -44,12 +44,20 @@ fn the_routes_outside_the_description_show_nothing_of_a_teams() {
     let scene = &*SCENE;
     let open = ["GET /api/v1/openapi.json", "GET /healthz", "GET /readyz"];
     let served = routes_in(SOURCE).into_iter().filter(|route| !route.ends_with(" /mcp")).collect();
-    assert_covered(served, open.into_iter().chain(["GET /metrics"]).map(String::from).collect());
+    assert_covered(
+        served,
+        open.into_iter()
+            .chain(["GET /metrics", "POST /api/v1/hooks/{agent}/{name}"])
+            .map(String::from)
+            .collect(),
+    );
     for route in open {
         let outcome = scene.send(&route.replace(" /", " //"), &[], &json!({}));
         assert!(outcome.status == 200 && !outcome.body.contains(OURS), "{route}: {outcome:?}");
     }
     assert_eq!(scene.send("GET //metrics", &[], &json!({})).status, 401);
+    let agent = text(&scene.server.get(&format!("/agents/{OURS}"))["id"]);
+    assert_eq!(scene.server.call(&format!("POST /hooks/{agent}/any"), json!({})).status, 401);
     let stranger = scene.server.with_key(&scene.plain_admin);
     let metrics = format!("{:?}", stranger.send("GET //metrics", &[], ""));
     assert!(!metrics.contains(&scene.sandbox) && !metrics.contains(OURS), "{metrics}");

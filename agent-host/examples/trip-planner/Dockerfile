@@ -1,0 +1,2 @@
+FROM base
+COPY travel.py hotels.json /opt/travel/
