@@ -11,12 +11,12 @@ use crate::{govern::set_token, text};
 use coppice_tests::{Server, Upstream, eventually, script};
 use serde_json::{Value, json};
 
-fn model_path(place: &str) -> String {
+pub fn model_path(place: &str) -> String {
     format!("/scripted/{place}/chat/completions")
 }
 
 /// What the model at `/scripted/PLACE` has been sent.
-fn prompts(place: &str) -> Vec<Value> {
+pub fn prompts(place: &str) -> Vec<Value> {
     Upstream::shared()
         .received(&model_path(place))
         .iter()

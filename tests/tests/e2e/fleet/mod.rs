@@ -1,6 +1,7 @@
 //! A cluster of two replicas and three nodes. The cases share it, and take turns.
 
 mod access;
+mod agents;
 mod beacon;
 mod collector;
 mod faults;
