@@ -40,7 +40,10 @@ fn next_tick(trigger: &api::Trigger, pattern: &str, after: i64) -> Result<i64> {
         .build()
         .parse(pattern)
         .map_err(malformed)?;
-    let after = Timestamp::from_second(after / crate::SECOND).map_err(check::invalid)?.to_zoned(zone);
+    let after = jiff::ZonedDateTime::new(
+        Timestamp::from_second(after / crate::SECOND).map_err(check::invalid)?,
+        zone,
+    );
     Ok(cron.find_next_occurrence(&after, false).map_err(malformed)?.timestamp().as_microsecond())
 }
 
