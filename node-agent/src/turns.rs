@@ -8,6 +8,7 @@ use coppice_proto::{
     guest::{Empty, request::Call},
     node::{Question, State, question::Kind},
 };
+use futures_util::FutureExt;
 use std::{sync::Arc, time::Duration};
 use tokio::{
     sync::mpsc,
@@ -30,6 +31,8 @@ pub async fn follow(runtime: Arc<Runtime>, sandbox: Handle) {
             sleep(PAUSE).await;
             let (turn, beat) = (sandbox.pulse.turn.lock().await, *sandbox.pulse.beat());
             if beat.calls == 0 && beat.called_at.elapsed() >= PAUSE {
+                // A later call of this turn has left word too, which must not start another.
+                sandbox.pulse.acted.notified().now_or_never();
                 return turn;
             }
         }

@@ -90,6 +90,7 @@ codes! {
     LoginPending = "login_pending", 409, true;
     LoginFailed = "login_failed", 409, false;
     PullFailed = "pull_failed", 409, true;
+    TaskFailed = "task_failed", 409, false;
     BuildFailed = "build_failed", 409, false;
     BuildCancelled = "build_cancelled", 409, false;
     StartFailed = "start_failed", 409, false;

@@ -73,6 +73,8 @@ pub struct SubmitOptions {
 #[derive(Subcommand)]
 pub enum TaskCommand {
     /// Queue a command for a group of sandboxes, and print the task's id
+    ///
+    /// It takes the flags of `create`, but for --name, --ttl, --on-expiry, --wait, --restore and --step-cache.
     Submit(Box<SubmitOptions>),
     /// List tasks
     Ls(Format),

@@ -7,9 +7,10 @@ use crate::{
     output::{self, or_dash},
     units::show_size,
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coppice_proto::{Code, api::*};
 use std::{
+    collections::HashMap,
     fs::{self, File},
     io::Write,
     path::{Component, Path, PathBuf},
@@ -82,6 +83,10 @@ async fn list(mut client: Client, format: Format) -> Result<()> {
 
 /// It goes on through restarts of the server.
 async fn results(mut client: Client, task: String, folder: Option<PathBuf>, format: Format) -> Result<i32> {
+    if let Some(folder) = &folder {
+        client.get_task(TaskRef { task: task.clone() }).await.answer()?;
+        claim(folder, &task).with_context(|| format!("cannot save to {}", folder.display()))?;
+    }
     let (mut offset, mut failures) = (0, 0);
     loop {
         let mut stream =
@@ -129,12 +134,25 @@ fn draw(it: &Rollout) -> String {
     }));
     facts.extend((it.attempts > 1).then(|| format!("attempt {}", it.attempts)));
     facts.extend(
-        it.files
-            .iter()
-            .filter_map(|file| Some(format!("{} not collected: {}", file.path, file.error.as_ref()?.code))),
+        it.files.iter().filter_map(|file| {
+            Some(format!("{} not collected: {}", file.path, file.error.as_ref()?.message))
+        }),
     );
     let streams = it.result.iter().flat_map(|it| [&it.stdout, &it.stderr]).map(|text| output::indent(text));
     format!("rollout {}: {}\n{}", it.index, output::one_line(&facts.join(", ")), String::from_iter(streams))
+}
+
+/// A file that another task had left would pass for this one's.
+fn claim(folder: &Path, task: &str) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    let mark = folder.join(".task");
+    let is_index = |it: fs::DirEntry| it.file_name().to_str().is_some_and(|name| name.parse::<u32>().is_ok());
+    ensure!(
+        fs::read(&mark).is_ok_and(|id| id == task.as_bytes())
+            || !fs::read_dir(folder)?.flatten().any(is_index),
+        "it holds another task's results; remove it, or give each task its own"
+    );
+    Ok(fs::write(mark, task)?)
 }
 
 /// Files keep their paths under `files`, and a directory is a tar.
@@ -144,12 +162,14 @@ async fn save(client: &mut Client, task: &str, rollout: &Rollout, folder: &Path)
         fs::write(folder.join("stdout"), &result.stdout)
             .and(fs::write(folder.join("stderr"), &result.stderr))?;
     }
+    let mut taken = HashMap::new();
     for file in rollout.files.iter().filter(|it| it.error.is_none()) {
-        let inside = PathBuf::from_iter(
-            Path::new(&file.path).components().filter(|it| matches!(it, Component::Normal(_))),
-        );
-        let mut path = folder.join("files").join(inside).into_os_string();
+        let mut path = folder.join("files");
+        path.extend(Path::new(&file.path).components().filter(|it| matches!(it, Component::Normal(_))));
+        let mut path = path.into_os_string();
         path.push(if file.is_archive { ".tar" } else { "" });
+        let other = taken.insert(path.clone(), &file.path).unwrap_or(&file.path);
+        ensure!(*other == file.path, "{other:?} and {:?} would be one file there", file.path);
         fs::create_dir_all(Path::new(&path).parent().unwrap_or(folder))?;
         let request = CollectedRef { task: task.into(), index: rollout.index, path: file.path.clone() };
         let (mut pieces, mut saved) = (client.read_collected(request).await.answer()?, File::create(path)?);

@@ -93,15 +93,15 @@ impl Catalog {
         Ok(find.fetch_optional(&self.pool).await.map_err(database)?.is_some())
     }
 
-    /// Each with the state that it is to end in.
-    pub async fn hopeless_tasks(&self) -> Result<Vec<(String, String)>> {
+    /// Each with the state that it is to end in, and any task that it needed.
+    pub async fn hopeless_tasks(&self) -> Result<Vec<(String, String, Option<String>)>> {
         let met = query(
             "DELETE FROM task_waits WHERE EXISTS (SELECT 1 FROM tasks WHERE id = earlier AND state = 'succeeded')",
         );
         self.run(met).await?;
         let list = query_as(
-            "SELECT id, 'expired' FROM tasks WHERE deadline <= $1 AND ended_at IS NULL UNION ALL \
-             SELECT task, 'skipped' FROM task_waits JOIN tasks ON id = earlier WHERE ended_at IS NOT NULL AND state <> 'succeeded'",
+            "SELECT id, 'expired', NULL FROM tasks WHERE deadline <= $1 AND ended_at IS NULL UNION ALL \
+             SELECT task, 'skipped', earlier FROM task_waits JOIN tasks ON id = earlier WHERE ended_at IS NOT NULL AND state <> 'succeeded'",
         );
         list.bind(now()).fetch_all(&self.pool).await.map_err(database)
     }

@@ -163,7 +163,10 @@ fn tasks_are_claimed_in_order_and_pass_to_another_replica() {
         catalog.end_task("low", "cancelled", None).await.unwrap();
         let cancelled = catalog.rollouts("low", Some(1), 9).await.unwrap();
         assert_eq!(Vec::from_iter(cancelled.iter().map(|it| it.position)), [Some(1), Some(2)]);
-        assert_eq!(catalog.hopeless_tasks().await.unwrap(), [("never".into(), "skipped".into())]);
+        assert_eq!(
+            catalog.hopeless_tasks().await.unwrap(),
+            [("never".into(), "skipped".into(), Some("low".into()))]
+        );
         assert_eq!(catalog.claim_tasks().await.unwrap(), ["then"]);
     });
 }

@@ -119,3 +119,15 @@ def test_the_tree_search_example(capsys):
     runpy.run_path(str(Path(__file__).parent.parent / "examples/tree_search.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert "2 of 2 tests pass" in printed and "$1 * 2" in printed and "$1 / 2" in printed
+
+
+def test_paths_objects_and_the_apis_own_timeout_are_taken(client):
+    with client.create() as sandbox:
+        assert sandbox.exec(["ls", "-d", Path("/tmp")]).stdout == "/tmp\n"
+        assert sandbox.exec("sleep 100", timeout_ms=500).timed_out
+        snapshot = sandbox.snapshot()
+        assert [it.id for it in client.snapshots(sandbox)] == [snapshot.id]
+        client.delete_snapshot(snapshot)
+        assert client.snapshots(sandbox) == []
+        with pytest.raises(TypeError, match="no text"):
+            sandbox.exec(["ls", {1}])

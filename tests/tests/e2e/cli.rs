@@ -60,6 +60,8 @@ fn exec_exits_as_the_command_or_a_shell_would() {
     exec(&["--timeout", "1s", "--", "sleep", "1000"]).fails(124, "timed out");
     exec(&["--user", "nobody-here", "--", "true"]).fails(125, "nobody-here");
     exec(&["--timeout", "soon", "--", "true"]).fails(125, "90s or 2h");
+    sandbox.server.cli(&["task", "results", "--bogus"]).fails(125, "--bogus");
+    sandbox.server.cli(&["task", "ls", "--bogus"]).fails(2, "--bogus");
     exec(&["--", "/etc/passwd"]).fails(126, "not_executable");
     exec(&["--", "nonesuch"]).fails(127, "nonesuch");
     assert_eq!(exec(&["-t", "--", "tty"]).ok(), "/dev/pts/0");

@@ -98,6 +98,20 @@ pub async fn call(
     arguments: Value,
     cancelled: CancellationToken,
 ) -> Result<Value, Fault> {
+    carry_out(held, tool, arguments, cancelled).await.map_err(|fault| match fault.code {
+        Code::SandboxPaused => {
+            fault.code.because("that sandbox is paused, and only your owner can resume it; create another")
+        }
+        _ => fault,
+    })
+}
+
+async fn carry_out(
+    held: &Holdings,
+    tool: &str,
+    arguments: Value,
+    cancelled: CancellationToken,
+) -> Result<Value, Fault> {
     Ok(match tool {
         "create_sandbox" => {
             let Nothing {} = parse(arguments)?;
@@ -163,6 +177,9 @@ impl Clipped {
 
 async fn exec(held: &Holdings, asked: Exec, cancelled: CancellationToken) -> Result<Value, Fault> {
     let (mut client, sandbox) = (held.client(), held.sandbox(asked.sandbox)?);
+    if asked.timeout_seconds == Some(0) {
+        return Err(Code::InvalidArgument.because("timeout_seconds must be at least 1"));
+    }
     let request = api::StartProcessRequest {
         sandbox: sandbox.clone(),
         argv: vec!["/bin/sh".into(), "-c".into(), asked.command],

@@ -41,8 +41,13 @@ pub(super) fn must_wait(fault: &Fault) -> bool {
 impl Service {
     pub(in crate::service) async fn tend_tasks(self: Arc<Self>) -> Result<()> {
         while self.check_open().is_ok() && self.catalog.has_open_tasks().await? {
-            for (id, state) in self.catalog.hopeless_tasks().await? {
-                self.catalog.end_task(&id, &state, None).await?;
+            for (id, state, needed) in self.catalog.hopeless_tasks().await? {
+                let problem = needed.map(|it| {
+                    Code::TaskFailed.because(format!("it needed task {it}, which did not succeed"))
+                });
+                self.catalog
+                    .end_task(&id, &state, problem.map(|it| to_json(&api::Error::from(it))).as_deref())
+                    .await?;
             }
             for (task, sandbox) in self.catalog.spent_sandboxes().await? {
                 let service = self.clone();

@@ -66,7 +66,7 @@ impl Caller {
         let row =
             self.service.catalog.recording(&self.team, &id.unwrap_or_default()).await?.ok_or_else(|| {
                 Code::RecordingNotFound.because(format!(
-                    "no recording {}; create a sandbox with --record",
+                    "no recording {}; `coppice recordings ls` lists them by id, and `create --record` makes one",
                     check::quoted(id_or_name)
                 ))
             })?;

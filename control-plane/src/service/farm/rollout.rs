@@ -21,7 +21,7 @@ use coppice_proto::{
     node::State,
 };
 use futures_util::TryStreamExt;
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 use tokio::time::sleep;
 
 /// The guest knows the command by this, so starting it again joins it.
@@ -178,7 +178,10 @@ impl Job {
     ) -> Result<api::Collected> {
         caller.need_storage().await?;
         let file = guest::Target {
-            path: path.into(),
+            path: Path::new(self.request.workdir.as_deref().unwrap_or_default())
+                .join(path)
+                .display()
+                .to_string(),
             user: self.request.user.clone().unwrap_or_default(),
             mode: None,
         };

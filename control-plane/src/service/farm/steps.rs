@@ -15,7 +15,7 @@ use crate::{
     },
 };
 use coppice_proto::{
-    Id, api,
+    Code, Id, api,
     guest::{Request, Start, request::Call},
     node::{Conduct, Options, SnapshotKey, State},
 };
@@ -30,6 +30,7 @@ const LIFETIME: i64 = DAY;
 const NOTE_LIFETIME: i64 = 60 * crate::SECOND;
 /// Starts the state of a sandbox in which a step is running.
 const RUNNING: &str = "running";
+const NEVER_STARTED: [Code; 3] = [Code::ProgramNotFound, Code::NotExecutable, Code::UnknownUser];
 
 static STEPS: Counter =
     Counter::new("coppice_steps_total", "Commands in sandboxes with a step cache, by whether they ran");
@@ -142,7 +143,11 @@ impl Caller {
                         (service.catch_up_with_steps(row.clone()).await?, Id::random(RUNNING));
                     if service.catalog.advance_step(&id, state, &running, false).await? {
                         STEPS.add(&[("result", "ran")]);
-                        let result = self.run(target_of(&row), run).await?;
+                        let result = self.run(target_of(&row), run).await;
+                        if result.as_ref().is_err_and(|fault| NEVER_STARTED.contains(&fault.code)) {
+                            service.catalog.advance_step(&id, &running, state, false).await?;
+                        }
+                        let result = result?;
                         // The command has run, so a failure from here on only leaves it uncached.
                         let kept = self
                             .keep_step(&id, &digest, &reach, &result, &running, read_only.then_some(state))

@@ -65,6 +65,7 @@ fn check_sandbox(it: &api::CreateSandboxRequest) -> Result<()> {
     let placement = it.placement.clone().unwrap_or_default();
     let refused = [
         (it.name.is_some(), "have a name"),
+        (it.step_cache.is_some(), "have a step cache, as their command is no step"),
         (
             it.ttl_seconds.or(it.paused_ttl_seconds).is_some() || it.on_expiry.is_some(),
             "have a TTL, as the task has a deadline",
@@ -72,7 +73,7 @@ fn check_sandbox(it: &api::CreateSandboxRequest) -> Result<()> {
         (placement.restore, "be restored, as a lost rollout starts again"),
         (
             placement.priority != 0 || placement.wait_seconds.is_some(),
-            "have a priority or a wait of their own",
+            "have a wait, as the task is queued, or a priority but the task's",
         ),
         (
             it.volumes.iter().any(|mount| !mount.read_only),

@@ -1,6 +1,7 @@
 """HTTP to the server, and when a failed call is sent again."""
 
 import asyncio
+import datetime
 import functools
 import json
 import os
@@ -49,8 +50,19 @@ class _Patience:
         self._pause = min(self._pause * 2, _LONGEST_PAUSE)
 
 
+def _as_text(value: object) -> str:
+    """A path, an instant from a grant file, or anything of ours that has an id."""
+    if isinstance(value, str | os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(id := getattr(value, "id", None), str):
+        return id
+    raise TypeError(f"{value!r:.80} is no text, path, or object with an id")
+
+
 def route(pattern: str, *names: str) -> str:
-    return pattern.format(*(quote(name, safe="") for name in names))
+    return pattern.format(*(quote(_as_text(name), safe="") for name in names))
 
 
 def _given(fields: Fields | None) -> dict[str, Any]:
@@ -111,7 +123,9 @@ class Transport:
         self, method: str, path: str, query: Fields | None, data: object = None, key: str | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """One attempt."""
-        words = {name: json.dumps(it) if isinstance(it, bool) else it for name, it in _given(query).items()}
+        words = {
+            name: json.dumps(it) if isinstance(it, int | float) else _as_text(it) for name, it in _given(query).items()
+        }
         url = URL(f"{self.url}/api/v1{path}?{urlencode(words)}", encoded=True)
         headers = self.headers | ({"Idempotency-Key": key} if key else {})
         trust = _trusting(self.ca_file) if self.ca_file else True
@@ -151,8 +165,7 @@ class Transport:
     ) -> Any:
         """`repeat` says what may be done about a call that the server may have acted on."""
         key = uuid.uuid4().hex if repeat == "by_key" else None
-        # A grant file can have one of TOML's own instants.
-        body = fields and json.dumps(_given(fields), default=lambda it: it.isoformat()).encode()
+        body = fields and json.dumps(_given(fields), default=_as_text).encode()
 
         async def attempt() -> Any:
             async with self._open(method, path, query, _pieces(raw) if raw else body or None, key) as response:
@@ -182,7 +195,7 @@ class Transport:
         into.seek(0)
 
     async def lines(self, path: str, fields: Fields) -> list[Any]:
-        """All of a stream that answers a POST and cannot be resumed. """
+        """All of a stream that answers a POST and cannot be resumed."""
 
         async def attempt() -> list[Any]:
             async with self._open("POST", path, None, json.dumps(fields).encode()) as response:

@@ -106,7 +106,7 @@ def command_fields(command: str | Sequence[str], options: Mapping[str, Any]) -> 
     """As the API takes them."""
     fields = {**options, "argv": ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)}
     timeout = fields.pop("timeout", None)
-    return fields | {"timeout_ms": None if timeout is None else math.ceil(timeout * 1000)}
+    return fields if timeout is None else fields | {"timeout_ms": math.ceil(timeout * 1000)}
 
 
 class BuildOptions(Shape, total=False):
@@ -132,7 +132,9 @@ def read_text(path: LocalPath) -> str:
 
 def load_grant(path: LocalPath) -> Grant:
     """Reads a grant file, as `coppice create --grant` takes."""
+    if not (text := read_text(path)).strip():
+        raise ValueError(f"the grant in {path} is empty; to allow nothing, write `allow = []`")
     try:
-        return cast(Grant, tomllib.loads(read_text(path)))
+        return cast(Grant, tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"the grant in {path} is not TOML: {error}") from error

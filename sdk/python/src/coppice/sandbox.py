@@ -150,7 +150,9 @@ class AsyncSandbox:
 
     async def rewind(self, snapshot: Snapshot | str | None = None, *, turn: int | None = None) -> list[Decision]:
         """To a snapshot, or the end of a turn. Returns the effects on the world since then, which stay done."""
-        fields = {"snapshot": snapshot.id if isinstance(snapshot, Snapshot) else snapshot, "turn": turn}
+        if snapshot is None and turn is None:
+            raise TypeError("give a snapshot or a turn")
+        fields = {"snapshot": snapshot, "turn": turn}
         result = await self._transport.call("POST", f"{self._path}/rewind", fields)
         self._note(result["sandbox"])
         return [Decision(**it) for it in result["effects_not_undone"]]

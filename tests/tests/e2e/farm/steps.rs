@@ -81,6 +81,7 @@ fn a_step_with_an_effect_is_never_cached_and_a_read_only_under_the_same_grant() 
     let [read, write] = ["", "-d x"].map(|how| format!("curl -sf {how} https://api.test/steps"));
     for is_first in [true, false] {
         let sandbox = create(json!([{ "host": "api.test" }]));
+        assert_eq!(sandbox.exec(json!({ "argv": ["nowhere"] })).code(), "program_not_found");
         assert_eq!(step(&sandbox, &read, false), ("0 hello".into(), is_first));
         assert!(step(&sandbox, &write, false).1 && step(&sandbox, "true", false).1);
     }

@@ -59,6 +59,12 @@ fn a_group_gives_its_output_files_and_usage_and_leaves_no_sandbox() {
     assert_eq!(task(&team, &id)["state"], "failed");
     until("its sandboxes to go", || team.get("/sandboxes")["sandboxes"] == json!([]));
 
+    let elsewhere =
+        submit(&team, script("echo 1 > reward", json!({ "workdir": "/tmp", "collect": ["reward"] })));
+    assert_eq!(results(&team, &elsewhere)[0]["files"][0]["size_bytes"], 2);
+    team.cli(&["task", "results", &elsewhere, "--save", saved.to_str().unwrap()])
+        .fails(125, "another task's");
+
     let missing =
         results(&team, &submit(&team, json!({ "sandbox": crate::small(), "argv": ["nowhere"] }))).remove(0);
     assert_eq!([&missing["state"], &missing["cause"]["code"]], ["failed", "program_not_found"]);
@@ -77,6 +83,7 @@ fn groups_start_whole_by_priority_after_what_they_need_and_before_their_deadline
     let [then, never] = [&low, &late]
         .map(|earlier| submit(&team, script("true", json!({ "after": [earlier], "priority": 9 }))));
     await_state(&team, &never, "skipped");
+    assert!(text(&results(&team, &never)[0]["cause"]["message"]).contains(&late));
     until("it to wait", || task(&team, &high)["problem"]["code"] == "quota_exceeded");
     assert_eq!(results(&team, &late)[0]["state"], "expired");
     assert_eq!(team.get("/sandboxes")["sandboxes"].as_array().unwrap().len(), 1);

@@ -38,6 +38,20 @@ fn an_agent_outside_can_rewind_to_any_turn_and_idle_ones_cost_nothing() {
 }
 
 #[test]
+fn calls_that_overlap_are_one_turn() {
+    let team = team("turns-overlap");
+    let sandbox = team.create(small(json!({ "turn_snapshots": true })));
+    let mut open = sandbox.output(&sandbox.start("user", "echo ready; read"), 0);
+    open.wait_for("ready");
+    ["a", "b"].iter().for_each(|name| sandbox.put(name, "text"));
+    let next = sandbox.inspect()["turns"].as_u64().unwrap() + 1;
+    drop(open);
+    until("the turn to end", || sandbox.inspect()["turns"].as_u64() >= Some(next));
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    assert_eq!(sandbox.inspect()["turns"], next);
+}
+
+#[test]
 fn an_agent_inside_ends_a_turn_with_each_model_call() {
     let team = team("turns-inside");
     let sandbox = team.create(small(json!({ "turn_snapshots": true, "grant": model_grant(&team) })));
