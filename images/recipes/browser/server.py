@@ -15,8 +15,10 @@ Json = dict[str, Any]
 
 AUTHORITY = "/usr/local/share/ca-certificates/coppice-gate.crt"
 SECONDS = 240
-FLAGS = """--headless --remote-debugging-pipe --disable-gpu --disable-quic --no-first-run --disable-background-networking
-    --disable-component-update --disable-sync --disable-dev-shm-usage --window-size=1280,960""".split()
+FLAGS = (
+    "--headless --remote-debugging-pipe --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+    "--disable-component-update --disable-sync --disable-dev-shm-usage --window-size=1280,960"
+)
 
 PAGE = """({url: location.href, title: document.title, text: (document.body?.innerText ?? "").slice(0, 100000),
     links: [...document.links].slice(0, 200).map(it => [it.innerText.trim().slice(0, 200), it.href.slice(0, 2000)])})"""
@@ -64,8 +66,8 @@ class Browser:
         trust_the_gate()
         (commands, write), (self._replies, replies) = os.pipe(), os.pipe()
         ends = [fcntl.fcntl(it, fcntl.F_DUPFD_CLOEXEC, 5) for it in (commands, replies)]
-        script = f'exec chromium "$@" 3<&{ends[0]} 4>&{ends[1]} < /dev/null >&2'
-        self._process = subprocess.Popen(["bash", "-c", script, "bash", *FLAGS], pass_fds=ends)
+        script = f'exec chromium {FLAGS} 3<&{ends[0]} 4>&{ends[1]} < /dev/null >&2'
+        self._process = subprocess.Popen(["bash", "-c", script], pass_fds=ends)
         for end in (commands, replies, *ends):
             os.close(end)
         self._commands, self._unread, self._last_id = os.fdopen(write, "wb"), b"", 0
