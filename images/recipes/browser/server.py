@@ -43,7 +43,7 @@ STEPS = {
     "maxItems": 32,
     "description": "Each types its text into what its CSS selector matches, or with no text clicks that",
 }
-TOOLS = {
+TOOLS: dict[str, tuple[str, Json]] = {
     "read": ("Open a page, and get its text and links.", {"url": URL}),
     "screenshot": ("Open a page, and get a picture of it.", {"url": URL}),
     "act": ("Open a page, click and type in it, and get the text and links that it ends at.", {"url": URL, "steps": STEPS}),
