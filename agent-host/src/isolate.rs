@@ -9,7 +9,10 @@ use coppice_proto::{
     size,
 };
 use rustix::time::{ClockId, clock_gettime};
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
 use wasmtime::{ResourceLimiter, Store, Trap, UpdateDeadline};
 
 /// After this much CPU, a turn gives way to every other.
@@ -18,6 +21,12 @@ const LOWEST_PRIORITY: i32 = 19;
 const MAX_MEMORIES: usize = 8;
 /// Of core instances, and of tables.
 const MAX_PARTS: usize = 256;
+
+/// Each instance can have this much memory whatever the others do. For more, they all share the second.
+const ASSURED_BYTES: usize = 64 << 20;
+const SHARED_BYTES: usize = 4 << 30;
+
+static SHARED_IN_USE: AtomicUsize = AtomicUsize::new(0);
 
 pub struct Isolate {
     pub line: Line,
@@ -34,8 +43,18 @@ impl Isolate {
     }
 
     fn take(&mut self, bytes: usize) -> wasmtime::Result<bool> {
-        self.used_bytes = self.used_bytes.saturating_add(bytes);
-        if self.used_bytes <= self.memory_bytes {
+        let wanted = self.used_bytes.saturating_add(bytes);
+        if wanted <= self.memory_bytes {
+            let more = wanted.max(ASSURED_BYTES) - self.used_bytes.max(ASSURED_BYTES);
+            if SHARED_IN_USE
+                .try_update(Relaxed, Relaxed, |used| Some(used + more).filter(|it| *it <= SHARED_BYTES))
+                .is_err()
+            {
+                return Err(
+                    self.stop(Failure::new(Failure::HOST_FULL, "the agent host has no memory to spare"))
+                );
+            }
+            self.used_bytes = wanted;
             return Ok(true);
         }
         let why = format!(
@@ -92,7 +111,8 @@ pub fn run(component: &AgentPre<Isolate>, limits: &Start, brief: Brief, line: Li
         .and_then(|()| component.instantiate(&mut store))
         .and_then(|agent| agent.call_handle(&mut store, &brief.into()));
     // Its memory goes before the replica hears that the turn is over.
-    let Isolate { line, verdict, .. } = store.into_data();
+    let Isolate { line, verdict, used_bytes, .. } = store.into_data();
+    SHARED_IN_USE.fetch_sub(used_bytes.saturating_sub(ASSURED_BYTES), Relaxed);
     line.end(match ended {
         Ok(ending) => ending.map_err(|why| Failure::new("agent_failed", why)),
         Err(error) => Err(verdict.unwrap_or_else(|| match error.downcast_ref() {

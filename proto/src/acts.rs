@@ -2,21 +2,31 @@
 
 use crate::agent::{CallModel, Failure, Message, Outcome};
 
+/// What a message, a call or a tool counts as, beside its texts.
+const ITEM_BYTES: usize = 16;
+
 impl Message {
     pub fn size(&self) -> usize {
-        self.text.len() + self.calls.iter().map(|it| it.name.len() + it.arguments.len()).sum::<usize>()
+        let calls = self.calls.iter().map(|it| ITEM_BYTES + it.id.len() + it.name.len() + it.arguments.len());
+        ITEM_BYTES + self.text.len() + self.call_id.as_ref().map_or(0, String::len) + calls.sum::<usize>()
     }
 }
 
 impl CallModel {
     /// What counts against the limit of a context.
     pub fn size(&self) -> usize {
-        let tools = self.tools.iter().map(|it| it.name.len() + it.description.len() + it.input_schema.len());
+        let tools = self
+            .tools
+            .iter()
+            .map(|it| ITEM_BYTES + it.name.len() + it.description.len() + it.input_schema.len());
         self.messages.iter().map(Message::size).chain(tools).sum()
     }
 }
 
 impl Failure {
+    /// The turn is to be run again later.
+    pub const HOST_FULL: &str = "host_full";
+
     pub fn new(code: &str, message: impl std::fmt::Display) -> Failure {
         Failure { code: code.into(), message: message.to_string() }
     }

@@ -21,7 +21,7 @@ pub struct MemoryRow {
 }
 
 /// Drops the oldest of those that expire.
-pub(super) fn trim(agent: &str, class: &str, most: i64) -> Statement {
+fn trim(agent: &str, class: &str, most: i64) -> Statement {
     let trim = query(
         "DELETE FROM agent_memory WHERE agent = $1 AND class = $2 AND (name, version) IN (SELECT name, version FROM (\
          SELECT name, version, SUM(size) OVER (ORDER BY created_at DESC, name, version) AS total FROM agent_memory \
@@ -31,8 +31,8 @@ pub(super) fn trim(agent: &str, class: &str, most: i64) -> Statement {
 }
 
 impl Catalog {
-    /// Any earlier version of it expires at `old_expires_at`.
-    pub async fn put_memory(&self, it: &MemoryRow, old_expires_at: i64) -> Result<()> {
+    /// Any earlier version of it expires at `old_expires_at`, and its class is cut down to `most` bytes.
+    pub async fn put_memory(&self, it: &MemoryRow, old_expires_at: i64, most: i64) -> Result<()> {
         let put = query(
             "INSERT INTO agent_memory VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT (agent, class, name, version) \
              DO UPDATE SET created_at = $5, expires_at = $6, size = $7, digest = $8, source = $9, labels = $10, text = $11",
@@ -49,7 +49,7 @@ impl Catalog {
             "UPDATE agent_memory SET expires_at = $5 WHERE agent = $1 AND class = $2 AND name = $3 AND version < $4 AND expires_at IS NULL",
         );
         let age = age.bind(&it.agent).bind(&it.class).bind(&it.name).bind(it.version).bind(old_expires_at);
-        self.run_if(put, vec![age]).await.map(drop)
+        self.run_if(put, vec![age, trim(&it.agent, &it.class, most)]).await.map(drop)
     }
 
     /// The latest `limit` of one name, up to that version.

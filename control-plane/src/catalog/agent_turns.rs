@@ -156,14 +156,14 @@ impl Catalog {
             .map(drop)
     }
 
-    /// It also leaves the agent, and cuts each class of its memory that is given down to so many bytes.
+    /// It also leaves the agent, and cuts its records down to `most` bytes.
     pub async fn end_turn_of(
         &self,
         agent: &AgentRow,
         turn: &TurnRow,
         expires_at: i64,
         rest: &Rest,
-        limits: [(&str, i64); 4],
+        most: i64,
     ) -> Result<()> {
         let end = query(
             "UPDATE agent_turns SET state = $2, ending = $3, ended_at = $4, expires_at = $5, size = $6 + length(payload) + length($3) \
@@ -177,16 +177,11 @@ impl Catalog {
             .bind(expires_at)
             .bind(ROW_BYTES);
         let wipe = query("UPDATE agent_steps SET reply = NULL WHERE turn = $1").bind(&turn.id);
-        let trim = limits.map(|(class, most)| match class {
-            "records" => query(
-                "DELETE FROM agent_turns WHERE id IN (SELECT id FROM (SELECT id, SUM(size) OVER (ORDER BY created_at DESC, id) - size AS newer \
-                 FROM agent_turns WHERE agent = $1 AND ended_at IS NOT NULL) AS kept WHERE newer >= $2)",
-            )
-            .bind(&agent.id)
-            .bind(most),
-            _ => super::agent_memory::trim(&agent.id, class, most),
-        });
-        self.run_if(self.leave_agent(agent, rest), [end, wipe].into_iter().chain(trim).collect())
+        let trim = query(
+            "DELETE FROM agent_turns WHERE id IN (SELECT id FROM (SELECT id, SUM(size) OVER (ORDER BY created_at DESC, id) - size AS newer \
+             FROM agent_turns WHERE agent = $1 AND ended_at IS NOT NULL) AS kept WHERE newer >= $2)",
+        );
+        self.run_if(self.leave_agent(agent, rest), vec![end, wipe, trim.bind(&agent.id).bind(most)])
             .await
             .map(drop)
     }

@@ -135,7 +135,9 @@ impl Catalog {
         // The original may have run them since.
         to.execute("UPDATE held SET state = 'unknown' WHERE state IN ('released', 'running')").await?;
         to.execute("UPDATE tasks SET deadline = 0 WHERE ended_at IS NULL").await?;
-        to.execute("UPDATE agent_turns SET state = 'cancelled', ended_at = (SELECT now FROM clock) WHERE ended_at IS NULL").await?;
+        to.execute("UPDATE agent_steps SET reply = NULL WHERE reply IS NOT NULL").await?;
+        to.execute("UPDATE agent_turns SET state = 'cancelled', ended_at = (SELECT now FROM clock), expires_at = (SELECT now FROM clock) + 86400000000 \
+             WHERE ended_at IS NULL").await?;
         to.execute("UPDATE agents SET state = 'waiting', waiting_for = NULL, subject = NULL, question = NULL, replica = NULL WHERE state <> 'stopped'").await?;
         to.execute("UPDATE sandboxes SET fenced_at = 0 WHERE fenced_at > 0").await?;
         to.commit().await

@@ -76,10 +76,10 @@ impl Catalog {
         find.bind(holder).bind(digest).fetch_optional(&self.pool).await.map_err(database)
     }
 
-    /// The id of the holder's first call from that time on.
+    /// The id of the holder's first call from that time on, whose reply it has not had.
     pub async fn held_since(&self, holder: &str, time: i64) -> Result<Option<String>> {
         let find = query_scalar(
-            "SELECT id FROM held WHERE holder = $1 AND created_at >= $2 ORDER BY created_at LIMIT 1",
+            "SELECT id FROM held WHERE holder = $1 AND created_at >= $2 AND collected = 0 ORDER BY created_at LIMIT 1",
         );
         find.bind(holder).bind(time).fetch_optional(&self.pool).await.map_err(database)
     }

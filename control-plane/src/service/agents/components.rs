@@ -17,6 +17,8 @@ impl Caller {
     pub(super) async fn prepare_component(&self, name: &str) -> Result<()> {
         let (service, digest): (_, Digest) =
             (&self.service, name.parse().map_err(|why| check::invalid(format!("component: {why}")))?);
+        // So that no team takes all of the host's compilers.
+        let _alone = service.locks.lock(format!("compile {}", self.team)).await;
         self.fetch_blob(name).await?;
         if !self.blob_path(&digest).exists()
             && let Some(owner) = service.catalog.parcel_of_component(&self.team, name).await?

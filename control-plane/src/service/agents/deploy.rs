@@ -100,7 +100,7 @@ impl Caller {
             None => None,
         };
         // One that has not changed keeps its time, or stays fired.
-        let kept = before.as_ref().filter(|_| !agent.is_stopped()).map_or(&[][..], |it| &it.triggers);
+        let kept = before.as_ref().map_or(&[][..], |it| &it.triggers);
         let mut triggers = Vec::new();
         for (at, trigger) in terms.manifest.triggers.iter().enumerate() {
             if terms.manifest.triggers[..at].iter().any(|it| it.name == trigger.name) {
@@ -111,6 +111,12 @@ impl Caller {
             }
             if !kept.contains(trigger) {
                 triggers.push(self.plan_trigger(&agent.id, trigger, None).await?);
+            } else if agent.is_stopped() {
+                match self.plan_trigger(&agent.id, trigger, None).await {
+                    // Its time or its subject is past.
+                    Err(fault) if !fault.code.retryable() => {}
+                    planned => triggers.push(planned?),
+                }
             }
         }
         if let Some(template) = terms.manifest.sandbox.as_ref().and_then(|it| it.template.as_deref()) {
@@ -133,9 +139,15 @@ impl Caller {
             Some((known, before)) => {
                 if known.is_stopped() {
                     service.stop_agent(&known.id).await?;
+                    service.catalog.drop_calls_since(&known.id, 0).await?;
                 }
                 // So that a stop which is under way cannot clear the new grant.
                 let _not_clearing = service.lock(known.id.clone()).await?;
+                let stopped = || Code::AgentStopped.because("the agent was stopped meanwhile");
+                if service.agent(&known.id).await?.is_stopped() != known.is_stopped() {
+                    return Err(stopped());
+                }
+                self.pass_history_to(&known.id).await?;
                 self.regrant(&known.id, delegation).await?;
                 let is_dropped = |name: &&str| terms.manifest.triggers.iter().all(|it| it.name != *name);
                 let dropped_triggers =
@@ -152,7 +164,7 @@ impl Caller {
                         })
                         .await?
                 {
-                    return Err(Code::AgentStopped.because("the agent was stopped meanwhile"));
+                    return Err(stopped());
                 }
             }
         }

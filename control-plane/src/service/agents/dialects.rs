@@ -10,8 +10,11 @@ use coppice_proto::{
 };
 use hyper::{Request, Uri, header::CONTENT_TYPE};
 use serde_json::{Value, json};
+use std::collections::HashMap;
 
 const MAX_TOOL_NAME: usize = 64;
+/// In one reply.
+const MAX_CALLS: usize = 128;
 
 pub struct Model {
     pub route: Route,
@@ -155,19 +158,19 @@ impl Model {
 
     pub fn reply(&self, call: &CallModel, body: &[u8]) -> Result<Message, Failure> {
         let reply: Value = serde_json::from_slice(body).unwrap_or_default();
+        let names = HashMap::<_, _>::from_iter(call.tools.iter().map(|it| (spelt(&it.name), &it.name)));
         let asked = |id: &Value, name: &Value, arguments: &Value| ToolCall {
             id: text_of(id),
-            name: call
-                .tools
-                .iter()
-                .find(|it| spelt(&it.name) == *name)
-                .map_or_else(|| text_of(name), |it| it.name.clone()),
+            name: names.get(&text_of(name)).map_or_else(|| text_of(name), ToString::to_string),
             arguments: match arguments {
                 Value::String(text) if !text.trim().is_empty() => text.clone(),
                 other => object(&other.to_string()).to_string(),
             },
         };
         let (choice, blocks) = (&reply["choices"][0], items(&reply["content"]));
+        if blocks.len().max(items(&choice["message"]["tool_calls"]).len()) > MAX_CALLS {
+            return Err(Failure::new("model_failed", format!("the reply has over {MAX_CALLS} calls")));
+        }
         let (text, calls) = match self.is_anthropic {
             true if reply["content"].is_array() => (
                 blocks.iter().filter_map(|it| it["text"].as_str()).collect(),
@@ -249,6 +252,8 @@ mod tests {
             model.body(&call)["messages"],
             json!([{ "role": "assistant", "content": uses }, { "role": "user", "content": results }])
         );
+        let flood = json!({ "content": vec![json!({ "type": "tool_use" }); MAX_CALLS + 1] }).to_string();
+        assert_eq!(model.reply(&call, flood.as_bytes()).unwrap_err().code, "model_failed");
         assert_eq!(model.entry().paths, ["/v1/messages"]);
         assert_eq!(
             model.reply(&call, br#"{"content":[],"stop_reason":"max_tokens"}"#).unwrap_err().code,

@@ -167,7 +167,7 @@ impl Caller {
     }
 
     /// What a key has read can be in what it says.
-    async fn pass_history_to(&self, agent: &str) -> Result<()> {
+    pub(super) async fn pass_history_to(&self, agent: &str) -> Result<()> {
         match &*self.access.key.history {
             "" => Ok(()),
             history => self.service.mark(agent, history).await.map(drop),

@@ -133,7 +133,7 @@ impl Run {
                     true => self.service.change(async move { Ok(take.await) }).await??,
                     false => take.await?,
                 };
-                self.enter(Pool::Reasoning).map(|()| outcome)?
+                self.go_on().map(|()| outcome)?
             }
         };
         progress.bytes += outcome.encoded_len();

@@ -29,14 +29,12 @@ const CLASSES: [(Class, &str, u64, u64, i64); 4] = [
 ];
 
 impl Class {
-    pub const ALL: [Class; 4] = [Class::Context, Class::Notes, Class::Retrieved, Class::Records];
-
     pub fn name(self) -> &'static str {
         CLASSES[self as usize].1
     }
 
     pub fn named(name: &str) -> Result<Class> {
-        Class::ALL.into_iter().find(|it| it.name() == name).ok_or_else(|| {
+        CLASSES.into_iter().map(|it| it.0).find(|it| it.name() == name).ok_or_else(|| {
             check::invalid(format!(
                 "a class of memory is context, notes, retrieved or records, not {}",
                 check::quoted(name)

@@ -25,8 +25,8 @@ const EXCERPT: usize = 4 << 10;
 const ROW_BYTES: usize = 128;
 const MAX_LISTED: i64 = 1000;
 const MAX_VERSIONS: i64 = 20;
-/// The latest messages of a context that are kept.
-const MAX_PARTS: usize = 2048;
+/// Of the contexts that are kept, as so many times the limit of one.
+const KEPT_CONTEXTS: usize = 64;
 
 fn context(row: &MemoryRow) -> String {
     format!("memory {} {} {} {}", row.agent, row.class, row.name, row.version)
@@ -72,7 +72,8 @@ impl Run {
             text: String::new(),
         };
         row.text = service.vault.seal_message(&context(&row), text)?;
-        service.catalog.put_memory(&row, expires_at).await
+        let most = self.terms.limit(class) * if class == Class::Context { KEPT_CONTEXTS } else { 1 };
+        service.catalog.put_memory(&row, expires_at, most as i64).await
     }
 
     async fn read(&self, rows: Vec<MemoryRow>) -> Result<Vec<Note>> {
@@ -149,7 +150,7 @@ impl Run {
         let retrieved =
             self.service.catalog.list_memory(&self.agent.id, Class::Retrieved.name(), MAX_LISTED).await?;
         let find = |digest: &String| retrieved.iter().find(|it| it.name == *digest);
-        let parts = call.messages[call.messages.len().saturating_sub(MAX_PARTS)..].iter().map(|it| {
+        let parts = call.messages.iter().map(|it| {
             let text = String::from_iter(
                 [it.text.clone()]
                     .into_iter()

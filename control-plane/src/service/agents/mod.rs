@@ -109,10 +109,10 @@ impl Caller {
 
     /// Whoever can instruct an agent has its grant, and whoever can read its turns has what it has read.
     async fn may_act_for(&self, agent: &str) -> Result<bool> {
-        if self.access.ceiling.is_none() || self.access.role < Role::Member {
-            return Ok(self.access.role >= Role::Member);
-        }
-        Ok(self.service.catalog.line_of(agent).await?.iter().any(|it| it.id == self.access.key.id))
+        let is_member = self.access.role >= Role::Member;
+        let Some(ceiling) = self.access.ceiling.as_ref().filter(|_| is_member) else { return Ok(is_member) };
+        let is_heir = self.service.catalog.line_of(agent).await?.iter().any(|it| it.id == self.access.key.id);
+        Ok(is_heir && !ceiling.is_widened_by(&self.service.holder(agent).await?.grant))
     }
 
     async fn own_agent(&self, id_or_name: &str) -> Result<AgentRow> {
@@ -120,8 +120,9 @@ impl Caller {
         let row = self.agent(id_or_name).await?;
         match self.may_act_for(&row.id).await? {
             true => Ok(row),
-            false => Err(Code::PermissionDenied
-                .because("a key with a ceiling can act only for the agents that descend from it")),
+            false => Err(Code::PermissionDenied.because(
+                "a key with a ceiling can act only for the agents that descend from it and are within that",
+            )),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{
     dispatch::Pool,
-    turn::{Halt, Run},
+    turn::{Halt, MAX_BACKOFF, Run, retry_after},
 };
 use crate::catalog::{JournalRow, Rest};
 use coppice_gate::{Failure as Unsent, MAX_DEFERRED};
@@ -16,6 +16,8 @@ use http_body_util::{BodyExt, Limited};
 use hyper::{StatusCode, header::RETRY_AFTER};
 use std::time::Duration;
 
+const MAX_ITEMS: usize = 2048;
+const MAX_NAME: usize = 256;
 const PATIENCE: Duration = Duration::from_secs(600);
 /// With the backoff, these take about a minute.
 pub const MAX_TRIES: i64 = 6;
@@ -26,6 +28,14 @@ pub fn will_pass(denial: Denial) -> bool {
         denial,
         Denial::LedgerUnavailable | Denial::AuditUnavailable | Denial::ToolUnavailable | Denial::NameNotFound
     )
+}
+
+/// Its record must show all that it holds.
+fn flaw_of(CallModel { messages, tools }: &CallModel) -> Option<String> {
+    let ids = messages.iter().flat_map(|it| it.calls.iter().map(|call| &call.id).chain(&it.call_id));
+    let has_long_name = ids.chain(tools.iter().map(|it| &it.name)).any(|it| it.len() > MAX_NAME);
+    (has_long_name || messages.len().max(tools.len()) > MAX_ITEMS)
+        .then(|| format!("a context has at most {MAX_ITEMS} messages and as many tools, and {MAX_NAME} bytes in an id or a name"))
 }
 
 impl Run {
@@ -47,6 +57,9 @@ impl Run {
             )
             .into());
         }
+        if let Some(why) = flaw_of(&call) {
+            return Ok(Failure::new("context_too_large", why).into());
+        }
         self.begin(step, Pool::Reasoning).await?;
         self.keep_context(&step.digest, &call).await?;
         let (gate, request) = (self.gate(step, Some(step.digest.clone())).await?, model.request(&call)?);
@@ -60,8 +73,11 @@ impl Run {
             Ok(Err(Unsent::Refused(refusal))) => {
                 let (denial, why) = (refusal.objection.denial, refusal.objection.to_string());
                 step.decision = Some(refusal.decision.to_string());
-                if denial == Denial::BudgetExhausted {
-                    let rest = self.postpone(step, &why).await?;
+                // Nobody could raise a sub-agent's.
+                if denial == Denial::BudgetExhausted && self.agent.parent.is_none() {
+                    self.note(step, "due").await?;
+                    let age = self.turn.started_at.map_or(0, |time| crate::now() - time);
+                    let rest = retry_after(age.clamp(crate::SECOND, MAX_BACKOFF), &why);
                     return Err(Rest { is_suspended: true, waiting_for: Some("budget"), ..rest }.into());
                 }
                 if !will_pass(denial) {

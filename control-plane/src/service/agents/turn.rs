@@ -25,9 +25,9 @@ use tonic::Streaming;
 /// How soon a turn learns that its agent is stopped.
 const WATCH_TICK: Duration = Duration::from_millis(500);
 const MAX_CRASHES: i64 = 5;
-const MAX_BACKOFF: i64 = 3600 * SECOND;
-/// Of the contexts that are kept, as so many times the limit of one.
-const KEPT_CONTEXTS: usize = 64;
+pub const MAX_BACKOFF: i64 = 3600 * SECOND;
+/// After this long, a turn asks the scheduler again for a slot that others may want.
+const SLICE: i64 = 10 * SECOND;
 const MAX_TOOLS_BYTES: usize = 4 << 20;
 
 static TURNS: Counter = Counter::new("coppice_agent_turns_total", "Agents' turns, by how they ended");
@@ -113,6 +113,13 @@ impl Run {
         Ok(())
     }
 
+    /// For when a step has been taken.
+    pub fn go_on(&self) -> Result<(), Halt> {
+        self.enter(Pool::Reasoning)?;
+        let is_full = self.service.agents.pools[Pool::Reasoning as usize].available_permits() == 0;
+        if is_full && now() - self.began_at > SLICE { Err(Rest::default().into()) } else { Ok(()) }
+    }
+
     async fn see_through(self: Arc<Self>) -> Result<()> {
         let (service, catalog) = (&self.service, &self.service.catalog);
         let lost = async {
@@ -142,8 +149,17 @@ impl Run {
         }
     }
 
-    async fn end(&self, ending: Result<String, Failure>) -> Result<()> {
+    async fn end(&self, mut ending: Result<String, Failure>) -> Result<()> {
         let (service, agent, terms) = (&self.service, &self.agent, &self.terms);
+        // A parent gets no report without its labels.
+        if let Some(parent) = &agent.parent
+            && let Err(fault) = service.mark(parent, &service.holder(&agent.id).await?.standing.history).await
+        {
+            if fault.code.retryable() {
+                return Err(fault);
+            }
+            ending = Err(Failure::new(fault.code.name(), fault.message));
+        }
         let next_start = self.turn.started_at.unwrap_or(self.began_at) + terms.spacing;
         let mut rest = Rest {
             waiting_for: Some("rate_limit"),
@@ -165,22 +181,14 @@ impl Run {
                 ("failed", act::Kind::Failure(Failure { code, message: clip(message, MAX_TEXT) }))
             }
         };
-        if let Some(parent) = &agent.parent {
-            // Before the parent can have the report.
-            service.mark(parent, &service.holder(&agent.id).await?.standing.history).await?;
-        }
+
         let ending =
             Some(service.vault.seal_message(&ending_context(&self.turn.id), &Act { kind: Some(kind) })?);
         let turn = TurnRow { state: state.into(), ending, ..self.turn.clone() };
-        let limits = Class::ALL.map(|class| {
-            (
-                class.name(),
-                (terms.limit(class) * if class == Class::Context { KEPT_CONTEXTS } else { 1 }) as i64,
-            )
-        });
+        let most = terms.limit(Class::Records) as i64;
         TURNS.add(&[("state", state)]);
         service
-            .insist(|| service.catalog.end_turn_of(agent, &turn, terms.expiry(Class::Records), &rest, limits))
+            .insist(|| service.catalog.end_turn_of(agent, &turn, terms.expiry(Class::Records), &rest, most))
             .await
     }
 
@@ -255,6 +263,9 @@ impl Run {
         loop {
             let outcome = match acts.message().await.ok().flatten().and_then(|it| it.kind) {
                 Some(act::Kind::Report(report)) => return Ok(report),
+                Some(act::Kind::Failure(failure)) if failure.code == Failure::HOST_FULL => {
+                    return Err(retry_after(5 * SECOND, &failure.message).into());
+                }
                 Some(act::Kind::Failure(failure)) => return Err(Halt::Fail(failure)),
                 Some(act) => self.step(&mut progress, act).await?,
                 None => {

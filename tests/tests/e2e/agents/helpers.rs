@@ -34,11 +34,12 @@ fn a_sub_agent_has_a_part_of_the_grant_and_spends_from_the_same_budget() {
             spawn(json!([book]), json!({})),
             book,
             spawn(json!([]), json!({ "wait": false })),
+            spawn(json!([rooms]), json!({ "grant": { "budget": { "requests": 1 } } })),
         ]),
     );
     let given = results(&team, &turn);
     assert_eq!(codes(&report(&given[0])), ["ok", "tool_not_granted"]);
-    assert!(given[1].contains("grant_too_wide"), "{given:?}");
+    assert!(given[1].contains("grant_too_wide") && given[5].contains("budget_exhausted"), "{given:?}");
     assert_eq!((codes(&report(&given[2])), &*codes(&given)[3]), (vec!["ok".into()], "budget_exhausted"));
     assert_eq!(Upstream::shared().tool_calls("subagents", "book").len(), 1);
     assert_eq!(team.get("/agents/boss")["history"], json!(["private"]));
@@ -49,7 +50,8 @@ fn a_sub_agent_has_a_part_of_the_grant_and_spends_from_the_same_budget() {
         json!({ "state": "done", "report": "[]" }),
     );
     until("them to be stopped", || {
-        column(&team.get("/agents")["agents"], "state") == json!(["waiting", "stopped", "stopped", "stopped"])
+        column(&team.get("/agents")["agents"], "state")
+            == json!(["waiting", "stopped", "stopped", "stopped", "stopped"])
     });
 }
 

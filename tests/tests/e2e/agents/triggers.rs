@@ -133,6 +133,11 @@ fn a_manifest_is_refused_with_its_cause_and_a_ceiling_binds_what_it_deploys() {
         limited.call("POST /agents/theirs/messages", json!({ "text": "hi" })).code(),
         "permission_denied"
     );
+    deploy(&team, "mine", json!({ "grant": super::allowing(&["shop.book"]) }));
+    assert_eq!(
+        limited.call("POST /agents/mine/messages", json!({ "text": "hi" })).code(),
+        "permission_denied"
+    );
     assert!(limited.get("/agents/theirs")["manifest"].is_null());
     assert_eq!(call(&team, "coppice.run", json!({ "command": "true" }))["refusal"], "tool_not_found");
     team.call(&format!("DELETE /keys/{key}"), json!({})).ok();
