@@ -261,7 +261,7 @@ impl Upstream {
                 self.inbox.lock().push((path.clone(), head.headers, body.clone()));
                 scripted::answer(self, &path, &body).await
             }
-            "page" => {
+            "shop-page" => {
                 whole(ok.header("content-type", "text/html").header("set-cookie", "seen=1"), PAGE.into())
             }
             "mcp" => mcp::answer(self, &head, &body).await,

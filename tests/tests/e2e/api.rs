@@ -108,6 +108,7 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
                 "POST /secrets/{id}/login",
                 "POST /builds",
                 "PUT /blobs/{id}",
+                "PUT /agents/{id}",
                 "POST /steps/prune",
             ]
             .contains(&&*route) =>

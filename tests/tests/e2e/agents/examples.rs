@@ -136,13 +136,15 @@ fn a_shared_browser_runs_scripts_fills_forms_and_keeps_its_callers_apart() {
         "surfer",
         json!({ "connections": { "web": browser }, "grant": super::allowing(&["web.*"]) }),
     );
-    let (page, steps) =
-        ("https://api.test/page", json!([{ "selector": "input", "text": "it's" }, { "selector": "button" }]));
+    let (page, steps) = (
+        "https://api.test/shop-page",
+        json!([{ "selector": "input", "text": "it's" }, { "selector": "button" }]),
+    );
     let given = [
         json!(["web__act", { "url": page, "steps": steps }]),
         json!(["web__read", { "url": page }]),
         json!(["web__read", { "url": "https://api.test/seen" }]),
-        json!(["web__read", { "url": "https://other.test/page" }]),
+        json!(["web__read", { "url": "https://other.test/shop-page" }]),
         json!(["web__screenshot", { "url": page }]),
     ]
     .map(|call| results(&team, &order(&team, "surfer", json!([call]))).remove(0));
