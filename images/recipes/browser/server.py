@@ -14,7 +14,8 @@ from typing import Any
 Json = dict[str, Any]
 
 AUTHORITY = "/usr/local/share/ca-certificates/coppice-gate.crt"
-SECONDS = 240
+# An emulated guest needs minutes for the first page. Coppice waits 600 s for a start, and 300 s for a call.
+START_SECONDS, SECONDS, CLOSE_SECONDS = 540, 240, 30
 FLAGS = (
     "--headless --remote-debugging-pipe --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     "--disable-component-update --disable-sync --disable-dev-shm-usage --window-size=1280,960"
@@ -81,7 +82,7 @@ class Browser:
     def _receive(self) -> Json:
         while b"\0" not in self._unread:
             if not select.select([self._replies], [], [], max(0, self._deadline - time.monotonic()))[0]:
-                raise TimeoutError(f"the page took over {SECONDS} s")
+                raise TimeoutError("the page took too long")
             if not (more := os.read(self._replies, 1 << 20)):
                 raise ConnectionError("Chromium has ended")
             self._unread += more
@@ -123,8 +124,8 @@ class Browser:
         while frame in self._loading:
             self._receive()
 
-    def use(self, tool: str, url: str, steps: list[Json]) -> Json:
-        self._deadline = time.monotonic() + SECONDS
+    def use(self, tool: str, url: str, steps: list[Json], seconds: int = SECONDS) -> Json:
+        self._deadline = time.monotonic() + seconds
         self._loading.clear()
         profile = self._call("Target.createBrowserContext")["browserContextId"]
         try:
@@ -142,7 +143,11 @@ class Browser:
                 picture = self._call("Page.captureScreenshot", format="jpeg")["data"]
                 return {"type": "image", "mimeType": "image/jpeg", "data": picture}
             return {"type": "text", "text": json.dumps(self._evaluate(PAGE), ensure_ascii=False)}
+        except TimeoutError as error:
+            # Chromium is started again only if it cannot close the page either.
+            raise ValueError(error) from error
         finally:
+            self._deadline = time.monotonic() + CLOSE_SECONDS
             self._call("Target.disposeBrowserContext", browserContextId=profile)
 
 
@@ -153,7 +158,9 @@ def describe(name: str) -> Json:
 
 
 def serve() -> None:
-    browser = None
+    browser: Browser | None
+    browser = Browser()
+    browser.use("read", "about:blank", [], START_SECONDS)
     for request in filter(lambda it: "id" in it, map(json.loads, sys.stdin)):
         result: Json = {}
         if request["method"] == "initialize":
