@@ -27,7 +27,8 @@ demo: seed
 
 # The short form leaves these out: each takes minutes, or needs a template that does.
 SLOW := under_compose code_interpreter javascript_sdk first_generation inspects_self_check as_a_harness \
-	a_published_server whatever_dies eight_rollouts a_racy_test shared_browser
+	a_published_server whatever_dies eight_rollouts a_racy_test shared_browser \
+	real_tools_work thirty_two_forks the_disk_grows layouts_saved_images even_when_larger_than_ram
 
 test: seed minio clients $(if $(SHORT),,stock)
 	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests -- $(if $(SHORT),$(addprefix --skip ,$(SLOW)))
