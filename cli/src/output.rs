@@ -160,8 +160,16 @@ pub fn exact(title: &str, text: &str) -> String {
     } else {
         ("", text.to_owned())
     };
-    let lines = text.split('\n').map(|line| format!("  | {line}\n"));
-    format!("\n{title}{note}:\n{}", lines.collect::<String>())
+    format!("\n{title}{note}:\n{}", in_margin(text.split('\n')))
+}
+
+fn in_margin<'a>(lines: impl Iterator<Item = &'a str>) -> String {
+    lines.map(|line| format!("  | {line}\n")).collect()
+}
+
+/// Someone else's text, with that margin.
+pub fn quote(text: &str) -> String {
+    in_margin(printable(text).lines())
 }
 
 /// What a caller says of itself, which nothing has checked.

@@ -34,6 +34,7 @@ fn rfc3339(micros: i64) -> String {
 }
 
 const SECOND: i64 = 1_000_000;
+const DAY: i64 = 86_400 * SECOND;
 
 /// The catalog's lists are separated by spaces.
 fn words<T: FromIterator<String>>(text: &str) -> T {

@@ -254,7 +254,7 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Host agents, which take no memory while they wait
+    /// Host agents, which hold no process while they wait
     #[command(subcommand)]
     Agent(AgentCommand),
     /// Run commands over groups of sandboxes, from a durable queue

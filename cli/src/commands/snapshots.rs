@@ -29,17 +29,11 @@ pub async fn fork(
 
 pub async fn rewind(mut client: Client, request: RewindRequest) -> Result<()> {
     let effects = client.rewind(request).await.answer()?.effects_not_undone;
-    if !effects.is_empty() {
-        output::hint(&format!(
-            "rewound, but these effects on the world are not undone:\n{}",
-            audit::table(&effects).trim_end()
-        ));
-    }
+    audit::offer_undoing("rewound, but these effects on the world are not undone", &effects);
     if effects.len() >= coppice_proto::MAX_EFFECTS {
         output::hint("there may be earlier ones, which `coppice audit ls` lists");
     }
-    // The latest effect is the first to undo.
-    effects.iter().rev().filter_map(audit::undoing).for_each(|advice| output::hint(&advice));
+
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Catalog, Statement, database};
 use crate::{Result, now};
-use sqlx::{FromRow, query, query_as};
+use sqlx::{FromRow, query, query_as, query_scalar};
 
 #[derive(Clone, Default, FromRow)]
 pub struct MemoryRow {
@@ -90,6 +90,14 @@ impl Catalog {
             "SELECT * FROM agent_memory WHERE agent = $1 AND class = 'notes' AND expires_at + 0 IS NULL ORDER BY name",
         );
         list.bind(agent).fetch_all(&self.pool).await.map_err(database)
+    }
+
+    /// What its current notes take, but for the one of that name.
+    pub async fn size_of_other_notes(&self, agent: &str, name: &str) -> Result<i64> {
+        let sum = query_scalar(
+            "SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM agent_memory WHERE agent = $1 AND class = 'notes' AND expires_at + 0 IS NULL AND name <> $2",
+        );
+        sum.bind(agent).bind(name).fetch_one(&self.pool).await.map_err(database)
     }
 
     /// All versions of one, or the whole class.

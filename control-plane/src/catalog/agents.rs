@@ -156,13 +156,7 @@ impl Catalog {
     pub async fn list_agents(&self, team: &str, page: &Page) -> Result<Vec<AgentRow>> {
         let list =
             query_as(select!("team = $1 AND (created_at, id) > ($2, $3) ORDER BY created_at, id LIMIT $4"));
-        list.bind(team)
-            .bind(page.after.0)
-            .bind(&page.after.1)
-            .bind(page.limit)
-            .fetch_all(&self.pool)
-            .await
-            .map_err(database)
+        self.page_of(list, team, page).await
     }
 
     pub async fn agent_version(&self, agent: &str, version: i64) -> Result<Option<VersionRow>> {
@@ -277,7 +271,7 @@ impl Catalog {
         let rest = vec![
             query("UPDATE agent_steps SET reply = NULL WHERE turn IN (SELECT id FROM agent_turns WHERE agent = $1 AND ended_at IS NULL)").bind(id),
             cancel.bind(id).bind(now()).bind(records_expire_at),
-super::held::drop_calls(id, 0),
+            super::held::drop_calls(id, 0),
             query("DELETE FROM agent_triggers WHERE agent = $1 AND kind <> 'webhook'").bind(id),
         ];
         let clear = query("UPDATE agents SET cleared_at = $2 WHERE id = $1 AND state = 'stopped'")

@@ -75,13 +75,7 @@ impl Catalog {
         let list = query_as(
             "SELECT created_at, id, summary FROM builds WHERE team = $1 AND (created_at, id) > ($2, $3) ORDER BY created_at, id LIMIT $4",
         );
-        list.bind(team)
-            .bind(page.after.0)
-            .bind(&page.after.1)
-            .bind(page.limit)
-            .fetch_all(&self.pool)
-            .await
-            .map_err(database)
+        self.page_of(list, team, page).await
     }
 
     pub async fn forget_builds_before(&self, time: i64) -> Result<()> {

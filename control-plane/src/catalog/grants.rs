@@ -66,12 +66,9 @@ impl Catalog {
         limits: Amounts<Option<u64>>,
         cascade: Option<&CascadeRow>,
     ) -> Result<bool> {
-        let (holder, mut transaction) = (&*change.holder, self.pool.begin().await.map_err(database)?);
+        let holder = &*change.holder;
         let set =
             amend!(holder, "ceiling = $3", "grant_json = $3").bind(change.revision).bind(&change.after_json);
-        if set.execute(&mut *transaction).await.map_err(database)?.rows_affected() == 0 {
-            return Ok(false);
-        }
         let keep = query("INSERT INTO grant_changes VALUES ($1, $2, $3, $4, $5, $6, $7)")
             .bind(holder)
             .bind(change.revision);
@@ -85,10 +82,8 @@ impl Catalog {
             forget.bind(holder).bind(KEPT_CHANGES),
             holders::put(holder, None, limits),
         ];
-        for statement in statements.into_iter().chain(cascade.map(|it| self.insert_cascade(it))) {
-            statement.execute(&mut *transaction).await.map_err(database)?;
-        }
-        transaction.commit().await.map_err(database).map(|()| true)
+        self.run_if(set, statements.into_iter().chain(cascade.map(|it| self.insert_cascade(it))).collect())
+            .await
     }
 
     /// Oldest first.

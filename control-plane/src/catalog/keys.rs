@@ -79,13 +79,7 @@ impl Catalog {
         let list = query_as(select!(
             "team = $1 AND k.id LIKE 'ky%' AND (created_at, k.id) > ($2, $3) ORDER BY created_at, k.id LIMIT $4"
         ));
-        list.bind(team)
-            .bind(page.after.0)
-            .bind(&page.after.1)
-            .bind(page.limit)
-            .fetch_all(&self.pool)
-            .await
-            .map_err(database)
+        self.page_of(list, team, page).await
     }
 
     /// With all that descend from it. Returns what must now cut their sandboxes down to `nothing`.

@@ -68,7 +68,13 @@ pub use volumes::{Slot, VolumeRow};
 
 use crate::Result;
 use coppice_proto::{Code, Fault};
-use sqlx::{AnyPool, query, query_scalar};
+use sqlx::{
+    Any, AnyPool, FromRow,
+    any::{AnyArguments, AnyRow},
+    query,
+    query::QueryAs,
+    query_scalar,
+};
 
 /// How many rows one transaction of upkeep changes, so that calls are not kept waiting.
 const BATCH: usize = 500;
@@ -88,7 +94,7 @@ pub struct Catalog {
     bursts: tokio::sync::Mutex<()>,
 }
 
-type Statement = sqlx::query::Query<'static, sqlx::Any, sqlx::any::AnyArguments>;
+type Statement = sqlx::query::Query<'static, Any, AnyArguments>;
 
 fn database(error: sqlx::Error) -> Fault {
     if error.as_database_error().is_some_and(|error| error.is_check_violation()) {
@@ -124,6 +130,20 @@ impl Catalog {
             statement.execute(&mut *transaction).await.map_err(database)?;
         }
         transaction.commit().await.map_err(database).map(|()| true)
+    }
+
+    /// Its parameters are the team, the time and id that the page comes after, and the limit.
+    async fn page_of<T>(
+        &self,
+        list: QueryAs<'static, Any, T, AnyArguments>,
+        team: &str,
+        page: &Page,
+    ) -> Result<Vec<T>>
+    where
+        T: for<'row> FromRow<'row, AnyRow> + Send + Unpin,
+    {
+        let list = list.bind(team).bind(page.after.0).bind(&page.after.1).bind(page.limit);
+        list.fetch_all(&self.pool).await.map_err(database)
     }
 
     pub async fn setting(&self, name: &str) -> Result<Option<String>> {

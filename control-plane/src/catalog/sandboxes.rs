@@ -286,13 +286,7 @@ impl Catalog {
         } else {
             select!("WHERE team = $1 AND (created_at, id) > ($2, $3) ORDER BY created_at, id LIMIT $4")
         });
-        list.bind(team)
-            .bind(page.after.0)
-            .bind(&page.after.1)
-            .bind(page.limit)
-            .fetch_all(&self.pool)
-            .await
-            .map_err(database)
+        self.page_of(list, team, page).await
     }
 
     pub async fn sandboxes_of_family(&self, family: &str) -> Result<Vec<SandboxRow>> {

@@ -76,13 +76,7 @@ impl Catalog {
         let list = query_as(
             "SELECT * FROM tasks WHERE team = $1 AND (created_at, id) > ($2, $3) ORDER BY created_at, id LIMIT $4",
         );
-        list.bind(team)
-            .bind(page.after.0)
-            .bind(&page.after.1)
-            .bind(page.limit)
-            .fetch_all(&self.pool)
-            .await
-            .map_err(database)
+        self.page_of(list, team, page).await
     }
 
     /// Whether any has not ended, or has left a sandbox.

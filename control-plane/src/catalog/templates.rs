@@ -92,13 +92,7 @@ impl Catalog {
             "SELECT * FROM templates WHERE team = $1 AND (created_at, id) > ($2, $3) \
              AND EXISTS (SELECT 1 FROM template_names WHERE template = templates.id) ORDER BY created_at, id LIMIT $4",
         );
-        list.bind(team)
-            .bind(page.after.0)
-            .bind(&page.after.1)
-            .bind(page.limit)
-            .fetch_all(&self.pool)
-            .await
-            .map_err(database)
+        self.page_of(list, team, page).await
     }
 
     pub async fn all_templates(&self) -> Result<Vec<TemplateRow>> {

@@ -97,13 +97,7 @@ impl Catalog {
             "SELECT * FROM volumes WHERE state = 'ready' AND team = $1 AND (created_at, id) > ($2, $3) \
              ORDER BY created_at, id LIMIT $4",
         );
-        list.bind(team)
-            .bind(page.after.0)
-            .bind(&page.after.1)
-            .bind(page.limit)
-            .fetch_all(&self.pool)
-            .await
-            .map_err(database)
+        self.page_of(list, team, page).await
     }
 
     /// Each sandbox that has the volume, and whether it writes.

@@ -40,6 +40,8 @@ pub fn is_name(text: &str) -> bool {
 pub fn is_id(text: &str) -> bool {
     text.len() == 18
         && ["sb", "sn", "vl", "tp", "bd", "nd", "ky", "ag"].iter().any(|prefix| text.starts_with(prefix))
+        // No id has these four, so few words pass for one.
+        && !text[2..].contains(['i', 'l', 'o', 'u'])
         && text.parse::<coppice_proto::Id>().is_ok()
 }
 
@@ -175,4 +177,15 @@ pub fn guest_path(what: &str, path: &str) -> Result<String> {
 fn text(what: &str, text: &str, limit: usize) -> Result<()> {
     size(what, text.len(), limit)?;
     if text.contains('\0') { Err(invalid(format!("{what} cannot hold a NUL"))) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_name_is_refused_only_if_an_id_could_be_spelt_so() {
+        assert!(super::name(Some("agentforreporting1")).is_ok());
+        for prefix in ["sb", "vl", "ag"] {
+            assert!(super::name(Some(&coppice_proto::Id::random(prefix))).is_err());
+        }
+    }
 }

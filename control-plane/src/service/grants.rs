@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Result,
-    catalog::{CascadeRow, ChangeRow},
+    catalog::{AccountRow, CascadeRow, ChangeRow},
     now, rfc3339,
 };
 use coppice_gate::{
@@ -24,6 +24,14 @@ pub(super) fn read_grant(grant: api::Grant) -> Result<Grant> {
     let grant: Grant =
         serde_json::to_value(grant).and_then(serde_json::from_value).map_err(|error| malformed(&error))?;
     grant.issue(SystemTime::now()).map_err(|error| malformed(&error))
+}
+
+/// With the limits of those that the holder descends from, since a gate asks only about what its own grant limits.
+pub(super) fn under_budgets(mut grant: Grant, holder: &str, line: &[AccountRow]) -> Grant {
+    for account in line.iter().filter(|it| it.id != holder) {
+        grant.budget = grant.budget.or(Budget::of(account.limits()));
+    }
+    grant
 }
 
 impl Caller {
@@ -46,12 +54,9 @@ impl Caller {
         let Holder { id, grant: before, .. } = self.started_sandbox(&request.sandbox).await?.into();
         let grant =
             request.grant.ok_or_else(|| check::invalid("give a `grant`; an empty one allows nothing"))?;
-        let mut grant = self.delegate_own(self.issue_grant(grant).await?).await?.grant;
+        let grant = self.delegate_own(self.issue_grant(grant).await?).await?.grant;
         let line = self.service.catalog.line_of(&id).await?;
-        // A gate asks only about what its own grant limits.
-        for account in line.iter().filter(|it| it.id != id) {
-            grant.budget = grant.budget.or(Budget::of(account.limits()));
-        }
+        let grant = under_budgets(grant, &id, &line);
         // It would not spend from the key's budget, or end when the key is revoked.
         if self.access.ceiling.is_some()
             && line.iter().all(|it| it.id != self.access.key.id)

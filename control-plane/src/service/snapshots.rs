@@ -156,10 +156,7 @@ impl Caller {
         let (service, id, options) = (self.service.clone(), sandbox.id.clone(), sandbox.options());
         let rewind = async move {
             let _alone = service.lock(id.clone()).await?;
-            let marked = service.mark(&id, &snapshot.lineage.history).await?;
-            if marked.revision != grant_revision {
-                service.tell_node(&marked).await?;
-            }
+            let marked = service.mark_sandbox(&id, grant_revision, &snapshot.lineage.history).await?;
             let drop_calls = async || match marked.is_uncommitted() {
                 true => service.catalog.drop_calls_since(&id, snapshot.created_at).await,
                 false => Ok(()),

@@ -2,7 +2,7 @@
 //! sandboxes, collects the store, and stops. Every replica does all of it, and locks keep them apart.
 
 use super::{Service, fleet::LOCAL, store::LAST_BEGUN};
-use crate::{Result, SECOND, catalog::SandboxRow, now};
+use crate::{DAY, Result, catalog::SandboxRow, now};
 use coppice_proto::{Code, node};
 use futures_util::{FutureExt, StreamExt, stream};
 use std::{sync::Arc, time::Duration};
@@ -14,7 +14,7 @@ const TIDY_TICK: Duration = Duration::from_secs(5);
 const SWEEP_TICK: Duration = Duration::from_secs(600);
 const LAST_REQUESTS: Duration = Duration::from_millis(200);
 const REQUESTS_WAIT: Duration = Duration::from_secs(20);
-const DAY: i64 = 86_400 * SECOND;
+
 const IDEMPOTENCY_WINDOW: i64 = DAY;
 const EVENTS_LAST: i64 = 7 * DAY;
 const USAGE_LASTS: i64 = 400 * DAY;

@@ -71,12 +71,6 @@ fn given(text: String) -> Result<String> {
 
 async fn stop(client: &mut Client, agent: String) -> Result<(), Fault> {
     let effects = client.stop_agent(AgentRef { agent }).await.answer()?.compensations;
-    if !effects.is_empty() {
-        output::hint(&format!(
-            "stopped, and these effects can be undone:\n{}",
-            audit::table(&effects).trim_end()
-        ));
-    }
-    effects.iter().rev().filter_map(audit::undoing).for_each(|advice| output::hint(&advice));
+    audit::offer_undoing("stopped, and these effects can be undone", &effects);
     Ok(())
 }

@@ -56,8 +56,7 @@ pub async fn await_report(mut client: Client, mut turn: Turn) -> Result<i32> {
 /// A turn in pieces. With `is_following` it has only those that will not change, so later ones are only added.
 fn pieces(it: &Turn, is_following: bool) -> Vec<String> {
     let title = format!("{} {}, {} {}", output::time(&it.created_at), it.id, it.trigger, it.trigger_name);
-    let quoted =
-        |text: &str| String::from_iter(output::printable(text).lines().map(|line| format!("  | {line}\n")));
+
     let step = |step: &TurnStep| {
         let ids = String::from_iter(
             [&step.decision, &step.subject].into_iter().flatten().map(|id| format!(", {id}")),
@@ -74,16 +73,18 @@ fn pieces(it: &Turn, is_following: bool) -> Vec<String> {
         .filter(|step| step.outcome.is_some() || it.ended_at.is_some() || !is_following)
         .map(step);
     let ending = match (&it.report, &it.error) {
-        (Some(report), _) => Some(format!("  done\n{}", quoted(report))),
-        (_, Some(error)) => {
-            Some(format!("  failed with {}\n{}", output::one_line(&error.code), quoted(&error.message)))
-        }
+        (Some(report), _) => Some(format!("  done\n{}", output::quote(report))),
+        (_, Some(error)) => Some(format!(
+            "  failed with {}\n{}",
+            output::one_line(&error.code),
+            output::quote(&error.message)
+        )),
         _ => (it.ended_at.is_some() || !is_following).then(|| format!("  {}\n", it.state)),
     };
     let opening = format!(
         "{}\n{}",
         output::one_line(title.trim_end()),
-        quoted(&output::clip(it.payload.as_deref().unwrap_or_default(), 1000))
+        output::quote(&output::clip(it.payload.as_deref().unwrap_or_default(), 1000))
     );
     [opening].into_iter().chain(steps).chain(ending).collect()
 }

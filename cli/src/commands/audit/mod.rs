@@ -5,7 +5,7 @@ mod export;
 mod story;
 mod verify;
 
-pub use decision::{summary, table, undoing};
+pub use decision::{summary, table};
 pub use verify::verify_file;
 
 use super::{PAGE_SIZE, all_pages, files, tools};
@@ -15,7 +15,15 @@ use crate::{
     output,
 };
 use anyhow::Result;
-use coppice_proto::api::{DecisionList, DecisionRef, ListDecisionsRequest, VerifyAuditRequest};
+use coppice_proto::api::{Decision, DecisionList, DecisionRef, ListDecisionsRequest, VerifyAuditRequest};
+
+/// Lists effects under that title, and says how to undo them, the latest first.
+pub fn offer_undoing(title: &str, effects: &[Decision]) {
+    if !effects.is_empty() {
+        output::hint(&format!("{title}:\n{}", table(effects).trim_end()));
+    }
+    effects.iter().rev().filter_map(decision::undoing).for_each(|advice| output::hint(&advice));
+}
 
 pub async fn manage(mut client: Client, command: AuditCommand) -> Result<i32> {
     match command {

@@ -34,8 +34,8 @@ fn context(story: &Explanation, it: &Decision) -> String {
             it.source.clone(),
             labels,
         ];
-        let lines = it.text.iter().flat_map(|text| text.lines()).map(|line| format!("  | {line}\n"));
-        format!("{}\n{}", output::one_line(&list(facts).unwrap_or_default()), String::from_iter(lines))
+        let text = output::quote(it.text.as_deref().unwrap_or_default());
+        format!("{}\n{text}", output::one_line(&list(facts).unwrap_or_default()))
     };
     match &it.context {
         Some(digest) if story.context.is_empty() => format!("the context {digest}, which is no longer kept"),

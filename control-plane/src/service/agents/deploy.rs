@@ -5,13 +5,22 @@ use crate::{
     Result, Service,
     catalog::{AgentRow, Deployment, KeyRow, TriggerRow, VersionRow},
     now,
-    service::{Caller, access::Role, check, govern::Delegation, sandboxes::to_json},
+    service::{
+        Caller, access::Role, audit::ApiCall, check, govern::Delegation, grants::under_budgets,
+        sandboxes::to_json,
+    },
+    spaced,
 };
-use coppice_policy::{Budget, Grant};
+use coppice_policy::Grant;
 use coppice_proto::{Code, Id, api};
 
 /// An agent can afford to wait longer than a request can.
 const APPROVAL_TIMEOUT: &str = "7d";
+
+struct Deployed {
+    row: AgentRow,
+    manifest: api::Manifest,
+}
 
 fn grant_of(terms: &Terms) -> api::Grant {
     let mut grant = terms.manifest.grant.clone().unwrap_or_default();
@@ -78,13 +87,7 @@ impl Caller {
     async fn deploy(self, name: String, mut terms: Terms) -> Result<api::Agent> {
         let service = &self.service;
         let _alone = service.lock(format!("agent {} {name}", self.team)).await?;
-        let known = match service.catalog.find_agent(&self.team, &name).await? {
-            Some(known) if known.parent.is_some() => {
-                return Err(Code::NameTaken.because(format!("{name} is a sub-agent")));
-            }
-            Some(known) => Some(self.own_agent(&known.id).await?),
-            None => None,
-        };
+        let known = self.deployed(&name).await?;
         let new = || AgentRow {
             id: Id::random("ag").to_string(),
             team: self.team.clone(),
@@ -92,18 +95,67 @@ impl Caller {
             created_at: now(),
             ..AgentRow::default()
         };
-        let mut agent = known.clone().unwrap_or_else(new);
+        let mut agent = known.as_ref().map_or_else(new, |it| it.row.clone());
         (agent.version, agent.priority) = (agent.version + 1, terms.manifest.priority.into());
         self.call.is_about(&agent.id);
-        let before = match &known {
-            Some(known) => Some(service.manifest_of(&known.id, known.version).await?),
+        // What the manifest names would put itself in the call's record.
+        let aside = Caller { call: ApiCall::default(), ..self.clone() };
+        let kept = known.as_ref().map_or(&[][..], |it| &it.manifest.triggers);
+        let triggers = aside.plan_triggers(&agent, &terms.manifest.triggers, kept).await?;
+        if let Some(template) = terms.manifest.sandbox.as_ref().and_then(|it| it.template.as_deref()) {
+            aside.await_template(Some(template), None).await?;
+        }
+        // So that a faulty grant registers no connection.
+        self.issue_grant(grant_of(&terms)).await?;
+        let parcel = match &terms.manifest.component {
+            Some(digest) => Some(self.store_component(digest).await?),
             None => None,
         };
-        // One that has not changed keeps its time, or stays fired.
-        let kept = before.as_ref().map_or(&[][..], |it| &it.triggers);
+        let connections = spaced(terms.manifest.connections.keys());
+        self.call.describe(format_args!("{}, with the connections [{connections}]", agent.name));
+        // Their settings are for admins, so the manifest keeps only their names.
+        for (name, spec) in &mut terms.manifest.connections {
+            aside.connect(name, std::mem::take(spec)).await?;
+        }
+        // Again, now that the tools which it names are known.
+        let delegation = self.delegate_own(self.issue_grant(grant_of(&terms)).await?).await?;
+        let version = service.version_of(&agent, &terms.manifest, parcel)?;
+        match known {
+            None => service.make_agent(&agent, version, triggers, &delegation).await?,
+            Some(known) => {
+                let is_dropped = |name: &&str| terms.manifest.triggers.iter().all(|it| it.name != *name);
+                let dropped_triggers =
+                    known.manifest.triggers.iter().map(|it| &*it.name).filter(is_dropped).collect();
+                let next = Deployment { agent: &agent, version, key: None, triggers, dropped_triggers };
+                let is_needed = known.row.state == "suspended"
+                    || known.row.is_stopped()
+                    || known.manifest != terms.manifest;
+                self.update(&known.row, delegation, is_needed.then_some(next)).await?
+            }
+        }
+        service.agents.stir();
+        self.describe_agent(service.agent(&agent.id).await?, None).await
+    }
+
+    async fn deployed(&self, name: &str) -> Result<Option<Deployed>> {
+        let Some(found) = self.service.catalog.find_agent(&self.team, name).await? else { return Ok(None) };
+        if found.parent.is_some() {
+            return Err(Code::NameTaken.because(format!("{name} is a sub-agent")));
+        }
+        let row = self.own_agent(&found.id).await?;
+        Ok(Some(Deployed { manifest: self.service.manifest_of(&row.id, row.version).await?, row }))
+    }
+
+    /// One that is among those `kept` keeps its time, or stays fired.
+    async fn plan_triggers(
+        &self,
+        agent: &AgentRow,
+        wanted: &[api::Trigger],
+        kept: &[api::Trigger],
+    ) -> Result<Vec<TriggerRow>> {
         let mut triggers = Vec::new();
-        for (at, trigger) in terms.manifest.triggers.iter().enumerate() {
-            if terms.manifest.triggers[..at].iter().any(|it| it.name == trigger.name) {
+        for (at, trigger) in wanted.iter().enumerate() {
+            if wanted[..at].iter().any(|it| it.name == trigger.name) {
                 return Err(check::invalid(format!(
                     "two triggers are called {}",
                     check::quoted(&trigger.name)
@@ -119,70 +171,36 @@ impl Caller {
                 }
             }
         }
-        if let Some(template) = terms.manifest.sandbox.as_ref().and_then(|it| it.template.as_deref()) {
-            self.await_template(Some(template), None).await?;
-        }
-        self.issue_grant(grant_of(&terms)).await?;
-        let parcel = match &terms.manifest.component {
-            Some(digest) => Some(self.store_component(digest).await?),
-            None => None,
-        };
-        // Their settings are for admins, so the manifest keeps only their names.
-        for (name, spec) in &mut terms.manifest.connections {
-            self.connect(name, std::mem::take(spec)).await?;
-        }
-        // Again, now that the tools which it names are known.
-        let delegation = self.delegate_own(self.issue_grant(grant_of(&terms)).await?).await?;
-        let version = service.version_of(&agent, &terms.manifest, parcel)?;
-        match known.zip(before) {
-            None => service.make_agent(&agent, version, triggers, &delegation).await?,
-            Some((known, before)) => {
-                if known.is_stopped() {
-                    service.stop_agent(&known.id).await?;
-                    service.catalog.drop_calls_since(&known.id, 0).await?;
-                }
-                // So that a stop which is under way cannot clear the new grant.
-                let _not_clearing = service.lock(known.id.clone()).await?;
-                let stopped = || Code::AgentStopped.because("the agent was stopped meanwhile");
-                if service.agent(&known.id).await?.is_stopped() != known.is_stopped() {
-                    return Err(stopped());
-                }
-                self.pass_history_to(&known.id).await?;
-                self.regrant(&known.id, delegation).await?;
-                let is_dropped = |name: &&str| terms.manifest.triggers.iter().all(|it| it.name != *name);
-                let dropped_triggers =
-                    before.triggers.iter().map(|it| &*it.name).filter(is_dropped).collect();
-                if (known.state == "suspended" || known.is_stopped() || before != terms.manifest)
-                    && !service
-                        .catalog
-                        .deploy_agent(Deployment {
-                            agent: &agent,
-                            version,
-                            key: None,
-                            triggers,
-                            dropped_triggers,
-                        })
-                        .await?
-                {
-                    return Err(stopped());
-                }
-            }
-        }
-        service.agents.stirred.notify_one();
-        self.describe_agent(service.agent(&agent.id).await?, None).await
+        Ok(triggers)
     }
 
-    async fn regrant(&self, agent: &str, delegation: Delegation) -> Result<()> {
-        let (service, mut grant) = (&self.service, delegation.grant.clone());
-        // A gate asks only about what its own grant limits.
-        for account in service.catalog.line_of(agent).await?.iter().filter(|it| it.id != agent) {
-            grant.budget = grant.budget.or(Budget::of(account.limits()));
+    /// The grant is issued anew even if there is no `next` version.
+    async fn update(
+        &self,
+        known: &AgentRow,
+        delegation: Delegation,
+        next: Option<Deployment<'_>>,
+    ) -> Result<()> {
+        let (service, id) = (&self.service, &known.id);
+        if known.is_stopped() {
+            service.stop_agent(id).await?;
+            service.catalog.drop_calls_since(id, 0).await?;
         }
-        service.replace_grant(agent, &self.access.key.id, &grant).await?;
-        let confirmed = service.confirm(&delegation).await;
-        if confirmed.is_err() {
-            service.replace_grant(agent, &self.access.key.id, &Grant::default()).await?;
+        // So that a stop which is under way cannot clear the new grant.
+        let _not_clearing = service.lock(id.clone()).await?;
+        let stopped = || Code::AgentStopped.because("the agent was stopped meanwhile");
+        if service.agent(id).await?.is_stopped() != known.is_stopped() {
+            return Err(stopped());
         }
-        confirmed
+        self.pass_history_to(id).await?;
+        let grant = under_budgets(delegation.grant.clone(), id, &service.catalog.line_of(id).await?);
+        service.replace_grant(id, &self.access.key.id, &grant).await?;
+        if let Err(fault) = service.confirm(&delegation).await {
+            return service.replace_grant(id, &self.access.key.id, &Grant::default()).await.and(Err(fault));
+        }
+        match next {
+            Some(next) => service.catalog.deploy_agent(next).await?.then_some(()).ok_or_else(stopped),
+            None => Ok(()),
+        }
     }
 }

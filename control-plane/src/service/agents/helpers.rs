@@ -95,13 +95,8 @@ impl Service {
         let row = self.agent(agent).await?;
         let owner = self.acting_for(&row.team);
         let sandbox = self.sandbox_of(&owner, &row, it.sandbox.as_deref().unwrap_or("main")).await?;
-        let (id, marked) = (
-            &sandbox.spec.id,
-            self.mark(&sandbox.spec.id, &self.holder(agent).await?.standing.history).await?,
-        );
-        if marked.revision != sandbox.grant_revision {
-            self.tell_node(&marked).await?;
-        }
+        let id = &sandbox.spec.id;
+        self.mark_sandbox(id, sandbox.grant_revision, &self.holder(agent).await?.standing.history).await?;
         let request = api::ExecRequest {
             sandbox: id.clone(),
             argv: vec!["/bin/sh".into(), "-c".into(), it.command],

@@ -5,7 +5,7 @@ use crate::{
     Result, SECOND, Service,
     catalog::{TriggerRow, TurnRow},
     now,
-    service::{Caller, check, govern::signature},
+    service::{Caller, audit::act, check, govern::signature},
 };
 use coppice_gate::audit::{Decision, Outcome};
 use coppice_proto::{Code, Id, agent, api};
@@ -58,7 +58,7 @@ impl Service {
     pub(super) async fn queue_turn(&self, turn: &TurnRow) -> Result<TurnRow> {
         match self.catalog.insert_turn(turn, MAX_OPEN_TURNS).await? {
             Some(queued) => {
-                self.agents.stirred.notify_one();
+                self.agents.stir();
                 Ok(queued)
             }
             None if self.agent(&turn.agent).await?.is_stopped() => {
@@ -100,17 +100,9 @@ impl Service {
         )?;
         let turn = self.queue_turn(&new).await?.id;
         if turn == new.id {
-            let (kind, verdict, reason) = ("api".into(), "allow".into(), "signed".into());
             let detail = Some(format!("{name}, turn {turn}"));
-            let record = Decision {
-                sandbox: agent.into(),
-                kind,
-                verdict,
-                reason,
-                method: Some("webhook".into()),
-                detail,
-                ..Decision::default()
-            };
+            let record =
+                Decision { sandbox: agent.into(), reason: "signed".into(), detail, ..act("webhook", "") };
             let given = Outcome::default().giving(blake3::Hasher::new().update(it.body));
             self.record_act(&self.agent(agent).await?.team, record, Some(given), None)?;
         }
@@ -162,7 +154,7 @@ impl Caller {
             .vault
             .seal_message(&question, &agent::Outcome { answer: request.text, ..Default::default() })?;
         service.catalog.answer_agent(&agent.id, &question, &sealed).await?.then_some(()).ok_or_else(none)?;
-        service.agents.stirred.notify_one();
+        service.agents.stir();
         Ok(api::Empty {})
     }
 

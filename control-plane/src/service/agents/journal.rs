@@ -10,9 +10,9 @@
 //! | `done` | has its outcome |
 
 use super::{
-    digest,
-    dispatch::Pool,
+    digest, failure_of,
     manifest::{Class, MAX_TRIGGERS},
+    slots::Pool,
     turn::{Halt, Run, backoff, retry_after},
 };
 use crate::{
@@ -67,7 +67,7 @@ fn describe(act: &Kind) -> (&'static str, String) {
 fn or_failure(done: Result<Outcome>) -> Result<Outcome> {
     done.or_else(|fault| match fault.code.retryable() {
         true => Err(fault),
-        false => Ok(Failure::new(fault.code.name(), fault.message).into()),
+        false => Ok(failure_of(fault).into()),
     })
 }
 

@@ -1,7 +1,7 @@
 //! A manifest, checked and with its defaults.
 
-use super::{DAY, dialects::Model};
-use crate::{Result, SECOND, Service, catalog::AgentRow, service::check};
+use super::dialects::Model;
+use crate::{DAY, Result, SECOND, Service, catalog::AgentRow, service::check};
 use coppice_policy::Rate;
 use coppice_proto::{api, size};
 use std::ops::RangeInclusive;

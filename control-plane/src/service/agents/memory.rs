@@ -109,14 +109,7 @@ impl Run {
         let latest = service.memory(agent, Class::Notes, &name, 0).await?;
         let mut version = latest.as_ref().map_or(0, |it| it.version);
         if latest.is_none_or(|it| it.digest != digest(&text)) {
-            let others: i64 = service
-                .catalog
-                .current_notes(agent)
-                .await?
-                .iter()
-                .filter(|it| it.name != name)
-                .map(|it| it.size)
-                .sum();
+            let others = service.catalog.size_of_other_notes(agent, &name).await?;
             if !text.is_empty() && others as usize + text.len() + ROW_BYTES > limit {
                 let limit = coppice_proto::size::show(limit as u64);
                 return Err(Code::TooLarge.because(format!(

@@ -12,6 +12,7 @@ mod manifest;
 mod memory;
 mod reasoning;
 mod schedule;
+mod slots;
 mod stop;
 mod tool_calls;
 mod triggers;
@@ -21,14 +22,17 @@ mod views;
 pub use inbox::Delivery;
 
 use super::{Caller, Service, access::Role, check};
-use crate::{Result, SECOND, catalog::AgentRow};
-use coppice_proto::{Code, MAX_MESSAGE, agent::host_client::HostClient, socket};
+use crate::{Result, catalog::AgentRow};
+use coppice_proto::{
+    Code, Fault, MAX_MESSAGE,
+    agent::{Failure, host_client::HostClient},
+    socket,
+};
 use parking_lot::Mutex;
+use slots::Pools;
 use std::{collections::HashSet, path::PathBuf, sync::Arc};
-use tokio::sync::{Notify, Semaphore};
 use tonic::transport::Channel;
 
-const DAY: i64 = 86_400 * SECOND;
 /// Of a message, a delivery, an answer or a report.
 const MAX_TEXT: usize = 256 << 10;
 const MAX_OPEN_TURNS: i64 = 1000;
@@ -42,26 +46,24 @@ pub struct AgentHost {
 
 pub(super) struct Agents {
     host: Option<HostClient<Channel>>,
-    /// By [`dispatch::Pool`].
-    pools: [Arc<Semaphore>; 2],
-    slots: usize,
+    pools: Arc<Pools>,
     /// Those whose turns this replica is running.
     running: Mutex<HashSet<String>>,
-    /// Told when a turn may be able to start.
-    stirred: Arc<Notify>,
 }
 
 impl Agents {
     pub fn new(host: Option<AgentHost>) -> Agents {
-        let sizes = host.as_ref().map_or([0; 2], |it| [it.reasoning, it.executing]);
         Agents {
+            pools: Pools::new(host.as_ref().map_or([0; 2], |it| [it.reasoning, it.executing])),
             host: host
                 .map(|it| HostClient::new(socket::channel(it.socket)).max_decoding_message_size(MAX_MESSAGE)),
-            pools: sizes.map(|size| Semaphore::new(size).into()),
-            slots: sizes.iter().sum(),
             running: Default::default(),
-            stirred: Default::default(),
         }
+    }
+
+    /// A turn may be able to start.
+    fn stir(&self) {
+        self.pools.stirred.notify_one();
     }
 
     fn host(&self) -> Result<HostClient<Channel>> {
@@ -69,6 +71,10 @@ impl Agents {
             "this server has no agent host; install coppice-agent-host beside coppice, and start it again";
         self.host.clone().ok_or_else(|| Code::Unsupported.because(missing))
     }
+}
+
+fn failure_of(fault: Fault) -> Failure {
+    Failure::new(fault.code.name(), fault.message)
 }
 
 fn digest(bytes: impl AsRef<[u8]>) -> String {

@@ -1,7 +1,7 @@
 //! An agent's call to its model.
 
 use super::{
-    dispatch::Pool,
+    slots::Pool,
     turn::{Halt, MAX_BACKOFF, Run, retry_after},
 };
 use crate::catalog::{JournalRow, Rest};

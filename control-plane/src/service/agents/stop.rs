@@ -1,7 +1,7 @@
 //! Stopping an agent. Its row says so first, so any replica can do the rest.
 
-use super::{DAY, manifest::Class};
-use crate::{Result, SECOND, Service, now, service::Caller};
+use super::manifest::Class;
+use crate::{DAY, Result, SECOND, Service, now, service::Caller};
 use coppice_policy::Grant;
 use coppice_proto::api;
 use std::sync::Arc;

@@ -2,8 +2,8 @@
 
 use super::{
     clip,
-    dispatch::Pool,
     reasoning::{MAX_TRIES, will_pass},
+    slots::Pool,
     turn::{Halt, Run},
 };
 use crate::{
@@ -56,7 +56,7 @@ impl Run {
         };
         let waits = call.name == SPAWN && arguments.get("wait") != Some(&false.into());
         loop {
-            let (subject, question) = (step.subject.clone().unwrap_or_default(), question_about(&call));
+            let subject = step.subject.clone().unwrap_or_default();
             let wait_for = |what| {
                 Err(Rest { waiting_for: Some(what), subject: Some(subject.clone()), ..Rest::default() }
                     .into())
@@ -111,7 +111,7 @@ impl Run {
                     }
                     None => return wait_for("agent"),
                 },
-                _ => match self.ask_owner(step, question).await? {
+                _ => match self.ask_owner(step, question_about(&call)).await? {
                     answer if answer.trim().eq_ignore_ascii_case(SEND_AGAIN) => {
                         (step.state, step.reply) = ("due".into(), None);
                         continue;
@@ -181,6 +181,7 @@ impl Run {
         }
     }
 
+    /// The agents' own tools count as reads for a grant, yet a command or a sub-agent must not start twice.
     async fn only_reads(&self, name: &str) -> Result<bool> {
         let tools = self.service.tools_of(&self.service.holder(&self.agent.id).await?).await?;
         Ok(name.split('.').next() != Some(OWN_SERVER)

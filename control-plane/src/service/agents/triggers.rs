@@ -101,7 +101,7 @@ impl Caller {
                 );
             }
         };
-        self.call.is_about(agent);
+
         let row = TriggerRow {
             agent: agent.into(),
             is_own: set_at.is_some().into(),
@@ -171,7 +171,7 @@ impl Service {
                 return Ok(());
             }
             self.catalog.fire_triggers(&due).await?;
-            self.agents.stirred.notify_one();
+            self.agents.stir();
         }
     }
 }

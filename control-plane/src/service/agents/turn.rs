@@ -1,9 +1,9 @@
 //! One run of a turn, from its start until it ends or has to wait. Nothing of it outlasts that but its journal.
 
 use super::{
-    MAX_TEXT, clip,
-    dispatch::{Pool, Slot},
+    MAX_TEXT, clip, failure_of,
     manifest::{Class, Terms},
+    slots::{Pool, Slot},
 };
 use crate::{
     Result, SECOND, Service,
@@ -50,7 +50,7 @@ impl From<Fault> for Halt {
     fn from(fault: Fault) -> Halt {
         match fault.code.retryable() {
             true => retry_after(SECOND, &fault.to_string()).into(),
-            false => Halt::Fail(Failure::new(fault.code.name(), fault.message)),
+            false => Halt::Fail(failure_of(fault)),
         }
     }
 }
@@ -107,7 +107,8 @@ impl Run {
             *slot = self
                 .service
                 .agents
-                .slot(pool)
+                .pools
+                .take(pool, &self.agent.team)
                 .ok_or(Rest { needs_tools: pool == Pool::Executing, ..Rest::default() })?;
         }
         Ok(())
@@ -116,7 +117,7 @@ impl Run {
     /// For when a step has been taken.
     pub fn go_on(&self) -> Result<(), Halt> {
         self.enter(Pool::Reasoning)?;
-        let is_full = self.service.agents.pools[Pool::Reasoning as usize].available_permits() == 0;
+        let is_full = !self.service.agents.pools.has_room(Pool::Reasoning, &self.agent.team);
         if is_full && now() - self.began_at > SLICE { Err(Rest::default().into()) } else { Ok(()) }
     }
 
@@ -158,7 +159,7 @@ impl Run {
             if fault.code.retryable() {
                 return Err(fault);
             }
-            ending = Err(Failure::new(fault.code.name(), fault.message));
+            ending = Err(failure_of(fault));
         }
         let next_start = self.turn.started_at.unwrap_or(self.began_at) + terms.spacing;
         let mut rest = Rest {

@@ -59,7 +59,7 @@ impl Drop for Watch {
     }
 }
 
-fn act(method: &str, path: &str) -> Decision {
+pub(in crate::service) fn act(method: &str, path: &str) -> Decision {
     let (kind, verdict, reason) = ("api".into(), "allow".into(), "authorized".into());
     Decision {
         kind,

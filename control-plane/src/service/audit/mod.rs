@@ -6,6 +6,7 @@ mod decisions;
 mod log;
 mod spools;
 
+pub(super) use calls::act;
 pub use calls::{ApiCall, describe};
 pub use chain::verify_export;
 pub(super) use decisions::{Recorded, before_all};

@@ -18,7 +18,7 @@ use super::{
     sha256, templates,
 };
 use crate::service::access::Role;
-use crate::{Result, now};
+use crate::{DAY, Result, now};
 use coppice_proto::{Code, api};
 use futures_util::{StreamExt, stream, stream::BoxStream};
 use job::Job;
@@ -227,7 +227,6 @@ impl super::Service {
 
     /// Marks what no name and no running build needs for the store to let go.
     pub(super) async fn remove_unneeded_builds(&self) -> Result<()> {
-        const DAY: i64 = 86_400 * crate::SECOND;
         let own = self.builds.busy_since();
         let idle = self.catalog.oldest_running_build().await?.map_or(own, |oldest| oldest.min(own));
         self.catalog.remove_nameless_templates(idle).await?;

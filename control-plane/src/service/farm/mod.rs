@@ -12,13 +12,12 @@ mod turns;
 pub(super) use steps::first_state;
 
 use super::{Service, check, fleet::decode, history::instant};
-use crate::{Result, SECOND, catalog::NewSandbox, now};
+use crate::{DAY, Result, catalog::NewSandbox, now};
 use coppice_proto::{
     Code, Fault, api,
     node::{Conduct, Options, Pins, SandboxId},
 };
 
-const DAY: i64 = 86_400 * SECOND;
 const TASKS_LAST: i64 = 7 * DAY;
 const RECORDINGS_LAST: i64 = 30 * DAY;
 

@@ -4,9 +4,8 @@
 //! found by that and its command. A hit only changes the state, so the VM moves once, to the end of the longest prefix,
 //! when something needs it. Whatever else could change the sandbox leaves it with no state, and so with no more hits.
 
-use super::DAY;
 use crate::{
-    Result, Service,
+    DAY, Result, Service,
     catalog::{CachedStep, NewSnapshot, Origin, SandboxRow},
     now,
     service::{
@@ -181,10 +180,7 @@ impl Caller {
             return Ok(false);
         }
         // First, so that it never has what the step read without the marks of that.
-        let marked = service.mark(id, history).await?;
-        if marked.revision != row.grant_revision {
-            service.tell_node(&marked).await?;
-        }
+        service.mark_sandbox(id, row.grant_revision, history).await?;
         service.catalog.advance_step(id, state, snapshot.unwrap_or(state), snapshot.is_some()).await
     }
 

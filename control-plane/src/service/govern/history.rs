@@ -30,6 +30,15 @@ impl Service {
         };
         self.amend(holder, mark).await
     }
+
+    /// Its node is told, unless the sandbox's grant is still at the `known` revision.
+    pub(in crate::service) async fn mark_sandbox(&self, id: &str, known: i64, more: &str) -> Result<Holder> {
+        let marked = self.mark(id, more).await?;
+        if marked.revision != known {
+            self.tell_node(&marked).await?;
+        }
+        Ok(marked)
+    }
 }
 
 impl Caller {

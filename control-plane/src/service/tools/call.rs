@@ -1,7 +1,7 @@
 //! One tool call: normalised, decided by the gate, checked against its terms, sent, and checked again.
 
-use super::{OWN_SERVER, offer::Server, own, read_arguments, session::Session};
-use crate::{Result, Service, is_agent, service::sandboxes::to_json};
+use super::{offer::Server, read_arguments, session::Session};
+use crate::{Result, Service, service::sandboxes::to_json};
 use coppice_gate::{
     Gate, Refusal, ToolLeave, ToolStep,
     audit::{Outcome, cut, cut_arguments, fits},
@@ -99,11 +99,8 @@ impl Service {
             return Ok(Err(denial.into()));
         }
         let (server, tool) = name.split_once('.').unwrap_or_default();
-        let server = match server {
-            OWN_SERVER => is_agent(holder).then(|| own::server(team)),
-            _ => self.tool_server(team, server).await?,
-        };
-        let Some(server) = server.filter(|it| it.accepted.contains_key(tool)) else {
+        let server = self.server_of_calls(team, server).await?;
+        let Some(server) = server.filter(|it| it.serves(holder) && it.accepted.contains_key(tool)) else {
             return Ok(Err(Denial::ToolNotFound.into()));
         };
         let (terms, accepted) = (server.terms(tool)?, server.accepted[tool].clone());
@@ -172,9 +169,9 @@ impl Service {
                 let affordable = self.check_affordable(&gate.charter().mandate.holder, cost).await;
                 affordable.map_err(Objection::from)?;
             }
-            let session = match &*it.server.row.name {
-                OWN_SERVER => Session::Own(self.clone(), gate.charter().mandate.holder.clone()),
-                _ => self
+            let session = match it.server.is_own() {
+                true => Session::Own(self.clone(), gate.charter().mandate.holder.clone()),
+                false => self
                     .open_session(&mut it.server)
                     .await
                     .map_err(|why| Objection::new(Denial::ToolUnavailable, why))?,

@@ -87,6 +87,14 @@ impl Server {
         }
     }
 
+    pub fn is_own(&self) -> bool {
+        self.row.name == super::OWN_SERVER
+    }
+
+    pub fn serves(&self, holder: &str) -> bool {
+        !self.is_own() || crate::is_agent(holder)
+    }
+
     pub fn full_name(&self, tool: &str) -> String {
         format!("{}.{tool}", self.row.name)
     }

@@ -5,12 +5,15 @@ use crate::{Result, Service, catalog::ToolServerRow, service::check};
 use coppice_proto::api;
 use rmcp::model::{CallToolRequestParams, CallToolResult, ContentBlock};
 use serde_json::{Value, json};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 pub const OWN_SERVER: &str = "coppice";
 pub const SPAWN: &str = "coppice.spawn";
 
-pub fn server(team: &str) -> Server {
+/// It is the same for every team.
+pub static SERVER: LazyLock<Server> = LazyLock::new(server);
+
+fn server() -> Server {
     let tools = [
         (
             "run",
@@ -35,8 +38,7 @@ pub fn server(team: &str) -> Server {
             }),
         ),
     ];
-    let mut server =
-        Server::from(ToolServerRow { team: team.into(), name: OWN_SERVER.into(), ..Default::default() });
+    let mut server = Server::from(ToolServerRow { name: OWN_SERVER.into(), ..Default::default() });
     for (name, description, required, properties) in tools {
         let input_schema = json!({ "type": "object", "properties": properties, "required": [required], "additionalProperties": false });
         server.offered.insert(name.into(), Definition { description: description.into(), input_schema });

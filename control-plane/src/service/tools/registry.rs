@@ -22,6 +22,11 @@ impl Service {
         let found = if check::is_name(name) { self.catalog.tool_server(team, name).await? } else { None };
         Ok(found.map(Into::into))
     }
+
+    /// Any that a grant can name, which the agents' own is too.
+    pub(super) async fn server_of_calls(&self, team: &str, name: &str) -> Result<Option<Server>> {
+        if name == OWN_SERVER { Ok(Some(own::SERVER.clone())) } else { self.tool_server(team, name).await }
+    }
 }
 
 impl Caller {
@@ -43,11 +48,7 @@ impl Caller {
             let Some((server, tool)) = name.split_once('.').filter(|_| !name.ends_with('*')) else {
                 continue;
             };
-            let server = match server {
-                OWN_SERVER => Some(own::server(&self.team)),
-                _ => self.service.tool_server(&self.team, server).await?,
-            };
-            let Some(server) = server else { continue };
+            let Some(server) = self.service.server_of_calls(&self.team, server).await? else { continue };
             let known = server.accepted.get(tool).map(|it| &it.definition).or(server.offered.get(tool));
             let missing =
                 || format!("the grant names {name}, which that server lacks; see `coppice tool ls`");

@@ -47,7 +47,7 @@ impl Service {
     /// Those that its grant could allow.
     pub(in crate::service) async fn tools_of(&self, holder: &Holder) -> Result<Vec<api::Tool>> {
         let servers = self.catalog.tool_servers(&holder.team).await?.into_iter().map(Server::from);
-        let servers = servers.chain(crate::is_agent(&holder.id).then(|| super::own::server(&holder.team)));
+        let servers = servers.chain([super::own::SERVER.clone()]).filter(|it| it.serves(&holder.id));
         let tools = servers.flat_map(|server| Vec::from_iter(server.tools()));
         Ok(tools.filter(|tool| holder.grant.reaches_tool(&tool.name, SystemTime::now()).is_ok()).collect())
     }
