@@ -14,15 +14,20 @@ from typing import Any
 Json = dict[str, Any]
 
 AUTHORITY = "/usr/local/share/ca-certificates/coppice-gate.crt"
-# An emulated guest needs minutes for the first page. Coppice waits 600 s for a start, and 300 s for a call.
+# Coppice waits 600 s for a start, and 300 s for a call.
 START_SECONDS, SECONDS, CLOSE_SECONDS = 540, 240, 30
 FLAGS = (
-    "--headless --remote-debugging-pipe --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+    "--remote-debugging-pipe --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     "--disable-component-update --disable-sync --disable-dev-shm-usage --window-size=1280,960"
 )
 
+# A name that the gate does not grant does not resolve. With no network device, Chromium may give the second for that.
+UNRESOLVED = ("net::ERR_NAME_NOT_RESOLVED", "net::ERR_INTERNET_DISCONNECTED")
+
 PAGE = """({url: location.href, title: document.title, text: (document.body?.innerText ?? "").slice(0, 100000),
     links: [...document.links].slice(0, 200).map(it => [it.innerText.trim().slice(0, 200), it.href.slice(0, 2000)])})"""
+# With no network device, pages would be told that they are offline.
+ONLINE = "Object.defineProperty(Navigator.prototype, 'onLine', {get: () => true})"
 FOCUS = """(selector => {
     const found = document.querySelector(selector);
     if (!found) throw Error("nothing matches " + selector);
@@ -67,7 +72,7 @@ class Browser:
         trust_the_gate()
         (commands, write), (self._replies, replies) = os.pipe(), os.pipe()
         ends = [fcntl.fcntl(it, fcntl.F_DUPFD_CLOEXEC, 5) for it in (commands, replies)]
-        script = f'exec chromium {FLAGS} 3<&{ends[0]} 4>&{ends[1]} < /dev/null >&2'
+        script = f'exec chromium-headless-shell {FLAGS} 3<&{ends[0]} 4>&{ends[1]} < /dev/null >&2'
         self._process = subprocess.Popen(["bash", "-c", script], pass_fds=ends)
         for end in (commands, replies, *ends):
             os.close(end)
@@ -111,7 +116,7 @@ class Browser:
         result = reply.get("result", {})
         thrown = result.get("exceptionDetails", {}).get("exception", {}).get("description", "").partition("\n")[0]
         if why := reply.get("error", {}).get("message") or result.get("errorText") or thrown:
-            raise ValueError(why)
+            raise ValueError("that host is not in the browser's grant, or does not exist" if why in UNRESOLVED else why)
         return result
 
     def _evaluate(self, script: str) -> Any:
@@ -132,6 +137,7 @@ class Browser:
             frame = self._call("Target.createTarget", url="about:blank", browserContextId=profile)["targetId"]
             self._session = self._call("Target.attachToTarget", targetId=frame, flatten=True)["sessionId"]
             self._call("Page.enable")
+            self._call("Page.addScriptToEvaluateOnNewDocument", source=ONLINE)
             self._call("Page.navigate", url=url)
             self._settle(frame)
             for step in steps:

@@ -151,7 +151,7 @@ fn a_shared_browser_runs_scripts_fills_forms_and_keeps_its_callers_apart() {
     assert_mentions(&given[0], &["/seen?q=it%27s", "seen=1"]);
     assert_mentions(&given[1], &["Shop", "42"]);
     assert!(given[2].contains("target") && !given[2].contains("seen=1"), "{}", given[2]);
-    assert_mentions(&given[3], &["ERR_NAME_NOT_RESOLVED"]);
+    assert_mentions(&given[3], &["not in the browser's grant"]);
     assert_eq!(given[4], "[image left out]");
     cli(&team, "tool rm web").ok();
 }
