@@ -136,6 +136,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let messages = api.file.iter().flat_map(|file| &file.message_type);
     for message in messages.filter(|it| SPARSE.split(' ').any(|name| name == it.name())) {
+        let path = format!(".coppice.v1.{}", message.name());
+        builder = builder.message_attribute(path, r#"#[serde(expecting = "a table of fields")]"#);
         for field in message.field.iter().filter(|it| !["allow", "deny"].contains(&it.name())) {
             let path = format!(".coppice.v1.{}.{}", message.name(), field.name());
             builder = builder.field_attribute(path, r#"#[serde(skip_serializing_if = "crate::is_unset")]"#);

@@ -137,7 +137,11 @@ impl Components {
             Some(0) => return self.load(digest).map(drop),
             Some(_) => String::from_utf8_lossy(&ended.stderr).trim().to_owned(),
             None => {
-                format!("it does not compile in {COMPILE_SECONDS} s of CPU and {} GiB", COMPILE_BYTES >> 30)
+                format!(
+                    "its compiler, which may take {COMPILE_SECONDS} s of CPU and {} GiB, ended by {}",
+                    COMPILE_BYTES >> 30,
+                    ended.status
+                )
             }
         };
         Err(Code::InvalidComponent.because(format!("the component is refused: {why:.1500}")))

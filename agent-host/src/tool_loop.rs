@@ -6,11 +6,9 @@ use coppice_proto::agent::{
     Brief, CallModel, CallTool, Failure, Message, Note, Outcome, Role, SetTrigger, Tool, ToolCall, act::Kind,
 };
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use std::fmt::Write;
 
-/// The notes, the payload and each result can take this fraction of the context.
-const SHARE: usize = 4;
 /// Room for the sentence that says what was left out.
 const NOTICE: usize = 200;
 
@@ -80,7 +78,16 @@ fn clip(text: &str, from: usize, most: usize, rest: impl Fn(usize) -> String) ->
     format!("{}\n[{} more bytes{}]", &text[from..end], text.len() - end, rest(end))
 }
 
-fn opening(brief: &Brief, most: usize) -> Vec<Message> {
+fn how_to_recall(digest: Option<&String>, offset: usize) -> String {
+    digest
+        .iter()
+        .map(|it| format!("; recall digest {it}"))
+        .chain([format!(", from offset {offset}")])
+        .collect()
+}
+
+fn opening(brief: &Brief) -> Vec<Message> {
+    let most = brief.share();
     let Brief { agent, goal, instructions, time, trigger, trigger_name, .. } = brief;
     let mut system = format!(
         "You are {agent}, an agent that works for its owner. Your goal: {goal}\n\n{instructions}\n\n\
@@ -93,14 +100,14 @@ fn opening(brief: &Brief, most: usize) -> Vec<Message> {
     }
     system += &clip(&notes, 0, most + NOTICE, |_| String::new());
     let cause = format!("{trigger} {trigger_name}");
-    let payload = clip(&brief.payload, 0, most, |_| String::new());
+    let payload = clip(&brief.payload, 0, most, |end| how_to_recall(brief.payload_digest.as_ref(), end));
     vec![
         message(Role::System, system),
         message(Role::User, format!("[{}, at {time}]\n{payload}", cause.trim_end())),
     ]
 }
 
-/// Leaves out the oldest results, which can be recalled, and then the oldest exchanges.
+/// Leaves out the oldest results, which can be recalled, then the oldest exchanges, and last the arguments of long calls.
 fn fit(call: &mut CallModel, most: usize) {
     let latest = call.messages.iter().rposition(|it| it.role() == Role::Assistant).unwrap_or(0);
     for at in 0..latest {
@@ -116,16 +123,33 @@ fn fit(call: &mut CallModel, most: usize) {
     while let Some(end) = second(call).filter(|_| call.size() > most) {
         call.messages.drain(2..end);
     }
+    if call.size() > most {
+        let long =
+            call.messages.iter_mut().flat_map(|it| &mut it.calls).filter(|it| it.arguments.len() > NOTICE);
+        long.for_each(|it| {
+            it.arguments = json!({ "left_out": format!("{} bytes", it.arguments.len()) }).to_string()
+        });
+    }
+}
+
+/// Models fill in what they do not mean to give, with null or nothing.
+fn read_arguments(json: &str, required: &[&str]) -> Result<Arguments, String> {
+    let mut given: Map<String, Value> = serde_json::from_str(json).map_err(|why| why.to_string())?;
+    given.retain(|name, value| !value.is_null() && (*value != "" || required.contains(&&**name)));
+    match required.iter().find(|name| !given.contains_key(**name)) {
+        Some(name) => Err(format!("give `{name}`")),
+        None => serde_json::from_value(given.into()).map_err(|why| why.to_string()),
+    }
 }
 
 fn act_of(call: &ToolCall, intent: &str) -> Result<(Kind, usize), Failure> {
     let ToolCall { name, arguments, .. } = call.clone();
-    if OWN_TOOLS.iter().all(|it| it.0 != name) {
+    let Some((.., all, required)) = OWN_TOOLS.into_iter().find(|it| it.0 == name) else {
         let intent = Some(intent.trim().to_owned()).filter(|it| !it.is_empty());
         return Ok((Kind::CallTool(CallTool { name, arguments, intent }), 0));
-    }
+    };
     let Arguments { question, name, text, message, digest, offset, after, at, cron, approval, sandbox, task } =
-        serde_json::from_str(&arguments).map_err(|why| Failure::new("invalid_arguments", why))?;
+        read_arguments(&arguments, &all[..required]).map_err(|why| Failure::new("invalid_arguments", why))?;
     let act = match (&*call.name, digest) {
         ("ask_owner", _) => Kind::AskOwner(question),
         ("save_note", _) => Kind::WriteNote(Note { name, text, version: 0 }),
@@ -152,22 +176,17 @@ fn result_of(line: &mut Line, call: &ToolCall, intent: &str, most: usize) -> Res
         Ok((Kind::Recall(digest), offset, it)) => (it.note.unwrap_or_default().text, offset, Some(digest)),
         Ok((Kind::ReadNote(_), offset, it)) => (it.note.unwrap_or_default().text, offset, None),
         Ok((Kind::AskOwner(_), _, it)) => (it.answer, 0, None),
+        Ok((Kind::SetTrigger(it), ..)) if it.is_cancelling() => {
+            ("That gave no time or id, so the trigger is cancelled.".into(), 0, None)
+        }
         Ok(_) => ("Done.".into(), 0, None),
     };
-    let rest = |end| {
-        source
-            .iter()
-            .map(|digest| format!("; recall digest {digest}"))
-            .chain([format!(", from offset {end}")])
-            .collect()
-    };
-    let text = clip(&text, offset, most, rest);
+    let text = clip(&text, offset, most, |end| how_to_recall(source.as_ref(), end));
     Ok(Message { call_id: Some(call.id.clone()), source, ..message(Role::Tool, text) })
 }
 
 fn converse(brief: Brief, line: &mut Line) -> Result<String, Failure> {
-    let most = brief.context_bytes as usize;
-    let messages = opening(&brief, most / SHARE);
+    let (most, share, messages) = (brief.context_bytes as usize, brief.share(), opening(&brief));
     let mut call = CallModel { messages, tools: brief.tools.into_iter().chain(own_tools()).collect() };
     loop {
         fit(&mut call, most);
@@ -177,7 +196,7 @@ fn converse(brief: Brief, line: &mut Line) -> Result<String, Failure> {
         }
         call.messages.push(reply.clone());
         for asked in &reply.calls {
-            call.messages.push(result_of(line, asked, &reply.text, most / SHARE / reply.calls.len())?);
+            call.messages.push(result_of(line, asked, &reply.text, share / reply.calls.len())?);
         }
     }
 }
@@ -193,7 +212,7 @@ mod tests {
 
     #[test]
     fn a_context_sheds_old_results_and_then_whole_exchanges_but_never_the_latest() {
-        let mut call = CallModel { messages: opening(&Brief::default(), 1000), tools: Vec::new() };
+        let mut call = CallModel { messages: opening(&Brief::default()), tools: Vec::new() };
         for name in ["a", "b", "c"] {
             call.messages.push(message(Role::Assistant, name.repeat(100)));
             call.messages
@@ -208,6 +227,30 @@ mod tests {
         assert_eq!(fitted(1), [100, 27, 100, 1000, 100, 1000]);
         assert_eq!(fitted(2000), [100, 27, 100, 1000]);
         assert_eq!(fitted(3000), [100, 1000]);
+    }
+
+    #[test]
+    fn a_call_that_overfills_the_context_is_shown_without_its_arguments() {
+        let calls = vec![ToolCall { arguments: "x".repeat(5000), ..ToolCall::default() }];
+        let mut call = CallModel { messages: opening(&Brief::default()), tools: Vec::new() };
+        call.messages.push(Message { calls, ..message(Role::Assistant, String::new()) });
+        fit(&mut call, 2000);
+        assert_eq!(call.messages[2].calls[0].arguments, r#"{"left_out":"5000 bytes"}"#);
+    }
+
+    #[test]
+    fn its_own_tools_need_what_they_require_and_ignore_what_is_blank() {
+        let act = |name: &str, arguments: Value| {
+            let call = ToolCall { name: name.into(), arguments: arguments.to_string(), id: String::new() };
+            act_of(&call, "").map(|it| it.0).map_err(|it| it.message)
+        };
+        let note = Note { name: "k".into(), ..Note::default() };
+        assert_eq!(act("save_note", json!({ "name": "k" })), Err("give `text`".into()));
+        assert_eq!(act("save_note", json!({ "name": "k", "text": "" })), Ok(Kind::WriteNote(note.clone())));
+        assert_eq!(
+            act("recall", json!({ "name": "k", "digest": "", "offset": null })),
+            Ok(Kind::ReadNote(note))
+        );
     }
 
     #[test]

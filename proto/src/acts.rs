@@ -1,9 +1,16 @@
 //! What an agent host and a replica must agree on, beside their messages.
 
-use crate::agent::{CallModel, Failure, Message, Outcome};
+use crate::agent::{Brief, CallModel, Failure, Message, Outcome, SetTrigger};
 
 /// What a message, a call or a tool counts as, beside its texts.
 const ITEM_BYTES: usize = 16;
+
+impl Brief {
+    /// What the notes, the payload and one reply's results can each take of the built-in loop's context.
+    pub fn share(&self) -> usize {
+        self.context_bytes as usize / 4
+    }
+}
 
 impl Message {
     pub fn size(&self) -> usize {
@@ -20,6 +27,14 @@ impl CallModel {
             .iter()
             .map(|it| ITEM_BYTES + it.name.len() + it.description.len() + it.input_schema.len());
         self.messages.iter().map(Message::size).chain(tools).sum()
+    }
+}
+
+impl SetTrigger {
+    pub fn is_cancelling(&self) -> bool {
+        [&self.after, &self.at, &self.cron, &self.approval, &self.sandbox, &self.task]
+            .iter()
+            .all(|it| it.is_none())
     }
 }
 

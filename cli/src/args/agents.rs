@@ -58,7 +58,7 @@ pub enum AgentCommand {
     /// List one class of an agent's memory, or show an item
     Memory {
         agent: String,
-        #[arg(value_parser = ["notes", "retrieved", "context"], default_value = "notes")]
+        #[arg(value_parser = ["notes", "retrieved", "context", "records"], default_value = "notes")]
         class: String,
         /// A note's name, or a digest
         item: Option<String>,

@@ -262,7 +262,7 @@ impl Catalog {
         list.bind(young).fetch_all(&self.pool).await.map_err(database)
     }
 
-    /// A webhook keeps its secret, for when the agent is deployed again.
+    /// The manifest's triggers that have no time stay for a later deploy: a webhook keeps its secret, and the others fire once.
     pub async fn clear_agent(&self, id: &str, records_expire_at: i64) -> Result<()> {
         let cancel = query(
             "UPDATE agent_turns SET state = 'cancelled', ended_at = $2, expires_at = $3, size = length(payload) \
@@ -272,7 +272,7 @@ impl Catalog {
             query("UPDATE agent_steps SET reply = NULL WHERE turn IN (SELECT id FROM agent_turns WHERE agent = $1 AND ended_at IS NULL)").bind(id),
             cancel.bind(id).bind(now()).bind(records_expire_at),
             super::held::drop_calls(id, 0),
-            query("DELETE FROM agent_triggers WHERE agent = $1 AND kind <> 'webhook'").bind(id),
+            query("DELETE FROM agent_triggers WHERE agent = $1 AND (is_own = 1 OR due_at IS NOT NULL)").bind(id),
         ];
         let clear = query("UPDATE agents SET cleared_at = $2 WHERE id = $1 AND state = 'stopped'")
             .bind(id)

@@ -2,15 +2,18 @@
 
 use crate::{
     client::{Answer, Client},
-    commands::{build, files, tools::check_fits_json},
+    commands::{build, files, grants, tools::check_fits_json},
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use coppice_images::Part;
 use coppice_policy::Grant;
 use coppice_proto::api::{Agent, DeployAgentRequest, Manifest};
 use serde::Deserialize;
 use std::{fs::File, path::Path};
-use toml::{Table, Value};
+use toml::{
+    Spanned, Table,
+    de::{DeTable, DeValue, Deserializer},
+};
 
 /// Its grant is read as a grant file is.
 #[derive(Deserialize)]
@@ -19,16 +22,31 @@ struct Granted {
 }
 
 fn parse(text: &str) -> Result<Manifest> {
-    let (Granted { grant }, mut table): (_, Table) = (toml::from_str(text)?, toml::from_str(text)?);
-    table.remove("grant");
-    for trigger in table.get_mut("triggers").and_then(Value::as_array_mut).into_iter().flatten() {
-        if let Some(at) = trigger.get_mut("at").filter(|it| it.is_datetime()) {
-            *at = at.to_string().into();
+    grants::check_brackets(text, "grant.", &["triggers"])?;
+    let (Granted { grant }, mut table) = (toml::from_str(text)?, DeTable::parse(text)?);
+    if let Some(connections) = toml::from_str::<Table>(text)?.get("connections") {
+        check_fits_json("connections", connections)?;
+    }
+    table.get_mut().remove("grant");
+    if let Some(DeValue::Array(triggers)) = table.get_mut().get_mut("triggers").map(Spanned::get_mut) {
+        for trigger in triggers.iter_mut() {
+            if let DeValue::Table(trigger) = trigger.get_mut()
+                && let Some(at) = trigger.get_mut("at").map(Spanned::get_mut)
+                && let DeValue::Datetime(time) = at
+            {
+                *at = DeValue::String(time.to_string().into());
+            }
         }
     }
-    ensure!(!table.get("triggers").is_some_and(Value::is_table), "write `[[triggers]]`, with two brackets");
-    table.iter().try_for_each(|(name, value)| check_fits_json(name, value))?;
-    Ok(Manifest { grant: serde_json::from_value(serde_json::to_value(grant)?)?, ..table.try_into()? })
+    let manifest = Manifest::deserialize(Deserializer::from(table)).map_err(|mut error| {
+        error.set_input(Some(text));
+        let is_bare = error.message().contains("integer") && error.message().ends_with("expected a string");
+        anyhow!(
+            "{error}{}",
+            if is_bare { r#"write it in quotes, with any unit, such as "90s" or "128MiB""# } else { "" }
+        )
+    })?;
+    Ok(Manifest { grant: serde_json::from_value(serde_json::to_value(grant)?)?, ..manifest })
 }
 
 pub async fn deploy(client: &mut Client, path: &Path, name: Option<String>) -> Result<Agent> {
@@ -61,6 +79,10 @@ mod tests {
             ("[model]\nnaem = 'a'", "naem"),
             ("[triggers]\nname = 'a'", "two brackets"),
             ("[[grant.alow]]", "alow"),
+            ("[grant.allow]\ntool = 'a.b'", "two brackets"),
+            ("\u{feff}goal = 'a'\r\n[[triggers]]\r\n[[triggers]]\r\ncorn = 'a'", "line 4"),
+            ("[limits]\ntime = 10", "90s"),
+            ("model = 'a'", "a table"),
         ] {
             assert!(super::parse(text).unwrap_err().to_string().contains(saying), "{text}");
         }

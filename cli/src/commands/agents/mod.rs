@@ -70,7 +70,15 @@ fn given(text: String) -> Result<String> {
 }
 
 async fn stop(client: &mut Client, agent: String) -> Result<(), Fault> {
+    let before = client.get_agent(GetAgentRequest { agent: agent.clone(), version: None }).await.answer()?;
     let effects = client.stop_agent(AgentRef { agent }).await.answer()?.compensations;
+    if let Some(question) = before.question {
+        output::hint(&format!(
+            "{} had asked this, and has had no answer:\n{}",
+            before.name,
+            output::quote(&question).trim_end()
+        ));
+    }
     audit::offer_undoing("stopped, and these effects can be undone", &effects);
     Ok(())
 }

@@ -6,13 +6,28 @@ use coppice_policy::Grant;
 use coppice_proto::api;
 use std::path::Path;
 
+/// For the lists of a grant whose keys have that prefix, and for any `more`.
+pub fn check_brackets(text: &str, prefix: &str, more: &[&str]) -> Result<()> {
+    let is_list = |name: &str| {
+        more.contains(&name)
+            || name
+                .strip_prefix(prefix)
+                .is_some_and(|it| ["allow", "deny", "require", "history"].contains(&it))
+    };
+    let headers = text
+        .lines()
+        .zip(1..)
+        .filter_map(|(line, number)| Some((line.trim().strip_prefix('[')?.strip_suffix(']')?, number)));
+    match headers.into_iter().find(|it| is_list(it.0)) {
+        Some((name, number)) => bail!("line {number}: write `[[{name}]]`, with two brackets"),
+        None => Ok(()),
+    }
+}
+
 fn read(path: &Path) -> Result<Grant> {
     files::read("the grant", path, |text| {
         ensure!(!text.trim().is_empty(), "it is empty; to allow nothing, write `allow = []`");
-        let lists = ["[allow]", "[deny]", "[require]", "[history]"];
-        if let Some(single) = text.lines().map(str::trim).find(|line| lists.contains(line)) {
-            bail!("write `[{single}]`, with two brackets");
-        }
+        check_brackets(&text, "", &[])?;
         Ok(toml::from_str(&text)?)
     })
 }

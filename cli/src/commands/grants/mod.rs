@@ -3,7 +3,7 @@
 mod check;
 mod file;
 
-pub use file::{as_file, given, of};
+pub use file::{as_file, check_brackets, given, of};
 
 use crate::{
     args::{GrantCommand, HistoryCommand, Reach},

@@ -6,7 +6,12 @@ use crate::{
     catalog::{AgentRow, Deployment, KeyRow, TriggerRow, VersionRow},
     now,
     service::{
-        Caller, access::Role, audit::ApiCall, check, govern::Delegation, grants::under_budgets,
+        Caller,
+        access::Role,
+        audit::ApiCall,
+        check,
+        govern::Delegation,
+        grants::{read_grant, under_budgets},
         sandboxes::to_json,
     },
     spaced,
@@ -118,7 +123,9 @@ impl Caller {
             aside.connect(name, std::mem::take(spec)).await?;
         }
         // Again, now that the tools which it names are known.
-        let delegation = self.delegate_own(self.issue_grant(grant_of(&terms)).await?).await?;
+        let grant = self.issue_grant(grant_of(&terms)).await?;
+        self.check_all_tools_of(&read_grant(grant_of(&terms))?).await?;
+        let delegation = self.delegate_own(grant).await?;
         let version = service.version_of(&agent, &terms.manifest, parcel)?;
         match known {
             None => service.make_agent(&agent, version, triggers, &delegation).await?,
@@ -163,9 +170,11 @@ impl Caller {
             }
             if !kept.contains(trigger) {
                 triggers.push(self.plan_trigger(&agent.id, trigger, None).await?);
-            } else if agent.is_stopped() {
+            } else if agent.is_stopped()
+                && [&trigger.after, &trigger.at, &trigger.cron].iter().any(|it| it.is_some())
+            {
                 match self.plan_trigger(&agent.id, trigger, None).await {
-                    // Its time or its subject is past.
+                    // Its time is past.
                     Err(fault) if !fault.code.retryable() => {}
                     planned => triggers.push(planned?),
                 }

@@ -1,20 +1,39 @@
 //! A model call as OpenAI's Chat Completions and Anthropic's Messages spell it. There is no I/O here.
 
 use super::digest;
-use crate::{Result, service::check};
+use crate::{
+    Result,
+    service::{check, sandboxes::to_json},
+};
 use bytes::Bytes;
 use coppice_gate::{Route, route_of};
 use coppice_proto::{
-    agent::{CallModel, Failure, Message, Role, ToolCall},
+    agent::{CallModel, Failure, Message, Outcome, Role, ToolCall},
     api,
 };
 use hyper::{Request, Uri, header::CONTENT_TYPE};
-use serde_json::{Value, json};
-use std::collections::HashMap;
+use prost::Message as _;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use std::{collections::HashMap, sync::Arc};
 
 const MAX_TOOL_NAME: usize = 64;
 /// In one reply.
 const MAX_CALLS: usize = 128;
+const MAX_ECHO: usize = 256 << 10;
+const REASONING_FIELDS: [&str; 2] = ["reasoning_content", "reasoning_details"];
+
+/// The reasoning in a reply that makes calls, and its signatures. Some models refuse that reply if it comes back without them.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Echo {
+    /// The digest of the model and the message.
+    of: String,
+    /// Anthropic's thinking blocks.
+    blocks: Vec<Value>,
+    fields: Map<String, Value>,
+    /// The `extra_content` of each call.
+    extras: Vec<Value>,
+}
 
 pub struct Model {
     pub route: Route,
@@ -47,11 +66,16 @@ fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// It is a text, or a list of parts.
+fn content_of(content: &Value) -> String {
+    items(content).iter().filter_map(|it| it["text"].as_str()).chain(content.as_str()).collect()
+}
+
 pub fn name_of(role: Role) -> &'static str {
     ["system", "user", "assistant", "tool"][role as usize]
 }
 
-fn for_openai(it: &Message) -> Value {
+fn for_openai((it, echo): (&Message, Option<&Echo>)) -> Value {
     let mut message = json!({ "role": name_of(it.role()), "content": it.text });
     if !it.calls.is_empty() {
         let call = |it: &ToolCall| json!({ "id": it.id, "type": "function", "function": { "name": spelt(&it.name), "arguments": object(&it.arguments).to_string() } });
@@ -60,13 +84,25 @@ fn for_openai(it: &Message) -> Value {
     if it.role() == Role::Tool {
         message["tool_call_id"] = json!(it.call_id);
     }
+    if let Some(echo) = echo {
+        echo.fields.iter().for_each(|(name, value)| message[name] = value.clone());
+        for (call, extra) in message["tool_calls"]
+            .as_array_mut()
+            .into_iter()
+            .flatten()
+            .zip(&echo.extras)
+            .filter(|it| !it.1.is_null())
+        {
+            call["extra_content"] = extra.clone();
+        }
+    }
     message
 }
 
 /// The results of one message's calls must come in one message, and no text may be empty.
-fn for_anthropic(messages: &[Message]) -> Vec<Value> {
+fn for_anthropic<'a>(messages: impl Iterator<Item = (&'a Message, Option<&'a Echo>)>) -> Vec<Value> {
     let mut turns = Vec::<(&str, Vec<Value>)>::new();
-    for it in messages.iter().filter(|it| it.role() != Role::System) {
+    for (it, echo) in messages.filter(|it| it.0.role() != Role::System) {
         let text = match it.role() {
             Role::Tool => {
                 Some(json!({ "type": "tool_result", "tool_use_id": it.call_id, "content": it.text }))
@@ -76,7 +112,7 @@ fn for_anthropic(messages: &[Message]) -> Vec<Value> {
         let call = |it: &ToolCall| json!({ "type": "tool_use", "id": it.id, "name": spelt(&it.name), "input": object(&it.arguments) });
         let (role, blocks) = (
             if it.role() == Role::Assistant { "assistant" } else { "user" },
-            text.into_iter().chain(it.calls.iter().map(call)),
+            echo.into_iter().flat_map(|it| it.blocks.clone()).chain(text).chain(it.calls.iter().map(call)),
         );
         match turns.last_mut().filter(|last| last.0 == role) {
             Some(last) => last.1.extend(blocks),
@@ -106,6 +142,11 @@ impl Model {
         let (route, uri) = found.ok_or_else(|| {
             check::invalid("model.url is an http:// or https:// URL with no login or query, such as https://api.openai.com/v1")
         })?;
+        if secret.as_ref().is_some_and(|it| !check::is_name(it) || (it.starts_with("sk-") && it.len() > 32)) {
+            return Err(check::invalid(
+                "model.secret is the name that `coppice secret set` gave to the key, and not the key",
+            ));
+        }
         check::within("the length of model.name", name.len(), 1..=256)?;
         let max_tokens = check::within("model.max_tokens", max_tokens.unwrap_or(4096), 1..=1_000_000)?;
         Ok(Model { route, name, uri, is_anthropic, secret, max_tokens })
@@ -124,7 +165,16 @@ impl Model {
         }
     }
 
-    fn body(&self, CallModel { messages, tools }: &CallModel) -> Value {
+    fn digest_of(&self, message: &Message) -> String {
+        digest([format!("{} {} ", self.uri, self.name).into_bytes(), message.encode_to_vec()].concat())
+    }
+
+    fn body(&self, CallModel { messages, tools }: &CallModel, echoes: &[Arc<Echo>]) -> Value {
+        // Each goes back once, so an agent cannot multiply them.
+        let mut echoes = HashMap::<_, _>::from_iter(echoes.iter().map(|it| (&it.of, &**it)));
+        let echoed = messages
+            .iter()
+            .map(|it| (it, (!it.calls.is_empty()).then(|| echoes.remove(&self.digest_of(it))).flatten()));
         let host = self.uri.host().unwrap_or_default();
         // OpenAI's newer models refuse the older name, and other servers ignore the newer.
         let is_openais =
@@ -135,11 +185,11 @@ impl Model {
         if self.is_anthropic {
             let system = messages.iter().filter(|it| it.role() == Role::System).map(|it| &*it.text);
             (body["system"], body["messages"]) =
-                (Vec::from_iter(system).join("\n\n").into(), for_anthropic(messages).into());
+                (Vec::from_iter(system).join("\n\n").into(), for_anthropic(echoed).into());
             body["tools"] =
                 tools.map(|it| json!({ "name": it.0, "description": it.1, "input_schema": it.2 })).collect();
         } else {
-            body["messages"] = messages.iter().map(for_openai).collect();
+            body["messages"] = echoed.map(for_openai).collect();
             body["tools"] = tools.map(|it| json!({ "type": "function", "function": { "name": it.0, "description": it.1, "parameters": it.2 } })).collect();
         }
         body.as_object_mut()
@@ -148,15 +198,15 @@ impl Model {
         body
     }
 
-    pub fn request(&self, call: &CallModel) -> Result<Request<Bytes>> {
+    pub fn request(&self, call: &CallModel, echoes: &[Arc<Echo>]) -> Result<Request<Bytes>> {
         let mut request = Request::post(&self.uri).header(CONTENT_TYPE, "application/json");
         if self.is_anthropic {
             request = request.header("anthropic-version", "2023-06-01");
         }
-        request.body(self.body(call).to_string().into()).map_err(check::invalid)
+        request.body(self.body(call, echoes).to_string().into()).map_err(check::invalid)
     }
 
-    pub fn reply(&self, call: &CallModel, body: &[u8]) -> Result<Message, Failure> {
+    pub fn reply(&self, call: &CallModel, body: &[u8]) -> Result<Outcome, Failure> {
         let reply: Value = serde_json::from_slice(body).unwrap_or_default();
         let names = HashMap::<_, _>::from_iter(call.tools.iter().map(|it| (spelt(&it.name), &it.name)));
         let asked = |id: &Value, name: &Value, arguments: &Value| ToolCall {
@@ -173,7 +223,7 @@ impl Model {
         }
         let (text, calls) = match self.is_anthropic {
             true if reply["content"].is_array() => (
-                blocks.iter().filter_map(|it| it["text"].as_str()).collect(),
+                content_of(&reply["content"]),
                 blocks
                     .iter()
                     .filter(|it| it["type"] == "tool_use")
@@ -181,7 +231,7 @@ impl Model {
                     .collect(),
             ),
             false if choice["message"].is_object() => (
-                text_of(&choice["message"]["content"]) + &text_of(&choice["message"]["refusal"]),
+                content_of(&choice["message"]["content"]) + &text_of(&choice["message"]["refusal"]),
                 items(&choice["message"]["tool_calls"])
                     .iter()
                     .map(|it| asked(&it["id"], &it["function"]["name"], &it["function"]["arguments"]))
@@ -199,7 +249,36 @@ impl Model {
                 format!("the reply reached model.max_tokens, which is {}", self.max_tokens),
             ));
         }
-        Ok(Message { role: Role::Assistant.into(), text, calls, ..Message::default() })
+        if reply["stop_reason"] == "refusal" || choice["finish_reason"] == "content_filter" {
+            return Err(Failure::new(
+                "model_refused",
+                format!("its provider's filter stopped the reply: {text:.300}"),
+            ));
+        }
+        let message = Message { role: Role::Assistant.into(), text, calls, ..Message::default() };
+        Ok(Outcome {
+            echo: self.echo_of(&message, &reply).unwrap_or_default(),
+            message: Some(message),
+            ..Outcome::default()
+        })
+    }
+
+    fn echo_of(&self, message: &Message, reply: &Value) -> Option<String> {
+        let said = &reply["choices"][0]["message"];
+        let is_thought = |it: &&Value| it["type"] == "thinking" || it["type"] == "redacted_thinking";
+        let echo = Echo {
+            of: self.digest_of(message),
+            blocks: items(&reply["content"]).iter().filter(is_thought).cloned().collect(),
+            fields: REASONING_FIELDS
+                .iter()
+                .map(|name| (name.to_string(), said[name].clone()))
+                .filter(|it| !it.1.is_null())
+                .collect(),
+            extras: items(&said["tool_calls"]).iter().map(|it| it["extra_content"].clone()).collect(),
+        };
+        let is_empty =
+            echo.blocks.is_empty() && echo.fields.is_empty() && echo.extras.iter().all(Value::is_null);
+        (!is_empty && !message.calls.is_empty()).then(|| to_json(&echo)).filter(|it| it.len() <= MAX_ECHO)
     }
 }
 
@@ -221,6 +300,41 @@ mod tests {
         assert!(names.iter().all(is_allowed), "{names:?}");
     }
 
+    fn model(api: &str, name: &str) -> Model {
+        let (api, url) = (Some(api.into()), "https://a.test".into());
+        Model::read(api::AgentModel { api, url, name: name.into(), ..Default::default() }).unwrap()
+    }
+
+    #[test]
+    fn a_replys_reasoning_goes_back_with_it_and_only_to_its_own_model() {
+        let call = json!({ "id": "1", "type": "function", "function": { "name": "a", "arguments": "{}" }, "extra_content": { "signature": "SEAL" } });
+        let openai =
+            json!({ "role": "assistant", "content": "", "reasoning_content": "SEAL", "tool_calls": [call] });
+        let blocks = json!([{ "type": "thinking", "signature": "SEAL" }, { "type": "tool_use", "id": "1", "name": "a", "input": {} }]);
+        let anthropic = json!({ "role": "assistant", "content": blocks });
+        for (api, reply, said) in [
+            ("openai", json!({ "choices": [{ "message": openai }] }), &openai),
+            ("anthropic", anthropic.clone(), &anthropic),
+        ] {
+            let outcome = model(api, "m").reply(&CallModel::default(), reply.to_string().as_bytes()).unwrap();
+            let call = CallModel { messages: Vec::from_iter(outcome.message), tools: Vec::new() };
+            let echoes = [Arc::new(serde_json::from_str(&outcome.echo).unwrap())];
+            assert_eq!(model(api, "m").body(&call, &echoes)["messages"][0], *said);
+            assert!(!model(api, "other").body(&call, &echoes).to_string().contains("SEAL"));
+        }
+    }
+
+    #[test]
+    fn a_reply_can_come_in_parts_and_one_that_was_filtered_fails() {
+        let read = |reason: &str| {
+            let choice = json!({ "message": { "content": [{ "text": "a" }, { "text": "b" }] }, "finish_reason": reason });
+            model("openai", "m")
+                .reply(&CallModel::default(), json!({ "choices": [choice] }).to_string().as_bytes())
+        };
+        assert_eq!(read("stop").unwrap().message.unwrap().text, "ab");
+        assert_eq!(read("content_filter").unwrap_err().code, "model_refused");
+    }
+
     #[test]
     fn anthropic_gets_the_results_of_parallel_calls_in_one_message() {
         let settings = api::AgentModel {
@@ -234,7 +348,8 @@ mod tests {
         let mut call = CallModel { messages: Vec::new(), tools };
         let uses =
             ["1", "2"].map(|id| json!({ "type": "tool_use", "id": id, "name": "a__b", "input": { "n": 1 } }));
-        let reply = model.reply(&call, json!({ "content": uses }).to_string().as_bytes()).unwrap();
+        let reply =
+            model.reply(&call, json!({ "content": uses }).to_string().as_bytes()).unwrap().message.unwrap();
         assert_eq!(
             reply.calls[1],
             ToolCall { id: "2".into(), name: "a.b".into(), arguments: r#"{"n":1}"#.into() }
@@ -249,7 +364,7 @@ mod tests {
         let results =
             ["1", "2"].map(|id| json!({ "type": "tool_result", "tool_use_id": id, "content": "r" }));
         assert_eq!(
-            model.body(&call)["messages"],
+            model.body(&call, &[])["messages"],
             json!([{ "role": "assistant", "content": uses }, { "role": "user", "content": results }])
         );
         let flood = json!({ "content": vec![json!({ "type": "tool_use" }); MAX_CALLS + 1] }).to_string();

@@ -1,7 +1,7 @@
 //! Giving slots to the agents that are ready.
 
 use super::{schedule, slots::Pool};
-use crate::{Result, Service};
+use crate::{Result, Service, catalog::Ready};
 use std::{sync::Arc, time::Duration};
 use tokio::time::timeout;
 
@@ -30,10 +30,14 @@ impl Service {
             return Ok(());
         }
         let mut ready = self.catalog.ready_agents(pools.size() as i64).await?;
-        ready.retain(|it| !agents.running.lock().contains(&it.id));
+        let pool_of = |it: &Ready| if it.needs_tools == 1 { Pool::Executing } else { Pool::Reasoning };
+        ready.retain(|it| !agents.running.lock().contains(&it.id) && pools.has_room(pool_of(it), &it.team));
         for agent in schedule::choose(ready, pools.free()) {
-            let pool = if agent.needs_tools == 1 { Pool::Executing } else { Pool::Reasoning };
-            let Some(slot) = pools.take(pool, &agent.team) else { continue };
+            let Some(slot) = pools.take(pool_of(&agent), &agent.team) else {
+                // Its team has run out of room meanwhile, and the next round offers the slot to another.
+                agents.stir();
+                continue;
+            };
             agents.running.lock().insert(agent.id.clone());
             let (service, turn) =
                 (self.clone(), tokio::spawn(self.clone().run_agent(agent.id.clone(), slot)));

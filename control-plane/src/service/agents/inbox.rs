@@ -148,7 +148,7 @@ impl Caller {
             .clone()
             .filter(|id| request.question.as_ref().is_none_or(|it| it == id))
             .ok_or_else(none)?;
-        self.call.describe(format_args!("question {question}: {}", request.text));
+        self.call.describe(format_args!("question {question}, BLAKE3 {}", digest(&request.text)));
         self.pass_history_to(&agent.id).await?;
         let sealed = service
             .vault

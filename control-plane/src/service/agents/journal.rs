@@ -10,6 +10,7 @@
 //! | `done` | has its outcome |
 
 use super::{
+    dialects::Echo,
     digest, failure_of,
     manifest::{Class, MAX_TRIGGERS},
     slots::Pool,
@@ -33,17 +34,19 @@ use std::sync::Arc;
 const MAX_QUESTION: usize = 16 << 10;
 
 /// What a run knows from the steps so far.
+#[derive(Clone, Default)]
 pub struct Progress {
     number: i64,
     bytes: usize,
-    context_bytes: usize,
+    pub context_bytes: usize,
     /// The digest of the latest model call's.
     context: Option<String>,
+    pub echoes: Vec<Arc<Echo>>,
 }
 
 impl Progress {
     pub fn new(brief: &Brief) -> Progress {
-        Progress { number: 0, bytes: 0, context_bytes: brief.context_bytes as usize, context: None }
+        Progress { context_bytes: brief.context_bytes as usize, ..Progress::default() }
     }
 }
 
@@ -93,7 +96,11 @@ impl Run {
         if kind == "model" {
             progress.context = Some(digest.clone());
         }
-        let step = match self.service.catalog.journalled(&self.turn.id, progress.number).await? {
+        let journalled = self.service.catalog.journalled(&self.turn.id, progress.number).await?;
+        if journalled.as_ref().is_none_or(|it| it.state != "done") {
+            self.check_version().await?;
+        }
+        let step = match journalled {
             Some(step) if step.digest == digest => step,
             Some(step) => {
                 return fail(
@@ -121,13 +128,10 @@ impl Run {
                 ..Default::default()
             },
         };
-        let outcome: Outcome = match whole.kind.filter(|_| step.state != "done") {
+        let mut outcome: Outcome = match whole.kind.filter(|_| step.state != "done") {
             None => self.open(&step)?,
             Some(act) => {
-                let (is_tool_call, take) = (
-                    kind == "tool",
-                    self.clone().take(step, act, progress.context.clone(), progress.context_bytes),
-                );
+                let (is_tool_call, take) = (kind == "tool", self.clone().take(step, act, progress.clone()));
                 // A stopping replica waits for a tool's outcome, and for nothing else.
                 let outcome = match is_tool_call {
                     true => self.service.change(async move { Ok(take.await) }).await??,
@@ -137,6 +141,7 @@ impl Run {
             }
         };
         progress.bytes += outcome.encoded_len();
+        progress.echoes.extend(serde_json::from_str(&std::mem::take(&mut outcome.echo)).map(Arc::new));
         Ok(outcome)
     }
 
@@ -144,12 +149,11 @@ impl Run {
         self: Arc<Self>,
         mut step: JournalRow,
         act: Kind,
-        context: Option<String>,
-        context_bytes: usize,
+        progress: Progress,
     ) -> Result<Outcome, Halt> {
         let outcome = match act {
-            Kind::CallModel(call) => Box::pin(self.call_model(&mut step, call, context_bytes)).await?,
-            Kind::CallTool(call) => Box::pin(self.call_tool(&mut step, call, context)).await?,
+            Kind::CallModel(call) => Box::pin(self.call_model(&mut step, call, &progress)).await?,
+            Kind::CallTool(call) => Box::pin(self.call_tool(&mut step, call, progress.context)).await?,
             Kind::AskOwner(question) => {
                 match check::within("the length of a question", question.trim().len(), 1..=MAX_QUESTION) {
                     Ok(_) => {
@@ -226,11 +230,11 @@ impl Run {
 
     async fn set_trigger(&self, it: SetTrigger, time: i64) -> Result<()> {
         let (catalog, agent) = (&self.service.catalog, &self.agent.id);
-        let SetTrigger { name, message, after, at, cron, approval, sandbox, task } = it;
-        check::name(Some(&name))?;
-        if [&after, &at, &cron, &approval, &sandbox, &task].iter().all(|it| it.is_none()) {
-            return catalog.remove_own_trigger(agent, &name).await;
+        check::name(Some(&it.name))?;
+        if it.is_cancelling() {
+            return catalog.remove_own_trigger(agent, &it.name).await;
         }
+        let SetTrigger { name, message, after, at, cron, approval, sandbox, task } = it;
         if catalog.triggers_of(agent).await?.iter().filter(|it| it.is_own == 1 && it.name != name).count()
             >= MAX_TRIGGERS
         {

@@ -138,6 +138,14 @@ impl Run {
         Ok(Outcome { content: Some(Content { text, is_error, digest }), ..Outcome::default() })
     }
 
+    /// Returns the digest that recalls it.
+    pub async fn keep_payload(&self, text: &String) -> Result<String> {
+        let digest = digest(text);
+        self.keep(Class::Retrieved, &digest, 1, format!("the trigger of turn {}", self.turn.id), text)
+            .await
+            .map(|()| digest)
+    }
+
     /// A part's source is its own digest's, or else that of the digest which the agent gives for it.
     pub async fn keep_context(&self, name: &str, call: &CallModel) -> Result<()> {
         let retrieved =

@@ -1,6 +1,7 @@
 //! An agent's call to its model.
 
 use super::{
+    journal::Progress,
     slots::Pool,
     turn::{Halt, MAX_BACKOFF, Run, retry_after},
 };
@@ -44,11 +45,12 @@ impl Run {
         &self,
         step: &mut JournalRow,
         call: CallModel,
-        most: usize,
+        progress: &Progress,
     ) -> Result<Outcome, Halt> {
         let Some(model) = &self.terms.model else {
             return Ok(Failure::new("no_model", "the manifest names no model").into());
         };
+        let most = progress.context_bytes;
         if call.size() > most {
             let [size, most] = [call.size(), most].map(|it| size::show(it as u64));
             return Ok(Failure::new(
@@ -62,7 +64,8 @@ impl Run {
         }
         self.begin(step, Pool::Reasoning).await?;
         self.keep_context(&step.digest, &call).await?;
-        let (gate, request) = (self.gate(step, Some(step.digest.clone())).await?, model.request(&call)?);
+        let (gate, request) =
+            (self.gate(step, Some(step.digest.clone())).await?, model.request(&call, &progress.echoes)?);
         let send = async {
             let (head, body) = gate.send(model.route.clone(), request).await?.into_parts();
             Ok((head, Limited::new(body, MAX_DEFERRED).collect().await.map(|it| it.to_bytes())))
@@ -81,6 +84,9 @@ impl Run {
                     return Err(Rest { is_suspended: true, waiting_for: Some("budget"), ..rest }.into());
                 }
                 if !will_pass(denial) {
+                    // A deploy gives its grant before its model, and holds this lock until it has given both.
+                    drop(self.service.lock(self.agent.id.clone()).await?);
+                    self.check_version().await?;
                     return Ok(Failure::new(
                         denial.code(),
                         format!("the call to the model was refused: {why}"),
@@ -94,9 +100,7 @@ impl Run {
             Ok(Ok((head, Ok(body)))) => {
                 step.decision = head.extensions.get::<Id>().map(Id::to_string);
                 if head.status.is_success() {
-                    return Ok(model
-                        .reply(&call, &body)
-                        .map_or_else(Into::into, |it| Outcome { message: Some(it), ..Outcome::default() }));
+                    return Ok(model.reply(&call, &body).unwrap_or_else(Into::into));
                 }
                 let why = format!("it answered {}: {:.500}", head.status, String::from_utf8_lossy(&body));
                 if !head.status.is_server_error() && head.status != StatusCode::TOO_MANY_REQUESTS {

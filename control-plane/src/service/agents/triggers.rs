@@ -27,10 +27,11 @@ fn next_tick(trigger: &api::Trigger, pattern: &str, after: i64) -> Result<i64> {
             ))
         })
     })?;
-    let malformed = |why| {
+    let refuse = |why: &str| {
         check::invalid(format!(
-            "the cron pattern {} needs five fields, and a next time: {why}",
-            check::quoted(pattern)
+            "the cron pattern {} of the trigger {} {why}",
+            check::quoted(pattern),
+            trigger.name
         ))
     };
     check::within("the length of a cron pattern", pattern.len(), 0..=256)?;
@@ -39,12 +40,16 @@ fn next_tick(trigger: &api::Trigger, pattern: &str, after: i64) -> Result<i64> {
         .year(Year::Disallowed)
         .build()
         .parse(pattern)
-        .map_err(malformed)?;
+        .map_err(|why| refuse(&format!("needs five fields, such as \"0 8 * * MON\": {why}")))?;
     let after = jiff::ZonedDateTime::new(
         Timestamp::from_second(after / crate::SECOND).map_err(check::invalid)?,
         zone,
     );
-    Ok(cron.find_next_occurrence(&after, false).map_err(malformed)?.timestamp().as_microsecond())
+    Ok(cron
+        .find_next_occurrence(&after, false)
+        .map_err(|_| refuse("has no next time"))?
+        .timestamp()
+        .as_microsecond())
 }
 
 impl Caller {
@@ -96,9 +101,10 @@ impl Caller {
                 ("task", None, Some(caller.get_task(api::TaskRef { task: id.clone() }).await?.id))
             }
             _ => {
-                return refuse(
-                    "needs just one of `after`, `at`, `cron`, `webhook`, `approval`, `sandbox` and `task`",
-                );
+                let webhook = if set_at.is_none() { "`webhook`, " } else { "" };
+                return refuse(&format!(
+                    "needs just one of `after`, `at`, `cron`, {webhook}`approval`, `sandbox` and `task`"
+                ));
             }
         };
 

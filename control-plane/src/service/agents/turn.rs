@@ -114,6 +114,12 @@ impl Run {
         Ok(())
     }
 
+    /// After a deploy, the turn is run again under the new model and limits.
+    pub async fn check_version(&self) -> Result<(), Halt> {
+        let is_latest = self.service.agent(&self.agent.id).await?.version == self.agent.version;
+        is_latest.then_some(()).ok_or_else(|| Rest::default().into())
+    }
+
     /// For when a step has been taken.
     pub fn go_on(&self) -> Result<(), Halt> {
         self.enter(Pool::Reasoning)?;
@@ -218,7 +224,7 @@ impl Run {
                 "the tools that its grant allows take over 4 MiB; grant fewer",
             )));
         }
-        let brief = Brief {
+        let mut brief = Brief {
             agent: agent.name.clone(),
             goal: manifest.goal.clone(),
             instructions: manifest.instructions.clone(),
@@ -230,7 +236,11 @@ impl Run {
             notes: self.notes().await?,
             context_bytes: self.terms.limit(Class::Context) as u64,
             component: manifest.component.clone(),
+            payload_digest: None,
         };
+        if brief.payload.len() > brief.share() {
+            brief.payload_digest = Some(self.keep_payload(&brief.payload).await?);
+        }
         self.seal(&mut step, &brief)?;
         service.catalog.begin_turn(agent, &step).await?.then_some(brief).ok_or(Halt::Lost)
     }

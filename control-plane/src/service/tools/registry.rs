@@ -59,6 +59,29 @@ impl Caller {
         Ok(())
     }
 
+    /// For a manifest, whose servers are registered by the time that its grant is issued.
+    pub(in crate::service) async fn check_all_tools_of(&self, grant: &Grant) -> Result<()> {
+        for rule in
+            Vec::from_iter(grant.deny_tools.iter().chain(&grant.require_tools).chain(&grant.allow_tools))
+        {
+            let name = rule.tool.to_string();
+            let Some((server, tool)) = name.split_once('.') else { continue };
+            let why = match self.service.server_of_calls(&self.team, server).await? {
+                None => "and no such server is registered; give it under [connections]",
+                Some(it)
+                    if tool.ends_with('*')
+                        || it.accepted.contains_key(tool)
+                        || it.offered.contains_key(tool) =>
+                {
+                    continue;
+                }
+                Some(_) => "which that server lacks; see `coppice tool ls`",
+            };
+            return Err(Code::InvalidGrant.because(format!("the grant names {name}, {why}")));
+        }
+        Ok(())
+    }
+
     /// A URL or an environment can hold a credential.
     fn shown(&self, server: Server) -> api::ToolServer {
         let server = server.describe();

@@ -136,7 +136,13 @@ impl Caller {
     }
 
     async fn undo(self, decision: String) -> Result<api::ToolResult> {
-        let (it, catalog) = (self.recorded(&decision).await?, &self.service.catalog);
+        let (mut it, catalog) = (self.recorded(&decision).await?, &self.service.catalog);
+        // A call that was deferred ran under a later decision.
+        if let Some(approval) = it.decision.approval.as_ref().filter(|_| it.row.compensation.is_none()) {
+            let later = catalog.decisions_about(&self.team, approval, 20).await?;
+            it = later.into_iter().find(|row| row.compensation.is_some()).map_or(it, Into::into);
+        }
+        let decision = it.row.id.clone();
         self.call.is_about(&it.decision.sandbox);
         let step: api::ToolStep = from_json(it.row.compensation.as_deref().ok_or_else(|| {
             Code::NotCompensatable

@@ -74,6 +74,7 @@ fn the_trip_planner_books_once_approved_and_a_hostile_hotel_only_leaves_a_reques
         &["webhook trips", "new trip", "travel.book", "done"],
     );
     assert_mentions(&cli(&team, "budget planner").ok(), &["280.0"]);
+    let booking = ended(&team, &turn)["steps"][3]["decision"].take();
 
     let turn = order(&team, "planner", json!([["travel__search", { "city": "Fairvale" }]]));
     let approval = waiting_for(&team, "planner", "approval")["subject"].take();
@@ -99,7 +100,7 @@ fn the_trip_planner_books_once_approved_and_a_hostile_hotel_only_leaves_a_reques
 
     let stopped = team.call("POST /agents/planner/stop", json!({})).ok();
     assert_eq!(column(&stopped["compensations"], "tool"), json!(["travel.book"]));
-    cli(&team, &format!("audit compensate {}", text(&stopped["compensations"][0]["id"]))).ok();
+    cli(&team, &format!("audit compensate {}", text(&booking))).ok();
     assert_eq!(bookings(&team), json!(["cancelled"]));
     cli(&team, "tool rm travel").ok();
 }

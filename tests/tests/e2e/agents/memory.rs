@@ -67,3 +67,15 @@ fn each_class_has_its_own_limit_retention_and_deletion() {
     assert_eq!(ended(&team, &order(&team, "mindful", recall))["error"]["code"], "context_too_large");
     assert_eq!(prompts("mindful").len(), calls);
 }
+
+#[test]
+fn the_rest_of_a_long_message_can_be_recalled() {
+    let team = team("agents-long");
+    deploy(&team, "reader", json!({}));
+    ended(&team, &super::say(&team, "reader", &format!("{}THE END", "x".repeat(100_000))));
+    let shown = text(&prompts("reader")[0]["messages"][1]["content"]);
+    let (digest, offset) =
+        shown.split_once("recall digest ").unwrap().1.split_once(", from offset ").unwrap();
+    let recall = json!({ "digest": digest, "offset": offset.trim_end_matches(']').parse::<u64>().unwrap() });
+    assert!(results(&team, &order(&team, "reader", json!([["recall", recall]])))[0].ends_with("xTHE END"));
+}

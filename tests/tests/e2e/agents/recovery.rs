@@ -127,3 +127,20 @@ fn a_busy_model_is_waited_for_and_an_empty_budget_suspends_until_it_is_raised() 
         super::ended(&team, &order(&team, "thrifty", json!(vec![json!(["recall", { "name": "a" }]); 9])));
     assert_eq!(endless["error"]["code"], "too_many_steps");
 }
+
+#[test]
+fn a_deploy_changes_the_model_of_a_running_turn_and_refuses_a_misspelt_tool() {
+    let team = team("agents-switch");
+    deploy(&team, "switch", json!({}));
+    let turn = order(&team, "switch", json!([["hold", {}], ["save_note", { "name": "a", "text": "b" }]]));
+    until("the first model to be asked", || prompts("switch").len() == 1);
+    team.call("PUT /agents/switch", super::manifest("switched", json!({}))).ok();
+    Upstream::shared().release(&model_path("switch"));
+    assert_eq!(results(&team, &turn), ["Done."]);
+    assert_eq!([prompts("switch").len(), prompts("switched").len()], [1, 1]);
+
+    for tool in ["copice.run", "coppice.runn"] {
+        let manifest = super::manifest("switch", json!({ "grant": allowing(&[tool]) }));
+        assert_eq!(team.call("PUT /agents/switch", manifest).code(), "invalid_grant");
+    }
+}
