@@ -11,6 +11,7 @@ MINIO := $(CACHE)/test-minio
 DOCKER := $(CACHE)/test-docker-$(shell cat images/recipes/docker.sh images/recipes/base.sh | cksum | cut -d" " -f1)
 INTERPRETER := $(CACHE)/test-interpreter-$(shell cat images/recipes/interpreter.sh images/recipes/interpreter/*.py images/recipes/base.sh | cksum | cut -d" " -f1)
 BROWSER := $(CACHE)/test-browser-$(shell cat images/recipes/browser.sh images/recipes/browser/*.py images/recipes/base.sh | cksum | cut -d" " -f1)
+NPM = PATH=$(CACHE)/test-tools/root/bin:$$PATH npm --prefix console
 RUN = COPPICE_NODE_VMM=qemu env -u COPPICE_URL -u COPPICE_API_KEY $(DEBUG)/coppice run
 
 # The path of the test or benchmark program of that name, from cargo's build messages.
@@ -20,7 +21,7 @@ SHORT := 1
 BENCH := --release --bins --bench figures
 ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/coppice $(call built,e2e,--all-targets)
 
-.PHONY: demo test test-full package test-package check-deploy lint bench fuzz build seed packages minio tools sdk component clients stock firecracker-lifecycle firecracker-gate
+.PHONY: console console-tools reference demo test test-full package test-package check-deploy lint bench fuzz build seed packages minio tools sdk component clients stock firecracker-lifecycle firecracker-gate
 
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
@@ -30,7 +31,7 @@ SLOW := under_compose code_interpreter javascript_sdk first_generation inspects_
 	a_published_server whatever_dies eight_rollouts a_racy_test shared_browser \
 	real_tools_work thirty_two_forks the_disk_grows layouts_saved_images even_when_larger_than_ram
 
-test: seed minio clients $(if $(SHORT),,stock)
+test: seed minio clients console-tools $(if $(SHORT),,stock)
 	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests -- $(if $(SHORT),$(addprefix --skip ,$(SLOW)))
 	$(MAKE) --jobs 2 --output-sync firecracker-lifecycle firecracker-gate
 
@@ -64,8 +65,9 @@ check-deploy:
 	@deploy/tools.sh $(CACHE)/test-deploy
 	tests/isolate.sh deploy/check.sh $(CACHE)/test-deploy
 
-lint: tools sdk component
+lint: tools sdk component console-tools
 	cargo fmt --all --check
+	$(NPM) run --silent check
 	cargo clippy --locked --workspace --all-targets --features coppice-fuzz/libfuzzer-sys -- -D warnings
 	$(CACHE)/test-tools/lint/bin/ruff check --no-cache tests bench images sdk agent-host
 	cd sdk/python && $(CACHE)/test-sdk/env/bin/mypy --cache-dir $(CARGO_TARGET_DIR)/mypy
@@ -124,6 +126,19 @@ $(INTERPRETER): | build
 $(BROWSER): | build
 	$(RUN) --data-dir $@.data --template browser -- true
 	rm -rf $@.data && touch $@
+
+# console/dist is committed, so only a change to the console needs these two.
+console: console-tools
+	$(NPM) run --silent build
+
+console-tools: console/node_modules/.package-lock.json
+	@tests/packages.sh chromium-headless-shell fonts-dejavu-core
+
+console/node_modules/.package-lock.json: console/package-lock.json | tools
+	$(NPM) ci --silent --no-audit --no-fund --ignore-scripts
+
+reference: seed
+	COPPICE_TEST_WRITE=1 tests/isolate.sh cargo test --locked --offline --workspace --bins --tests -- reference
 
 component: packages
 	@tests/agents.sh $(CACHE)/test-agents

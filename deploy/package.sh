@@ -21,7 +21,13 @@ put 640 etc/coppice deploy/etc/*.toml
 put 644 usr/share/coppice deploy/monitoring/{alerts.yml,dashboard.json}
 put 644 usr/share/coppice agent-host/wit/agent.wit
 put 644 usr/share/doc/coppice README.md
-put 644 usr/share/doc/coppice/docs docs/*.md
+cp -r --no-preserve=mode docs "$root/usr/share/doc/coppice"
+"$binary" man "$root/usr/share/man/man1"
+gzip -9n "$root"/usr/share/man/man1/*
+complete_in() { "$binary" completions "$1" | install -D --mode 644 /dev/stdin "$root/usr/share/$2"; }
+complete_in bash bash-completion/completions/coppice
+complete_in zsh zsh/vendor-completions/_coppice
+complete_in fish fish/vendor_completions.d/coppice.fish
 put 755 DEBIAN deploy/debian/{postinst,prerm,postrm}
 
 # dpkg-shlibdeps wants to be in a source package.

@@ -5,15 +5,18 @@ mod client;
 mod commands;
 mod data_dir;
 mod doctor;
+mod files;
 mod https;
+mod manual;
 mod output;
+mod progress;
 mod self_test;
 mod server;
-mod text;
+
 mod units;
 
 use args::{Arguments, Command};
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches};
 use data_dir::DataDir;
 use server::config::{Config, Telemetry};
 use std::process::exit;
@@ -23,10 +26,13 @@ const OWN_FAILURE: i32 = 125;
 
 fn main() {
     let failure = || if answers_by_code() { OWN_FAILURE } else { 1 };
-    let arguments = Arguments::try_parse().unwrap_or_else(|error| {
-        let _ = error.print();
-        exit(if error.use_stderr() && answers_by_code() { OWN_FAILURE } else { error.exit_code() })
-    });
+    let arguments = manual::command()
+        .try_get_matches()
+        .and_then(|it| Arguments::from_arg_matches(&it))
+        .unwrap_or_else(|error| {
+            let _ = error.print();
+            exit(if error.use_stderr() && answers_by_code() { OWN_FAILURE } else { error.exit_code() })
+        });
     exit(run(arguments).unwrap_or_else(|error| {
         output::complain(&error);
         match error.downcast_ref::<coppice_proto::Fault>().map(|fault| fault.code) {
@@ -95,6 +101,7 @@ fn drive<T>(
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let telemetry = runtime.block_on(async { server::telemetry::start(service, &telemetry) })?;
     let result = runtime.block_on(job);
+    progress::clear();
     drop(telemetry);
     // Shutting it down would wait for a read of stdin, and drop the tasks that hold VMs, which kills those.
     std::mem::forget(runtime);

@@ -1,9 +1,9 @@
 //! Tables, JSON and messages. Text from guests and users is never passed to the terminal as control codes.
 
-use crate::args::Format;
+use crate::{args::Format, progress};
 use anyhow::Result;
 use serde::Serialize;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 /// It can move the cursor or reorder the text around it. Lines and tabs do not count.
 fn is_control(c: char) -> bool {
@@ -66,6 +66,7 @@ pub fn print(text: &str) -> Result<()> {
 
 /// Prints, and says whether the reader is still there.
 pub fn is_read(text: impl AsRef<[u8]>) -> Result<bool> {
+    progress::clear();
     match io::stdout().write_all(text.as_ref()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         written => Ok(written.is_ok()),
@@ -77,7 +78,15 @@ pub fn line(text: &str) -> Result<()> {
 }
 
 pub fn hint(text: &str) {
+    progress::clear();
     let _ = writeln!(io::stderr(), "coppice: {}", printable(text));
+}
+
+/// A hint that only someone who is watching has a use for.
+pub fn aside(text: &str) {
+    if io::stderr().is_terminal() {
+        hint(text);
+    }
 }
 
 pub fn complain(error: &anyhow::Error) {

@@ -10,8 +10,8 @@ mod service;
 pub use api::{serve_api, serve_fleet, serve_node};
 pub use catalog::Database;
 pub use service::{
-    AgentHost, Config, DEFAULT_SHAPE, Fleet, LOCAL, Nodes, Oidc, Records, Service, new_secret, store_key,
-    verify_export,
+    AgentHost, Config, DEFAULT_SHAPE, Fleet, LOCAL, Nodes, Oidc, OidcClient, Records, Service, new_secret,
+    store_key, verify_export,
 };
 
 use coppice_proto::Fault;

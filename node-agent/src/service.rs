@@ -231,13 +231,13 @@ impl node::node_server::Node for Node {
         };
         let driver = self.driver(&head.sandbox)?;
         let call = head.request.as_ref().and_then(|it| it.call.as_ref());
-        let only_looks = matches!(
-            call,
-            Some(
-                Call::List(_) | Call::Usage(_) | Call::ReadFile(_) | Call::ReadArchive(_) | Call::Watcher(_)
-            )
-        );
-        let open = driver.pulse.call(!only_looks).await;
+        let only_looks =
+            matches!(call, Some(Call::List(_) | Call::ReadFile(_) | Call::ReadArchive(_) | Call::Watcher(_)));
+        // Or a sandbox that someone watches would never be waiting.
+        let open = match call {
+            Some(Call::Usage(_)) => None,
+            _ => Some(driver.pulse.call(!only_looks).await),
+        };
         let (link, generation) = driver.link(head.generation).await?;
         let dials = head.request.as_ref().is_some_and(|request| matches!(request.call, Some(Call::Dial(_))));
         let place = dials.then(|| driver.dials.clone().try_acquire_owned()).transpose();

@@ -6,6 +6,8 @@ macro_rules! reasons {
         pub enum $name { $(#[error($message)] $variant),* }
 
         impl $name {
+            pub const ALL: &[$name] = &[$($name::$variant),*];
+
             pub fn code(self) -> &'static str {
                 match self { $($name::$variant => $code),* }
             }

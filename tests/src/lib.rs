@@ -84,3 +84,17 @@ impl Dice {
         (self.0 >> 33) as usize % limit
     }
 }
+
+/// Holds a page of `docs/reference` to the text that the code gives. With `COPPICE_TEST_WRITE` it writes that.
+#[track_caller]
+pub fn assert_generated(name: &str, text: &str) {
+    let path = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../docs/reference").join(name);
+    let text = format!("<!-- `make reference` writes this page from the code. -->\n\n{text}");
+    if env::var_os("COPPICE_TEST_WRITE").is_some() {
+        std::fs::write(&path, &text).unwrap();
+    }
+    assert!(
+        std::fs::read_to_string(path).is_ok_and(|it| it == text),
+        "{name} is out of date; run `make reference`"
+    );
+}

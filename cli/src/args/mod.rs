@@ -132,6 +132,8 @@ pub enum Command {
     },
     /// List sandboxes
     Ls(Format),
+    /// Watch what the running sandboxes use. In a pipe, it prints once
+    Top(TopOptions),
     /// Show a sandbox
     Inspect {
         sandbox: String,
@@ -344,6 +346,14 @@ pub enum Command {
     /// Read, explain, export or verify what was decided
     #[command(subcommand)]
     Audit(AuditCommand),
+    /// Print the script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page, or write one for each command
+    Man {
+        /// Where they go, such as /usr/local/share/man/man1
+        #[arg(value_name = "DIR")]
+        folder: Option<PathBuf>,
+    },
     /// The test that a node passes before it joins. The node agent starts it
     #[command(hide = true)]
     SelfTest(ServerOptions),
@@ -416,6 +426,15 @@ pub enum StoreCommand {
     Gc(Format),
     /// Read everything back and check it. Exits with 1 if anything is damaged
     Verify(Format),
+}
+
+#[derive(Args)]
+pub struct TopOptions {
+    #[arg(long, default_value = "cpu", value_parser = ["cpu", "memory", "disk", "name"])]
+    pub sort: String,
+    /// Between two looks
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = units::duration)]
+    pub every: Duration,
 }
 
 #[derive(Args, Clone, Copy)]

@@ -1,10 +1,9 @@
 //! What a sandbox has spent, and the prices of models.
 
-use super::files;
 use crate::{
     args::{Format, PricesCommand},
     client::{Answer, Client},
-    output,
+    files, output,
 };
 use anyhow::{Result, ensure};
 use coppice_proto::api::{Account, Budget, Empty, Prices, SandboxRef};

@@ -4,7 +4,7 @@ use super::grants;
 use crate::{
     args::BuildOptions,
     client::{Answer, Client},
-    output,
+    files, output, progress,
     units::show_size,
 };
 use anyhow::{Context, Result, ensure};
@@ -76,7 +76,9 @@ pub async fn run(mut client: Client, mut options: BuildOptions) -> Result<()> {
     if options.no_wait {
         return output::line(&build);
     }
-    output::hint(&format!("build {build}; it goes on after Ctrl-C, until `coppice template cancel {build}`"));
+    output::aside(&format!(
+        "build {build}; it goes on after Ctrl-C, until `coppice template cancel {build}`"
+    ));
     output::line(&follow(&mut client, build, io::stderr()).await?)
 }
 
@@ -85,11 +87,8 @@ fn argv(command: String) -> Vec<String> {
     serde_json::from_str(&command).unwrap_or_else(|_| vec!["/bin/sh".into(), "-c".into(), command])
 }
 
-fn read_text(input: impl Read) -> Result<String> {
-    let mut bytes = Vec::new();
-    input.take(MAX_DOCKERFILE as u64 + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() <= MAX_DOCKERFILE, "it is over the limit of {} MiB", MAX_DOCKERFILE >> 20);
-    crate::text::decode(bytes)
+fn read_text(path: &Path) -> Result<String> {
+    files::text(path, MAX_DOCKERFILE as u64 >> 20)
 }
 
 /// Returns the context, if the Dockerfile reads it.
@@ -99,7 +98,7 @@ fn read_dockerfile(
     request: &mut CreateBuildRequest,
 ) -> Result<Option<Part>> {
     let mut read = || {
-        let text = if path == "-" { read_text(io::stdin())? } else { read_text(File::open(path)?)? };
+        let text = read_text(path)?;
         let file = Dockerfile::parse(request.dockerfile.insert(text), &request.args)?;
         anyhow::Ok(file.reads_context(request.target.as_deref())?)
     };
@@ -111,7 +110,7 @@ fn read_dockerfile(
         .into_iter()
         .find(|it| it.exists())
     {
-        Some(path) => (|| anyhow::Ok(Ignore::parse(&read_text(File::open(&path)?)?)?))()
+        Some(path) => (|| anyhow::Ok(Ignore::parse(&read_text(&path)?)?))()
             .with_context(|| path.display().to_string())?,
         None => Ignore::default(),
     };
@@ -138,23 +137,26 @@ fn read_root(path: &Path) -> Result<(Digest, Part)> {
 pub async fn upload(client: &mut Client, (digest, mut part): (Digest, Part)) -> Result<String> {
     let digest = digest.to_string();
     match client.get_blob(BlobRef { digest: digest.clone() }).await.answer() {
-        Err(fault) if fault.code == Code::BlobNotFound => {
-            output::hint(&format!("uploading {}", show_size(part.size())))
-        }
+        Err(fault) if fault.code == Code::BlobNotFound => {}
         found => return Ok(found?.digest),
     }
+    let bar = progress::bytes("uploading", Some(part.size()));
     let first = BlobPiece { digest, end: part.size() == 0, ..BlobPiece::default() };
     // After a failed read the upload has no end, and is refused.
     let rest = std::iter::from_fn(move || {
         let mut data = vec![0; part.size().min(PIECE) as usize];
         part.read_exact(&mut data).ok().filter(|()| !data.is_empty())?;
+        bar.inc(data.len() as u64);
         Some(BlobPiece { data: data.into(), end: part.size() == 0, ..BlobPiece::default() })
     });
-    Ok(client.put_blob(tokio_stream::iter([first].into_iter().chain(rest))).await.answer()?.digest)
+    let uploaded = client.put_blob(tokio_stream::iter([first].into_iter().chain(rest))).await;
+    progress::clear();
+    Ok(uploaded.answer()?.digest)
 }
 
 /// Copies the log, and returns the template's id.
 pub async fn follow(client: &mut Client, build: String, mut log: impl Write) -> Result<String> {
+    progress::clear();
     let mut events = client.read_build(ReadBuildRequest { build, offset: 0 }).await.answer()?;
     loop {
         let event =

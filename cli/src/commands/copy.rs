@@ -1,6 +1,9 @@
 //! `cp`: a tar streamed from one side to the other.
 
-use crate::client::{Answer, Client};
+use crate::{
+    client::{Answer, Client},
+    progress,
+};
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use coppice_proto::{
@@ -57,6 +60,9 @@ pub async fn run(mut client: Client, source: &str, destination: &str, user: Opti
             pieces.map_ok(|piece| piece.data).map_err(|status| io::Error::other(Fault::from(status))).boxed()
         }
     };
+    let size = Path::new(from).metadata().ok().filter(|it| from_sandbox.is_none() && it.is_file());
+    let bar = progress::bytes("copying", size.map(|it| it.len()));
+    let tar = tar.inspect_ok(move |piece| bar.inc(piece.len() as u64)).boxed();
     match to_sandbox {
         Some(sandbox) => upload(client, file(sandbox, &to), tar).await,
         None => {

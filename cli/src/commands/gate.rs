@@ -1,9 +1,10 @@
 //! The gate's secrets and authority.
 
-use super::{PAGE_SIZE, all_pages, files, login, remove_each, terminal::Mode};
+use super::{PAGE_SIZE, all_pages, login, remove_each, terminal::Mode};
 use crate::{
     args::{CaCommand, SecretCommand},
     client::{Answer, Client},
+    files,
     output::{self, or_dash},
 };
 use anyhow::{Context, Result};

@@ -21,6 +21,7 @@ pub async fn up(data: &DataDir, config: Config) -> Result<()> {
     if !interrupted {
         let vmm = server.node.vmm();
         tracing::info!("ready at {} on {} {}", server.url, vmm.vmm, vmm.version);
+        tracing::info!("the console is at {}/console/, and `coppice env` prints its key", server.url);
         tokio::select! {
             error = server.failed() => return Err(error),
             _ = signals.next() => {}

@@ -7,7 +7,6 @@ mod budgets;
 mod build;
 mod copy;
 pub mod exec;
-mod files;
 mod forward;
 mod gate;
 mod grants;
@@ -27,12 +26,16 @@ mod teams;
 mod templates;
 mod terminal;
 mod tools;
+mod top;
 
 use crate::{
-    args::{AuditCommand, Command, CommandOptions, ExecOptions, KeyCommand},
+    args::{
+        AgentCommand, AuditCommand, Command, CommandOptions, ExecOptions, KeyCommand, NodesCommand,
+        StoreCommand, TaskCommand, TemplateCommand, ToolCommand,
+    },
     client::{self, Answer, Client},
     data_dir::DataDir,
-    doctor, output,
+    doctor, manual, output, progress,
     server::{config::Config, database, transfer},
 };
 use anyhow::{Context, Result};
@@ -48,9 +51,37 @@ use std::io::IsTerminal;
 pub const NO_SERVER: &str =
     "no server is running; start one with `coppice up`, or set COPPICE_URL and COPPICE_API_KEY";
 
+/// What a command that can take long, and says nothing meanwhile, is doing.
+fn long_work(command: &Command) -> Option<&'static str> {
+    Some(match command {
+        Command::Create(_) => "creating",
+        Command::Snapshot { .. } => "taking the snapshot",
+        Command::Fork { .. } => "forking",
+        Command::Rewind { .. } => "rewinding",
+        Command::Pause { .. } => "pausing",
+        Command::Resume { .. } => "resuming",
+        Command::Diff { .. } => "comparing",
+        Command::Replay { .. } => "replaying",
+        Command::Hint(_) => "warming",
+        Command::Store(StoreCommand::Gc(_)) | Command::Template(TemplateCommand::Prune(_)) => "collecting",
+        Command::Store(StoreCommand::Verify(_)) | Command::Audit(AuditCommand::Verify { .. }) => "verifying",
+        Command::Task(TaskCommand::Results { .. }) => "waiting for the first rollout",
+        Command::Nodes(NodesCommand::Drain { .. }) => "draining",
+        Command::Tool(ToolCommand::Add(_)) => "asking the server for its tools",
+        Command::Agent(AgentCommand::Deploy { .. }) => "deploying",
+        Command::Agent(AgentCommand::Send { wait: true, .. }) => "waiting for the report",
+        _ => return None,
+    })
+}
+
 /// Returns the exit code.
 pub async fn run(data: DataDir, command: Command) -> Result<i32> {
-    let client = async || client::find(&data).await?.context(NO_SERVER);
+    let work = long_work(&command);
+    let client = async || {
+        let client = client::find(&data).await?.context(NO_SERVER)?;
+        work.into_iter().for_each(progress::spin);
+        anyhow::Ok(client)
+    };
     match command {
         Command::Migrate { file, folder } => {
             let source = DataDir::new(Some(folder.unwrap_or_else(|| data.path().into())))?;
@@ -88,6 +119,9 @@ pub async fn run(data: DataDir, command: Command) -> Result<i32> {
             build::pull_if_missing(&mut client, request.image.as_ref()).await?;
             output::line(&client.create_sandbox(request).await.answer()?.id)?;
         }
+        Command::Top(options) => top::run(client().await?, options).await?,
+        Command::Completions { shell } => manual::completions(shell)?,
+        Command::Man { folder } => manual::pages(folder.as_deref())?,
         Command::Ls(format) => sandboxes::list(client().await?, format).await?,
         Command::Inspect { sandbox, format } => output::show(
             format,

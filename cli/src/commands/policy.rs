@@ -1,9 +1,10 @@
 //! A team's Cedar policy: its versions, and trying a new one on recorded decisions.
 
-use super::{audit, files};
+use super::audit;
 use crate::{
     args::PolicyCommand,
     client::{Answer, Client},
+    files,
     output::{self, or_dash},
 };
 use anyhow::Result;

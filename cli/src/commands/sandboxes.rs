@@ -52,15 +52,19 @@ fn placement(options: PlacementOptions) -> Option<api::Placement> {
     })
 }
 
-pub async fn list(mut client: Client, format: Format) -> Result<()> {
-    let sandboxes = all_pages(async |page_token| {
+pub async fn all(client: &mut Client) -> Result<Vec<api::Sandbox>> {
+    all_pages(async |page_token| {
         let page = client
             .list_sandboxes(ListSandboxesRequest { page_size: PAGE_SIZE, page_token })
             .await
             .answer()?;
         Ok((page.sandboxes, page.next_page_token))
-    });
-    output::show(format, &SandboxList { sandboxes: sandboxes.await?, next_page_token: None }, |list| {
+    })
+    .await
+}
+
+pub async fn list(mut client: Client, format: Format) -> Result<()> {
+    output::show(format, &SandboxList { sandboxes: all(&mut client).await?, next_page_token: None }, |list| {
         let row = |it: &api::Sandbox| {
             let (memory, expires) = (show_size(it.memory_bytes), output::time(&or_dash(&it.expires_at)));
             [

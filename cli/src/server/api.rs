@@ -7,7 +7,7 @@ use super::{
 };
 use crate::https;
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use coppice_control_plane::{Oidc, Service, serve_api};
+use coppice_control_plane::{Oidc, OidcClient, Service, serve_api};
 use coppice_policy::Host;
 use rustls::ServerConfig;
 use std::{
@@ -77,11 +77,30 @@ fn domain(configured: Option<&str>, port: u16) -> Result<String> {
 
 pub fn oidc(config: config::Oidc) -> Result<Option<Oidc>> {
     match config {
-        config::Oidc { issuer: Some(issuer), audience: Some(audience), ca } => {
-            addresses::http_url(&issuer).context("oidc.issuer")?;
-            Ok(Some(Oidc { issuer, audience, tls: https::trusting(ca.as_deref()).context("oidc.ca")? }))
+        config::Oidc { client_id: None, client_secret, scopes, .. }
+            if client_secret.is_some() || scopes.is_some() =>
+        {
+            bail!("oidc.client_secret and oidc.scopes need oidc.client_id")
         }
-        config::Oidc { issuer: None, audience: None, ca: None } => Ok(None),
+        config::Oidc {
+            issuer: Some(issuer),
+            audience: Some(audience),
+            ca,
+            client_id,
+            client_secret: secret,
+            scopes,
+        } => {
+            let scopes = scopes.unwrap_or_else(|| "openid email profile".into());
+            let client = client_id.map(|id| OidcClient { id, secret, scopes });
+            addresses::http_url(&issuer).context("oidc.issuer")?;
+            Ok(Some(Oidc {
+                issuer,
+                audience,
+                client,
+                tls: https::trusting(ca.as_deref()).context("oidc.ca")?,
+            }))
+        }
+        config::Oidc { issuer: None, audience: None, ca: None, client_id: None, .. } => Ok(None),
         _ => bail!("OIDC needs both oidc.issuer and oidc.audience"),
     }
 }

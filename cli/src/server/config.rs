@@ -1,7 +1,7 @@
 //! The server's configuration: defaults, then a TOML file, then the environment, then flags.
 
-use super::master_key;
-use crate::{args::ServerOptions, units};
+use super::{master_key, settings::keys};
+use crate::{args::ServerOptions, files, units};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use coppice_node_agent::{Limits, VmmChoice};
 use coppice_policy::{Host, HostPattern, Opening};
@@ -13,64 +13,8 @@ use std::{
     num::{NonZeroU16, NonZeroU32, NonZeroU64},
     path::{Path, PathBuf},
 };
-use toml::{Table, Value};
+use toml::{Table, Value, de::DeTable};
 
-const KEYS: &[&str] = &[
-    "server.listen",
-    "server.domain",
-    "server.master_key",
-    "database.url",
-    "database.connections",
-    "fleet.listen",
-    "fleet.node_timeout",
-    "fleet.offline_time",
-    "fleet.certificate_lifetime",
-    "tls.listen",
-    "tls.certificate",
-    "tls.key",
-    "node.vmm",
-    "node.firecracker",
-    "node.kernel",
-    "node.starts",
-    "node.queue",
-    "node.pool_memory",
-    "node.labels",
-    "node.memory",
-    "node.overcommit",
-    "node.idle_time",
-    "node.park",
-    "node.server",
-    "node.listen",
-    "node.address",
-    "node.name",
-    "node.token",
-    "node.token_file",
-    "store.url",
-    "store.endpoint",
-    "store.cache_size",
-    "store.encrypt",
-    "store.gc_interval",
-    "gate.reachable_private",
-    "gate.extra_ca",
-    "gate.hosts",
-    "gate.proxy",
-    "gate.no_proxy",
-    "gate.proxy_resolves",
-    "gate.connections",
-    "gate.requests_per_second",
-    "gate.bytes_per_second",
-    "agents.enabled",
-    "agents.reasoning",
-    "agents.executing",
-    "audit.retention",
-    "oidc.issuer",
-    "oidc.audience",
-    "oidc.ca",
-    "telemetry.listen",
-    "telemetry.otlp_endpoint",
-    "telemetry.log_format",
-    "telemetry.sample_ratio",
-];
 /// In the environment, these can be separated by commas.
 const LISTS: [&str; 3] = ["node.server", "gate.reachable_private", "gate.no_proxy"];
 /// In a file, these are relative to it.
@@ -194,6 +138,9 @@ pub struct Agents {
 pub struct Oidc {
     pub issuer: Option<String>,
     pub audience: Option<String>,
+    pub client_id: Option<String>,
+    pub client_secret: Option<String>,
+    pub scopes: Option<String>,
     pub ca: Option<PathBuf>,
 }
 
@@ -255,12 +202,14 @@ impl Node {
 impl Config {
     pub fn load(options: &ServerOptions) -> Result<Config> {
         let mut settings = match &options.config {
-            Some(path) => read(path).with_context(|| format!("the configuration in {}", path.display()))?,
+            Some(path) => files::read("the configuration", path, |text| read(&text, path))?,
             None => Vec::new(),
         };
-        for &key in KEYS {
+        for key in keys() {
             if let Ok(text) = env::var(format!("COPPICE_{}", key.replace('.', "_").to_uppercase())) {
                 let value = match text.parse() {
+                    // These can be all digits, or look like any other value.
+                    _ if key.starts_with("oidc.") && !text.starts_with(['"', '\'']) => Value::String(text),
                     Ok(value) => value,
                     Err(_) if LISTS.contains(&key) => {
                         text.split(',').map(str::trim).filter(|it| !it.is_empty()).collect::<Vec<_>>().into()
@@ -272,50 +221,81 @@ impl Config {
         }
         settings.extend(options.vmm.clone().map(|vmm| ("node.vmm".into(), Value::String(vmm))));
 
-        let mut sections = HashMap::<_, Table>::new();
-        for (key, value) in &settings {
-            let (section, name) = key.split_once('.').unwrap_or_default();
-            let is_lone = key == "node.server" && value.is_str();
-            let value = if is_lone { vec![value.clone()].into() } else { value.clone() };
-            sections.entry(section).or_default().insert(name.into(), value);
-        }
-        Table::try_from(sections)?.try_into().context("the configuration")
+        assemble(&settings).context("the configuration")
     }
 }
 
-fn read(path: &Path) -> Result<Vec<(String, Value)>> {
-    let mut settings = Vec::new();
-    for (section, value) in crate::text::read(path)?.parse::<Table>()? {
-        match value {
-            Value::Table(table) => {
-                settings.extend(table.into_iter().map(|(name, value)| (format!("{section}.{name}"), value)))
-            }
-            value => settings.push((section, value)),
-        }
-    }
-    for (key, value) in &mut settings {
-        if !KEYS.contains(&key.as_str()) {
-            let distance = |known: &&str| {
-                [*known, known.split_once('.').unwrap_or_default().1]
-                    .map(|form| strsim::levenshtein(key, form))
-                    .into_iter()
-                    .min()
-            };
-            bail!(
-                "unknown key `{key}`; the nearest known one is `{}`",
-                KEYS.iter().copied().min_by_key(distance).unwrap_or_default()
-            );
-        }
-        if value.as_table().is_some_and(|hosts| hosts.values().any(Value::is_table)) {
-            bail!("in `{key}`, put names that have dots in quotes");
-        }
-        if let (true, Value::String(text)) = (PATHS.contains(&key.as_str()), value)
-            && !text.contains("://")
-            && !(key == "server.master_key" && master_key::names_a_service(text))
-        {
-            ensure!(!text.starts_with('~'), "in `{key}`, write the home directory out instead of `~`");
-            *text = path.with_file_name("").join(&*text).to_string_lossy().into();
+/// Each setting is tried alone, so that a fault can be given with its line.
+fn read(text: &str, path: &Path) -> Result<Vec<(String, Value)>> {
+    let (mut settings, spans) = (Vec::new(), DeTable::parse(text)?);
+    for (section, value) in text.parse::<Table>()? {
+        let outer = spans.get_ref().get(&*section);
+        let entries = match value {
+            Value::Table(table) => Vec::from_iter(table.into_iter().map(|(name, value)| {
+                (format!("{section}.{name}"), value, outer.and_then(|it| it.get_ref().get(&*name)))
+            })),
+            value => vec![(section, value, outer)],
+        };
+        for (key, value, place) in entries {
+            let line =
+                || format!("line {}", text[..place.map_or(0, |it| it.span().start)].split('\n').count());
+            let setting = check(key, value, path).with_context(line)?;
+            assemble(std::slice::from_ref(&setting)).with_context(line)?;
+            settings.push(setting);
         }
     }
     Ok(settings)
+}
+
+fn check(key: String, mut value: Value, path: &Path) -> Result<(String, Value)> {
+    if !keys().any(|known| known == key) {
+        let distance = |known: &&str| {
+            [*known, known.split_once('.').unwrap_or_default().1]
+                .map(|form| strsim::levenshtein(&key, form))
+                .into_iter()
+                .min()
+        };
+        bail!(
+            "unknown key `{key}`; the nearest known one is `{}`",
+            keys().min_by_key(distance).unwrap_or_default()
+        );
+    }
+    if value.as_table().is_some_and(|hosts| hosts.values().any(Value::is_table)) {
+        bail!("in `{key}`, put names that have dots in quotes");
+    }
+    if let (true, Value::String(text)) = (PATHS.contains(&key.as_str()), &mut value)
+        && !text.contains("://")
+        && !(key == "server.master_key" && master_key::names_a_service(text))
+    {
+        ensure!(!text.starts_with('~'), "in `{key}`, write the home directory out instead of `~`");
+        *text = path.with_file_name("").join(&*text).to_string_lossy().into();
+    }
+    Ok((key, value))
+}
+
+/// Of two settings of one key, the later holds.
+fn assemble(settings: &[(String, Value)]) -> Result<Config> {
+    let mut sections = HashMap::<_, Table>::new();
+    for (key, value) in settings {
+        let (section, name) = key.split_once('.').unwrap_or_default();
+        let is_lone = key == "node.server" && value.is_str();
+        let value = if is_lone { vec![value.clone()].into() } else { value.clone() };
+        sections.entry(section).or_default().insert(name.into(), value);
+    }
+    Ok(Table::try_from(sections)?.try_into()?)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_fault_in_the_file_comes_with_its_line() {
+        for (text, saying) in [
+            ("[node]\n\nvmn = 'qemu'", "line 3: unknown key `node.vmn`; the nearest known one is `node.vmm`"),
+            ("[store]\nencrypt = false\n[node]\nstarts = 'many'", "line 4: invalid type"),
+            ("listen = 'a'", "line 1: unknown key `listen`"),
+        ] {
+            let error = format!("{:#}", super::read(text, "a.toml".as_ref()).unwrap_err());
+            assert!(error.starts_with(saying), "{error}");
+        }
+    }
 }

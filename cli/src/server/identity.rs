@@ -43,7 +43,7 @@ impl Token {
     pub fn read(config: &config::Node) -> Result<Token> {
         let text = match (&config.token, &config.token_file) {
             (Some(token), _) => token.clone(),
-            (None, Some(path)) => crate::text::read(path)
+            (None, Some(path)) => crate::files::text(path, 1)
                 .with_context(|| format!("node.token_file: cannot read {}", path.display()))?,
             (None, None) => {
                 bail!(

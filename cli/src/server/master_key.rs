@@ -77,7 +77,7 @@ fn parse(text: &str) -> Result<[u8; 32]> {
 }
 
 fn read(path: &Path) -> Result<[u8; 32]> {
-    parse(&crate::text::read(path)?)
+    parse(&crate::files::text(path, 1)?)
 }
 
 /// The first time, the keychain gets the data directory's own key, or a new one.

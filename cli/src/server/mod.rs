@@ -14,6 +14,7 @@ mod master_key;
 mod namespace;
 pub mod node;
 pub mod replica;
+mod settings;
 mod single;
 mod store;
 pub mod telemetry;

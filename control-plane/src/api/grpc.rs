@@ -93,6 +93,10 @@ face! {
     fork(ForkRequest) -> ForkResult;
     rewind(RewindRequest) -> RewindResult;
     get_tree(SandboxRef) -> Tree;
+    list_tree_effects(SandboxRef) -> DecisionList;
+    get_metrics(SandboxRef) -> Metrics;
+    list_directory(FileRef) -> Directory;
+    get_caller(Empty) -> coppice_proto::api::Caller;
     create_snapshot(CreateSnapshotRequest) -> Snapshot;
     list_snapshots(ListSnapshotsRequest) -> SnapshotList;
     get_snapshot(SnapshotRef) -> Snapshot;

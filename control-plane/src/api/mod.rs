@@ -1,5 +1,6 @@
 //! The faces of the service. They only translate.
 
+mod console;
 mod control;
 mod e2b;
 mod grpc;
@@ -37,7 +38,10 @@ pub async fn serve_api(
             .add_service(reflection().build_v1().map_err(io::Error::other)?)
             .add_service(reflection().build_v1alpha().map_err(io::Error::other)?);
     let api = grpc.into_axum_router().reset_fallback().merge(rest::router(service.clone()));
-    let api = api.merge(e2b::router(service.clone())).layer(axum::middleware::from_fn(observe::api));
+    let api = api
+        .merge(e2b::router(service.clone()))
+        .merge(console::router())
+        .layer(axum::middleware::from_fn(observe::api));
     let router = ingress::before(api, service.clone()).into_make_service_with_connect_info::<Peer>();
     axum::serve(Connections::new(listener, tls), router).with_graceful_shutdown(service.closing()).await
 }

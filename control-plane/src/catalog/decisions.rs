@@ -22,6 +22,7 @@ pub struct Filter<'a> {
     pub sandbox: Option<&'a str>,
     pub kind: Option<&'a str>,
     pub verdict: Option<&'a str>,
+    pub newest_first: bool,
 }
 
 /// Which of a caller's decisions are wanted.
@@ -63,10 +64,16 @@ impl Catalog {
         filter: Filter<'_>,
         page: &Page,
     ) -> Result<Vec<DecisionRow>> {
-        let list = of!(
-            filter.sandbox,
-            "(created_at, id) > ($3, $4) AND kind = COALESCE($5, kind) AND verdict = COALESCE($6, verdict) ORDER BY created_at, id LIMIT $7"
-        );
+        let list = match filter.newest_first {
+            false => of!(
+                filter.sandbox,
+                "(created_at, id) > ($3, $4) AND kind = COALESCE($5, kind) AND verdict = COALESCE($6, verdict) ORDER BY created_at, id LIMIT $7"
+            ),
+            true => of!(
+                filter.sandbox,
+                "(created_at, id) < ($3, $4) AND kind = COALESCE($5, kind) AND verdict = COALESCE($6, verdict) ORDER BY created_at DESC, id DESC LIMIT $7"
+            ),
+        };
         let list =
             list.bind(team).bind(filter.sandbox.unwrap_or_default()).bind(page.after.0).bind(&page.after.1);
         list.bind(filter.kind)
@@ -117,6 +124,15 @@ impl Catalog {
             "AND compensation IS NOT NULL AND compensated = 0 ORDER BY created_at + 0 DESC LIMIT $3"
         ));
         list.bind(team).bind(agent).bind(limit).fetch_all(&self.pool).await.map_err(database)
+    }
+
+    /// Newest first: those of a tree's sandboxes, and of any that is gone and has left a snapshot in it.
+    pub async fn effects_of_family(&self, team: &str, family: &str, limit: i64) -> Result<Vec<DecisionRow>> {
+        let list = query_as(select!(
+            "sandbox IN (SELECT id FROM sandboxes WHERE family = $2 UNION SELECT sandbox FROM snapshots WHERE family = $2) ",
+            "AND verdict = 'allow' AND effect <> 'read' ORDER BY created_at + 0 DESC LIMIT $3"
+        ));
+        list.bind(team).bind(family).bind(limit).fetch_all(&self.pool).await.map_err(database)
     }
 
     /// The line that holds the grant.

@@ -56,7 +56,7 @@ impl Caller {
         })
     }
 
-    async fn locate(&self, file: api::FileRef) -> Result<(SandboxRow, guest::Target)> {
+    pub(super) async fn locate(&self, file: api::FileRef) -> Result<(SandboxRow, guest::Target)> {
         self.need(Role::Member)?;
         if file.path.is_empty() {
             return Err(check::invalid("path is missing"));

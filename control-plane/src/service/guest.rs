@@ -23,6 +23,11 @@ pub fn unexpected() -> Fault {
     Code::GuestProtocolError.because("the guest's reply does not fit the call")
 }
 
+/// In the catalog's unit. The guest gives it, so it can be any, and must still be a date.
+pub fn guest_time(unix_micros: u64) -> i64 {
+    unix_micros.min(200_000_000_000 * crate::SECOND as u64) as i64
+}
+
 /// One generation of a sandbox, or whichever is current.
 #[derive(Clone)]
 pub(super) struct Target {

@@ -144,6 +144,10 @@ impl Caller {
         self.delegate_from(sandbox, request.ceiling.clone()).await.map(Some)
     }
 
+    pub async fn get_caller(self, _: api::Empty) -> Result<api::Caller> {
+        Ok(api::Caller { key: Some(self.access.key.clone().into()), is_operator: self.is_operator() })
+    }
+
     pub async fn list_keys(self, request: api::ListKeysRequest) -> Result<api::KeyList> {
         self.need(Role::Admin)?;
         let (team, page) = (

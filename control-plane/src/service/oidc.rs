@@ -3,11 +3,13 @@
 use super::{
     Service,
     access::{Role, check_current},
+    sign_in::{OidcClient, SignIn},
 };
 use crate::{Result, catalog::KeyRow};
 use bytes::Bytes;
 use coppice_proto::{Code, Fault};
-use http_body_util::{BodyExt, Empty, Limited};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::Request;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
@@ -19,32 +21,45 @@ use std::time::{Duration, Instant};
 
 const MAX_DOCUMENT: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(10);
-const KEYS_LAST: Duration = Duration::from_secs(600);
+pub(super) const KEYS_LAST: Duration = Duration::from_secs(600);
 /// Anyone can send a token with an unknown key id.
-const ASK_AGAIN: Duration = Duration::from_secs(5);
+pub(super) const ASK_AGAIN: Duration = Duration::from_secs(5);
+
+type Asked = std::result::Result<Value, Box<dyn std::error::Error + Send + Sync>>;
 
 pub struct Oidc {
     pub issuer: String,
     pub audience: String,
     pub tls: rustls::ClientConfig,
+    /// With it, the console can sign its users in.
+    pub client: Option<OidcClient>,
 }
 
 pub(super) struct Issuer {
     url: String,
-    audience: String,
-    client: Client<HttpsConnector<HttpConnector>, Empty<Bytes>>,
+    audiences: Vec<String>,
+    http: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    pub sign_in: Option<SignIn>,
     /// When it was last asked, and its keys.
     keys: parking_lot::Mutex<(Option<Instant>, Vec<Jwk>)>,
     asking: tokio::sync::Mutex<()>,
 }
 
 impl From<Oidc> for Issuer {
-    fn from(Oidc { issuer: url, audience, tls }: Oidc) -> Issuer {
+    fn from(Oidc { issuer: url, audience, tls, client }: Oidc) -> Issuer {
         let connector = HttpsConnectorBuilder::new().with_tls_config(tls);
         let connector =
             if url.starts_with("http://") { connector.https_or_http() } else { connector.https_only() };
-        let client = Client::builder(TokioExecutor::new()).build(connector.enable_http1().build());
-        Issuer { url, audience, client, keys: Default::default(), asking: Default::default() }
+        let audiences = client.iter().map(|it| it.id.clone()).chain([audience]).collect();
+        let http = Client::builder(TokioExecutor::new()).build(connector.enable_http1().build());
+        Issuer {
+            url,
+            audiences,
+            http,
+            sign_in: client.map(Into::into),
+            keys: Default::default(),
+            asking: Default::default(),
+        }
     }
 }
 
@@ -53,14 +68,28 @@ fn refused(why: impl std::fmt::Display) -> Fault {
 }
 
 impl Issuer {
-    async fn fetch(&self, url: &str) -> std::result::Result<Value, Box<dyn std::error::Error + Send + Sync>> {
-        let reply = self.client.get(url.parse()?).await?;
-        if !reply.status().is_success() {
-            return Err(format!("{url} answered {}", reply.status()).into());
-        }
-        Ok(serde_json::from_slice(
-            &Limited::new(reply.into_body(), MAX_DOCUMENT).collect().await?.to_bytes(),
-        )?)
+    pub async fn ask(&self, request: Request<Full<Bytes>>) -> Asked {
+        let url = request.uri().clone();
+        let ask = async {
+            let (head, body) = self.http.request(request).await?.into_parts();
+            let body = Limited::new(body, MAX_DOCUMENT).collect().await?.to_bytes();
+            match head.status.is_success() {
+                true => Ok(serde_json::from_slice(&body)?),
+                false => {
+                    Err(format!("{url} answered {}: {:.200}", head.status, String::from_utf8_lossy(&body))
+                        .into())
+                }
+            }
+        };
+        tokio::time::timeout(PATIENCE, ask).await?
+    }
+
+    async fn fetch(&self, url: &str) -> Asked {
+        self.ask(Request::get(url).body(Full::default())?).await
+    }
+
+    pub async fn discover(&self) -> Asked {
+        self.fetch(&format!("{}/.well-known/openid-configuration", self.url.trim_end_matches('/'))).await
     }
 
     /// While the issuer is out of reach, its last keys serve.
@@ -76,9 +105,7 @@ impl Issuer {
             let _alone = self.asking.lock().await;
             if find().1 {
                 let keys = async {
-                    let discovery =
-                        format!("{}/.well-known/openid-configuration", self.url.trim_end_matches('/'));
-                    let discovery = self.fetch(&discovery).await?;
+                    let discovery = self.discover().await?;
                     self.fetch(discovery["jwks_uri"].as_str().ok_or("it names no jwks_uri")?).await
                 };
                 match tokio::time::timeout(PATIENCE, keys).await.unwrap_or_else(|late| Err(late.into())) {
@@ -101,7 +128,7 @@ impl Issuer {
         }
     }
 
-    async fn claims(&self, token: &[u8]) -> Result<Value> {
+    pub async fn claims(&self, token: &[u8]) -> Result<Value> {
         let header = jsonwebtoken::decode_header(token).map_err(refused)?;
         let key = DecodingKey::from_jwk(&self.key(header.kid.as_deref()).await?).map_err(refused)?;
         // Published keys are public, so they cannot serve as shared secrets.
@@ -110,7 +137,7 @@ impl Issuer {
         }
         let mut validation = Validation::new_for_family(key.family());
         validation.set_issuer(&[&self.url]);
-        validation.set_audience(&[&self.audience]);
+        validation.set_audience(&self.audiences);
         validation.set_required_spec_claims(&["exp", "iss", "aud"]);
         validation.validate_nbf = true;
         Ok(jsonwebtoken::decode(token, &key, &validation).map_err(refused)?.claims)

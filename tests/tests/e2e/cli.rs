@@ -125,3 +125,32 @@ fn the_self_test_passes_on_this_vmm() {
         assert!(report.contains(expected), "{report}");
     }
 }
+
+#[test]
+fn a_terminal_gets_progress_and_a_pipe_gets_none() {
+    let sandbox = crate::sandbox();
+    let piped = Server::shared().cli(&["snapshot", &sandbox.id]);
+    assert_eq!((piped.code, &*piped.stderr), (0, ""));
+    let line = format!("{} snapshot {}", coppice_tests::coppice().get_program().display(), sandbox.id);
+    let mut script = std::process::Command::new("script");
+    script.args(["--quiet", "--return", "--command", &line, "/dev/null"]).env("TERM", "xterm");
+    let shown = run(script.env("COPPICE_DATA_DIR", &Server::shared().data), b"").ok();
+    assert!(
+        shown.contains("taking the snapshot") && shown.rsplit("[2K").next().unwrap().starts_with("sn"),
+        "{shown:?}"
+    );
+}
+
+#[test]
+fn there_are_completions_and_man_pages() {
+    let folder = tempfile::tempdir().unwrap();
+    let cli =
+        |arguments: &[&str]| run(coppice_tests::coppice().args(arguments).current_dir(&folder), b"").ok();
+    let ask =
+        "COMP_WORDS=(coppice approvals ap); COMP_CWORD=2; _coppice coppice ap approvals; echo $COMPREPLY";
+    let script = format!("{}\n{ask}", cli(&["completions", "bash"]));
+    assert_eq!(run(&mut std::process::Command::new("bash"), script.as_bytes()).ok(), "approve");
+    cli(&["man", "pages"]);
+    let page = std::fs::read_to_string(folder.path().join("pages/coppice-agent-send.1")).unwrap();
+    assert!(page.contains("Two nights in Oslo") && cli(&["man"]).contains(".TH coppice 1"), "{page}");
+}

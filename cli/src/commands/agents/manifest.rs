@@ -2,7 +2,8 @@
 
 use crate::{
     client::{Answer, Client},
-    commands::{build, files, grants, tools::check_fits_json},
+    commands::{build, grants, tools::check_fits_json},
+    files,
 };
 use anyhow::{Context, Result, anyhow};
 use coppice_images::Part;

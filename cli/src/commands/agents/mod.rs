@@ -4,11 +4,11 @@ mod inspect;
 mod manifest;
 mod turns;
 
-use super::{audit, files, remove_each};
+use super::{audit, remove_each};
 use crate::{
     args::AgentCommand,
     client::{Answer, Client},
-    output,
+    files, output,
 };
 use anyhow::{Context, Result, ensure};
 use coppice_proto::{Fault, api::*};

@@ -8,11 +8,11 @@ mod verify;
 pub use decision::{summary, table};
 pub use verify::verify_file;
 
-use super::{PAGE_SIZE, all_pages, files, tools};
+use super::{PAGE_SIZE, all_pages, tools};
 use crate::{
     args::AuditCommand,
     client::{Answer, Client},
-    output,
+    files, output,
 };
 use anyhow::Result;
 use coppice_proto::api::{Decision, DecisionList, DecisionRef, ListDecisionsRequest, VerifyAuditRequest};
@@ -29,7 +29,7 @@ pub async fn manage(mut client: Client, command: AuditCommand) -> Result<i32> {
     match command {
         AuditCommand::Ls { sandbox, kind, verdict, format } => {
             let filter =
-                ListDecisionsRequest { sandbox, kind, verdict, page_size: PAGE_SIZE, page_token: None };
+                ListDecisionsRequest { sandbox, kind, verdict, page_size: PAGE_SIZE, ..Default::default() };
             let decisions = all_pages(async |page_token| {
                 let request = ListDecisionsRequest { page_token, ..filter.clone() };
                 let page = client.list_decisions(request).await.answer()?;

@@ -1,6 +1,6 @@
 //! `audit verify`. Only the checkpoint goes to stdout, so that a script can keep it.
 
-use crate::{args::Format, commands::files, output};
+use crate::{args::Format, files, output};
 use anyhow::{Context, Result};
 use coppice_proto::api::AuditVerification;
 use std::path::Path;

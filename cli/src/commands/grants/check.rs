@@ -4,8 +4,7 @@ use super::given;
 use crate::{
     args::{CheckOptions, Reach},
     client::{Answer, Client},
-    commands::files,
-    output,
+    files, output,
 };
 use anyhow::{Context, Result, ensure};
 use coppice_proto::api::{CheckGrantRequest, Verdict};

@@ -1,6 +1,6 @@
 //! Grants as TOML files and `--allow` flags.
 
-use crate::{args::Reach, commands::files, output};
+use crate::{args::Reach, files, output};
 use anyhow::{Result, bail, ensure};
 use coppice_policy::Grant;
 use coppice_proto::api;

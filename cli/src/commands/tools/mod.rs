@@ -7,10 +7,11 @@ mod spec;
 pub use result::show_result;
 pub use spec::check_fits_json;
 
-use super::{build, files, remove_each};
+use super::{build, remove_each};
 use crate::{
     args::{CallOptions, ToolCommand},
     client::{Answer, Client},
+    files,
     output::{self, or_dash},
 };
 use anyhow::Result;

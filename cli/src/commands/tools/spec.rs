@@ -1,9 +1,6 @@
 //! A tool server's settings, from its TOML file and the flags that override it.
 
-use crate::{
-    args::ToolServerOptions,
-    commands::{files, grants},
-};
+use crate::{args::ToolServerOptions, commands::grants, files};
 use anyhow::{Result, bail, ensure};
 use coppice_proto::api::ToolServerSpec;
 use toml::Value;

@@ -1,5 +1,7 @@
 //! How E2B spells callers, inputs, pages and errors.
 
+pub use crate::service::guest_time;
+
 use crate::{
     SECOND, Service,
     api::rest,
@@ -137,11 +139,6 @@ impl Paging {
         let next = (end < items.len()).then(|| end.to_string());
         Ok((items.into_iter().take(end).skip(start).collect(), next))
     }
-}
-
-/// In the catalog's unit. The guest gives it, so it can be any, and must still be a date.
-pub fn guest_time(unix_micros: u64) -> i64 {
-    unix_micros.min(200_000_000_000 * SECOND as u64) as i64
 }
 
 pub fn bytes_of(request: Request) -> ByteStream {

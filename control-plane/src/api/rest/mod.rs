@@ -5,6 +5,7 @@ mod farm;
 mod fleet;
 mod govern;
 mod routes;
+mod sign_in;
 mod wire;
 
 pub use wire::{Failure, body, query};
@@ -52,6 +53,8 @@ pub fn router(service: Arc<Service>) -> Router {
         )
         .route("/metrics", get(async |call: Call| call.caller.metrics().await.map_err(Failure)))
         .route("/api/v1/hooks/{agent}/{name}", post(agents::hook))
+        .route("/api/v1/login", get(sign_in::begin))
+        .route("/api/v1/login", post(sign_in::finish))
         .route(
             "/mcp",
             any(async |call: Call, request: Request| {
@@ -90,6 +93,9 @@ fn sandboxes(routes: &mut Routes) {
     routes.at(Method::GET, "/sandboxes/{id}/logs", "GetLog", |call, NoInput| {
         call.caller.get_log(SandboxRef { sandbox: call.id })
     });
+    routes.at(Method::GET, "/sandboxes/{id}/metrics", "GetMetrics", |call, NoInput| {
+        call.caller.get_metrics(SandboxRef { sandbox: call.id })
+    });
     routes.at(Method::POST, "/sandboxes/{id}/pause", "Pause", |call, Json(request)| {
         call.caller.pause(PauseRequest { sandbox: call.id, ..request })
     });
@@ -110,6 +116,9 @@ fn snapshots(routes: &mut Routes) {
     });
     routes.at(Method::GET, "/sandboxes/{id}/tree", "GetTree", |call, NoInput| {
         call.caller.get_tree(SandboxRef { sandbox: call.id })
+    });
+    routes.at(Method::GET, "/sandboxes/{id}/tree/effects", "ListTreeEffects", |call, NoInput| {
+        call.caller.list_tree_effects(SandboxRef { sandbox: call.id })
     });
     routes.at(Method::GET, "/snapshots", "ListSnapshots", |call, Query(request)| {
         call.caller.list_snapshots(request)
@@ -252,6 +261,9 @@ fn files(routes: &mut Routes) {
     routes.at(Method::PUT, "/sandboxes/{id}/files", "WriteFile", |call, (Query(file), Raw(body))| {
         call.caller.write_file(FileRef { sandbox: call.id, ..file }, body)
     });
+    routes.at(Method::GET, "/sandboxes/{id}/directory", "ListDirectory", |call, Query(file)| {
+        call.caller.list_directory(FileRef { sandbox: call.id, ..file })
+    });
     routes.raw(Method::GET, "/sandboxes/{id}/archive", "ReadArchive", async |call: Call, Query(file)| {
         call.caller.read_archive(FileRef { sandbox: call.id, ..file }).await.map(Raw)
     });
@@ -264,6 +276,7 @@ fn gate(routes: &mut Routes) {
     routes.at(Method::POST, "/sandboxes/{id}/expose", "Expose", |call, Json(request)| {
         call.caller.expose(ExposeRequest { sandbox: call.id, ..request })
     });
+    routes.at(Method::GET, "/me", "GetCaller", |call, NoInput| call.caller.get_caller(Empty {}));
     routes.at(Method::GET, "/team", "GetTeam", |call, NoInput| call.caller.get_team(Empty {}));
     routes.at(Method::PUT, "/team", "UpdateTeam", |call, Json(request)| call.caller.update_team(request));
     routes.at(Method::GET, "/authority", "GetAuthority", |call, NoInput| call.caller.get_authority(Empty {}));

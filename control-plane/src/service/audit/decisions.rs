@@ -5,7 +5,7 @@ use crate::{
     Result,
     catalog::{DecisionRow, Filter, Latest, Page},
     rfc3339,
-    service::{Caller, check, paging, sandboxes::from_json},
+    service::{Caller, check, history::instant, paging, sandboxes::from_json},
 };
 use coppice_gate::audit::Decision;
 use coppice_proto::{Code, api};
@@ -92,20 +92,38 @@ fn check_word(what: &str, word: Option<&str>, words: &str) -> Result<()> {
 
 impl Caller {
     pub async fn list_decisions(self, request: api::ListDecisionsRequest) -> Result<api::DecisionList> {
-        let page = paging::page(request.page_size, request.page_token.as_deref())?;
+        let mut page = paging::page(request.page_size, request.page_token.as_deref())?;
+        let before = request.before.as_deref().map(|it| instant("before", it)).transpose()?;
+        match (request.newest_first, before) {
+            (false, Some(_)) => return Err(check::invalid("`before` is only for `newest_first`")),
+            (true, _) if page.after.1.is_empty() => page.after.0 = before.unwrap_or(i64::MAX),
+            _ => {}
+        }
         let (kind, verdict) = (request.kind.as_deref(), request.verdict.as_deref());
         check_word("kind", kind, KINDS).and(check_word("verdict", verdict, "allow deny defer"))?;
         let sandbox = self.id_of_any_sandbox(request.sandbox).await?;
         if page.after.1.is_empty() {
             self.service.catch_up(sandbox.as_deref()).await?;
         }
-        let filter = Filter { sandbox: sandbox.as_deref(), kind, verdict };
+        let filter =
+            Filter { sandbox: sandbox.as_deref(), kind, verdict, newest_first: request.newest_first };
         let mut rows = self.service.catalog.list_decisions(&self.team, filter, &page).await?;
         let next_page_token = paging::next_token(&mut rows, &page, |row| (row.created_at, &row.id));
         Ok(api::DecisionList {
             decisions: rows.into_iter().map(|row| Recorded::from(row).into()).collect(),
             next_page_token,
         })
+    }
+
+    /// It does not wait for the nodes' spools, so the last moment's can be missing.
+    pub async fn list_tree_effects(self, request: api::SandboxRef) -> Result<api::DecisionList> {
+        let family = self.sandbox(&request.sandbox).await?.spec.lineage.family;
+        let rows = self
+            .service
+            .catalog
+            .effects_of_family(&self.team, &family, coppice_proto::MAX_EFFECTS as i64)
+            .await?;
+        Ok(api::DecisionList { decisions: oldest_first(rows), next_page_token: None })
     }
 
     /// Newest first, from before the page's place.

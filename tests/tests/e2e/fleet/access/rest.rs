@@ -42,12 +42,12 @@ fn every_rest_route_turns_away_those_whom_it_is_not_for() {
 #[test]
 fn the_routes_outside_the_description_show_nothing_of_a_teams() {
     let scene = &*SCENE;
-    let open = ["GET /api/v1/openapi.json", "GET /healthz", "GET /readyz"];
+    let open = ["GET /api/v1/openapi.json", "GET /healthz", "GET /readyz", "GET /api/v1/login"];
     let served = routes_in(SOURCE).into_iter().filter(|route| !route.ends_with(" /mcp")).collect();
     assert_covered(
         served,
         open.into_iter()
-            .chain(["GET /metrics", "POST /api/v1/hooks/{agent}/{name}"])
+            .chain(["GET /metrics", "POST /api/v1/login", "POST /api/v1/hooks/{agent}/{name}"])
             .map(String::from)
             .collect(),
     );

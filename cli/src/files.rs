@@ -1,6 +1,6 @@
 //! Reading the files that users write, whatever their editor did to them.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::{
     fs::File,
     io::{BufRead, BufReader, Read},
@@ -11,9 +11,9 @@ const BOM: &str = "\u{feff}";
 const MAX_SETTINGS_MIB: u64 = 1;
 const MAX_ARGUMENTS_MIB: u64 = 4;
 
-/// Past any byte order mark.
+/// Past any byte order mark. `-` is stdin.
 pub fn open(path: &Path) -> Result<BufReader<File>> {
-    let mut reader = BufReader::new(File::open(path)?);
+    let mut reader = BufReader::new(File::open(if path == "-" { "/dev/stdin".as_ref() } else { path })?);
     let start = reader.fill_buf()?;
     ensure!(!matches!(start, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]), "it is UTF-16; save it as UTF-8");
     if start.starts_with(BOM.as_bytes()) {
@@ -30,6 +30,10 @@ pub fn text(path: &Path, most_mib: u64) -> Result<String> {
         let line = bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count();
         anyhow!("line {line} is not UTF-8; save the file as UTF-8")
     })?;
+    // UTF-16 that has no BOM is valid UTF-8, apart from its NULs.
+    if let Some(line) = text.lines().position(|line| line.contains('\0')) {
+        bail!("line {} has a NUL, as UTF-16 does; save the file as UTF-8", line + 1);
+    }
     Ok(text.replace("\r\n", "\n"))
 }
 
