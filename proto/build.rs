@@ -162,6 +162,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         ".coppice.v1.Webhook",
         ".coppice.v1.KeyList",
         ".coppice.v1.JoinToken",
+        ".coppice.v1.Caller",
         ".coppice.pager.v1.Settings",
     ];
     Ok(builder.skip_debug(secret).compile_fds(all)?)

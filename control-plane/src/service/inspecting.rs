@@ -14,16 +14,14 @@ use rustix::fs::FileType;
 
 const MAX_ENTRIES: usize = 10_000;
 
-impl From<guest::Sample> for api::Sample {
-    fn from(it: guest::Sample) -> Self {
-        api::Sample {
-            time: rfc3339(guest_time(it.unix_micros)),
-            cpu_percent: if it.cpu_percent.is_nan() { 0.0 } else { it.cpu_percent.clamp(0.0, 100.0).into() },
-            memory_bytes: it.memory_bytes,
-            memory_used_bytes: it.memory_used_bytes,
-            disk_bytes: it.disk_bytes,
-            disk_used_bytes: it.disk_used_bytes,
-        }
+fn sample(it: guest::Sample) -> api::Sample {
+    api::Sample {
+        time: rfc3339(guest_time(it.unix_micros)),
+        cpu_percent: if it.cpu_percent.is_nan() { 0.0 } else { it.cpu_percent.clamp(0.0, 100.0).into() },
+        memory_bytes: it.memory_bytes,
+        memory_used_bytes: it.memory_used_bytes,
+        disk_bytes: it.disk_bytes,
+        disk_used_bytes: it.disk_used_bytes,
     }
 }
 
@@ -49,7 +47,7 @@ impl Caller {
         let it = self.clone().get_sandbox(request).await?;
         let is_awake = it.state == "running" && it.activity.as_deref() != Some("parked");
         let samples = if is_awake { self.usage(&it.id).await? } else { Vec::new() };
-        Ok(api::Metrics { samples: samples.into_iter().map(Into::into).collect() })
+        Ok(api::Metrics { samples: samples.into_iter().map(sample).collect() })
     }
 
     pub async fn list_directory(self, file: api::FileRef) -> Result<api::Directory> {

@@ -22,7 +22,7 @@ const FILL_WAIT: Duration = Duration::from_secs(10);
 static DOWNLOADS: Counter =
     Counter::new("coppice_gate_downloads_total", "Package files, by whether the cache had them");
 
-/// Whether PyPI, npm, crates.io or Debian, or a mirror of one, serves a file that never changes at such a path.
+/// Whether a registry for pip, npm, Cargo or apt, or a mirror of one, serves a file that never changes at such a path.
 fn is_package(path: &str) -> bool {
     let ends = |ends: &str| ends.split(' ').any(|end| path.ends_with(end));
     (path.contains("/packages/") && ends(".whl .whl.metadata .tar.gz .zip"))

@@ -3,7 +3,7 @@
 pub use crate::service::guest_time;
 
 use crate::{
-    SECOND, Service,
+    Service,
     api::rest,
     service::{ByteStream, Caller, check},
 };

@@ -106,7 +106,7 @@ impl Work<'_> {
     async fn with_denials(&self, fault: Fault, since: i64) -> Result<Fault> {
         let (service, page) = (&self.caller.service, Page { after: (since, String::new()), limit: 1000 });
         service.copy_spool(&service.any_node(&self.build.id).await?.0).await?;
-        let denied = Filter { sandbox: Some(&self.build.id), verdict: Some("deny"), kind: None };
+        let denied = Filter { sandbox: Some(&self.build.id), verdict: Some("deny"), ..Filter::default() };
         let decisions = service.catalog.list_decisions(&self.build.team, denied, &page).await?;
         let hosts: BTreeSet<_> = decisions.into_iter().map(|it| Recorded::from(it).decision.host).collect();
         if hosts.is_empty() {
