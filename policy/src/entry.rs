@@ -196,8 +196,12 @@ impl From<Written> for Grant {
             budget,
             approval_timeout,
         } = written;
-        let [(allow, allow_tools), (deny, deny_tools), (require, require_tools)] =
+        let [(allow, allow_tools), (deny, deny_tools), (mut require, require_tools)] =
             [allow, deny, require].map(part);
+        // As with a deny, to leave the ports out must not leave a way around it.
+        for rule in require.iter_mut().filter(|it| it.ports.is_empty() && !is_unset(&it.demands)) {
+            rule.all_ports = true;
+        }
         Grant {
             goal,
             expires,

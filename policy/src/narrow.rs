@@ -113,7 +113,12 @@ impl Grant {
         unite(&mut child.history, &self.history);
         for rule in self.allow.iter().filter(|rule| !child.allow.contains(rule)).chain(&self.require) {
             if child.allow.iter().any(|own| own.could_escape(rule)) {
-                unite(&mut child.require, [&rule.as_requirement()]);
+                let mut kept = rule.as_requirement();
+                if !is_unset(&kept.demands) {
+                    // Left out, they would be read back as every port.
+                    kept.ports = rule.allowed_ports().into();
+                }
+                unite(&mut child.require, [&kept]);
             }
         }
         // Whoever delegates could spell out a secret in a name that this grant would not look up.

@@ -314,6 +314,7 @@ fn demands_hold_for_any_reading_of_a_request() {
             ("a.org 443 8.8.8.8 POST /x/../book", "ambiguous_path"),
             ("a.org 443 8.8.8.8 GET /book upgrade", "cannot_defer"),
             ("a.org 443 8.8.8.8", "cannot_defer"),
+            ("a.org 22 8.8.8.8 POST /book", "defer approval_required"),
             ("b.org 443 9.9.9.9 GET /", "defer approval_required"),
             ("b.org 22 9.9.9.9", "cannot_defer"),
             ("crm.org 443 8.8.8.8 GET /", "Read +private"),
