@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::{
     fs::File,
-    io::{BufRead, BufReader, Read},
+    io::{BufRead, BufReader, Read, stdin},
+    os::fd::AsFd,
     path::Path,
 };
 
@@ -13,7 +14,8 @@ const MAX_ARGUMENTS_MIB: u64 = 4;
 
 /// Past any byte order mark. `-` is stdin.
 pub fn open(path: &Path) -> Result<BufReader<File>> {
-    let mut reader = BufReader::new(File::open(if path == "-" { "/dev/stdin".as_ref() } else { path })?);
+    let file = if path == "-" { stdin().as_fd().try_clone_to_owned()?.into() } else { File::open(path)? };
+    let mut reader = BufReader::new(file);
     let start = reader.fill_buf()?;
     ensure!(!matches!(start, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]), "it is UTF-16; save it as UTF-8");
     if start.starts_with(BOM.as_bytes()) {

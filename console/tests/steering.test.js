@@ -12,7 +12,7 @@ const allow = [
 const grant = {
   goal: "Fix the failing test, and open a pull request",
   allow,
-  budget: { requests: 100, irreversible: 5 },
+  budget: { requests: 100, irreversible: 8 },
 };
 const build = await api("POST /builds", { names: ["app"], dockerfile: `FROM base\nRUN echo '<b>built</b>'` });
 after(async () => {
@@ -51,6 +51,11 @@ browse("typing in the terminal changes files, which the file browser shows", asy
   await page.getByRole("link", { name: "Files" }).click();
   await page.getByRole("link", { name: "<i>note" }).click();
   await see(page.locator("pre"), "<b>één</b>");
+  await sh("work", "truncate -s 4E /dev/shm/vast");
+  await open(page, page.url().split("#/")[1].split("?")[0] + "?path=/dev/shm");
+  await see(page, "4194304 TiB");
+  await page.goBack();
+  await page.getByRole("link", { name: "<i>note" }).waitFor();
   await button(page, "Upload").click();
   await page
     .locator("[type=file]")
@@ -62,14 +67,25 @@ browse("typing in the terminal changes files, which the file browser shows", asy
   await page.getByRole("link", { name: "Terminal" }).click();
   await see(screen, "42x");
   await page.locator(".xterm-helper-textarea:focus").waitFor({ state: "attached" });
-  await page.keyboard.type("exit 3\n");
+  await page.keyboard.type("code=3; echo set$code\n");
+  await see(screen, "set3");
+  await button(page, "Pause").click();
+  await button(page, "Resume").click();
+  await see(screen, "set3");
+  await page.keyboard.type("exit $code\n");
   await see(page, "ended with code 3");
+
+  await button(page, "Start a new shell").click();
+  await screen.getByText("42x").waitFor({ state: "detached" });
+  await see(screen, "$");
+  await button(page, "Sign out").click();
+  await sh("work", "while grep -qx bash /proc/[0-9]*/comm; do sleep 0.2; done");
 });
 
 browse("the tree marks effects on its edges, and forks, compares and rewinds from a node", async (page) => {
   await sh("work", "echo one > state");
   await api("POST /sandboxes/work/snapshots", { name: "clean" });
-  await sh("work", "echo two > state; curl -sSf -d x https://api.test/inbox/notes");
+  await sh("work", "echo two > state; touch $(seq -f many%g 120); curl -sSf -d x https://api.test/inbox/notes");
   await api("POST /sandboxes/work/snapshots", { name: "posted" });
   await sh("work", "curl -sSf -d y https://api.test/inbox/notes; curl -sSf -d z https://api.test/inbox/notes");
   await signIn(page);
@@ -88,7 +104,9 @@ browse("the tree marks effects on its edges, and forks, compares and rewinds fro
   await see(node(page, "branch"), "running");
   assert.equal(await sh("branch", "cat state"), "one");
 
-  await see(await confirm(panel, "Diff", { "Only this path": "/home" }), "/home/user/state");
+  const changes = await confirm(panel, "Diff", { "Only this path": "/home" });
+  await button(changes, "Next").click();
+  await see(changes, "/home/user/state");
   await page.keyboard.press("Escape");
   const rewound = await confirm(panel, "Rewind to here");
   await see(rewound, "not undone");
@@ -96,6 +114,11 @@ browse("the tree marks effects on its edges, and forks, compares and rewinds fro
   await page.keyboard.press("Escape");
   await see(node(page, "Left by a rewind"), "2 effects");
   assert.equal(await sh("work", "cat state"), "one");
+
+  const [loser] = (await api("POST /sandboxes/branch/fork")).sandboxes;
+  await sh(loser.id, "curl -sSf -d w https://api.test/inbox/notes");
+  await api(`DELETE /sandboxes/${loser.id}`);
+  await see(node(page, "A removed sandbox"), "1 effect");
 });
 
 const ask = (body) =>
@@ -113,9 +136,12 @@ browse(
     await page.getByRole("link", { name: "POST https://api.test/inbox/console" }).tap();
     for (const text of [grant.goal, "<b>the tests pass</b>", "title=Fix\\u{200b}<script>", "hidden characters"])
       await see(page, text);
+    await see(page, "What it had been given before");
+    assert.equal(await page.getByRole("link", { name: "stdin" }).count(), 1);
     await button(page, "Approve").tap();
     assert.equal(await approved, '{"decision":"approve"}');
-    await see(page, "Its state is done");
+    await see(page, "You approved it. Its state is done");
+    await page.getByRole("link", { name: "work", exact: true }).waitFor();
 
     const denied = ask("title=Other");
     await page.getByRole("link", { name: "Back to the inbox" }).tap();
@@ -159,7 +185,10 @@ browse("a page says when the server is away, and recovers", async (page) => {
   await page.unrouteAll();
   await see(page, "api.test");
   await open(page, "sandboxes/nonesuch");
-  await see(page.getByRole("alert"), "no sandbox");
+  await see(page, "no such sandbox");
+  await open(page, "audit");
+  await page.getByLabel("Until").pressSequentially("12312026");
+  await page.waitForURL(/until=2026-12-31/);
 });
 
 browse("every page has its content, and fits a wide screen and a narrow one", async (page) => {

@@ -10,6 +10,7 @@ pub enum ApprovalsCommand {
         /// all, pending, held, released, running, done, denied, expired, dropped or unknown [default: pending]
         #[arg(long)]
         state: Option<String>,
+        /// Only this sandbox's or agent's
         #[arg(long)]
         sandbox: Option<String>,
         #[command(flatten)]

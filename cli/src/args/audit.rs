@@ -11,8 +11,10 @@ pub enum AuditCommand {
         /// A sandbox or an agent, or the id of a build or key
         #[arg(long)]
         sandbox: Option<String>,
-        #[arg(long, value_parser = ["resolve", "connect", "http", "upgrade", "tool", "api", "review", "grant"])]
+        /// Only this kind
+        #[arg(long, value_parser = ["resolve", "connect", "http", "upgrade", "tool", "condition", "api", "review", "grant"])]
         kind: Option<String>,
+        /// Only this verdict
         #[arg(long, value_parser = ["allow", "deny", "defer"])]
         verdict: Option<String>,
         #[command(flatten)]

@@ -45,13 +45,16 @@ pub struct LoginOptions {
     /// A variable that gets a placeholder in the guest [default: one made from the name]
     #[arg(long, value_name = "NAME")]
     pub env: Vec<String>,
+    /// Where the provider gives out tokens
     #[arg(long, value_name = "URL")]
     pub token_url: String,
+    /// The client that you registered with the provider
     #[arg(long, value_name = "ID")]
     pub client_id: String,
     /// Read the client's secret from stdin. With neither URL below, log in by client credentials
     #[arg(long, group = "way")]
     pub client_secret_stdin: bool,
+    /// What to ask for. Repeat it for more
     #[arg(long = "scope", value_name = "SCOPE")]
     pub scopes: Vec<String>,
     /// Log in by a code that you type on any device

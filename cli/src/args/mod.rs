@@ -116,6 +116,7 @@ pub enum Command {
     },
     /// Open a login shell in a sandbox
     Shell {
+        /// A name or number, with an optional :GROUP
         #[arg(short, long)]
         user: Option<String>,
         sandbox: String,
@@ -132,7 +133,7 @@ pub enum Command {
     },
     /// List sandboxes
     Ls(Format),
-    /// Watch what the running sandboxes use. In a pipe, it prints once
+    /// Watch what the running sandboxes use, until you press q. In a pipe, it prints once
     Top(TopOptions),
     /// Show a sandbox
     Inspect {
@@ -143,6 +144,7 @@ pub enum Command {
     /// Print a sandbox's console and lifecycle events, or follow one process's output
     Logs {
         sandbox: String,
+        /// Follow this command's output in place of the log
         #[arg(long, value_name = "ID")]
         process: Option<String>,
         /// Start this many bytes into the process's output
@@ -180,6 +182,7 @@ pub enum Command {
     /// Take a snapshot of RAM and disk, and print its id
     Snapshot {
         sandbox: String,
+        /// A name to use in place of its id
         #[arg(long)]
         name: Option<String>,
         /// Return before the snapshot is durable
@@ -198,6 +201,7 @@ pub enum Command {
     /// Make new sandboxes from one's present state, and print their ids
     Fork {
         sandbox: String,
+        /// How many
         #[arg(short = 'n', long, default_value_t = 1)]
         count: u32,
         /// A grant that allows no more than the parent's [default: the parent's]
@@ -267,6 +271,7 @@ pub enum Command {
     /// Do a recording's steps again with the outside switched off. Exits with 1 if an outcome varies
     Replay {
         recording: String,
+        /// How many times to run it
         #[arg(long, value_name = "N", default_value_t = 1)]
         runs: u32,
         #[command(flatten)]
@@ -381,6 +386,7 @@ pub enum SnapshotsCommand {
     /// Keep a snapshot, even that of a fork or pause, and change its name or TTL
     Keep {
         snapshot: String,
+        /// A name to use in place of its id
         #[arg(long)]
         name: Option<String>,
         /// Remove it this long from now [default: never, but --name alone leaves its TTL]
@@ -430,6 +436,7 @@ pub enum StoreCommand {
 
 #[derive(Args)]
 pub struct TopOptions {
+    /// The column that comes in order
     #[arg(long, default_value = "cpu", value_parser = ["cpu", "memory", "disk", "name"])]
     pub sort: String,
     /// Between two looks
@@ -456,6 +463,7 @@ pub struct ServerOptions {
     /// [default: auto, which for a cluster's node is firecracker]
     #[arg(long, value_parser = ["auto", "firecracker", "qemu"])]
     pub vmm: Option<String>,
+    /// A TOML file of settings
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
 }
@@ -476,6 +484,7 @@ pub struct CreateOptions {
     /// Mount a volume: for writing, or with :ro for reading
     #[arg(short, long, value_name = "NAME:PATH[:ro]", value_parser = units::mount)]
     pub volume: Vec<Mount>,
+    /// A name to use in place of its id
     #[arg(long)]
     pub name: Option<String>,
     #[command(flatten)]
@@ -489,6 +498,7 @@ pub struct CreateOptions {
     /// Set a variable for every command
     #[arg(short, long, value_name = "K=V", value_parser = units::pair)]
     pub env: Vec<(String, String)>,
+    /// A label to find it and count its usage by
     #[arg(long, value_name = "K=V", value_parser = units::pair)]
     pub label: Vec<(String, String)>,
     /// Delegate from this sandbox. The grant must allow no more than that one's, which is the default

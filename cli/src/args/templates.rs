@@ -118,8 +118,10 @@ pub enum PoolCommand {
 #[derive(Args)]
 #[command(group = ArgGroup::new("what").required(true).args(["template", "image", "sandbox"]))]
 pub struct HintOptions {
+    /// The template whose sandboxes are coming
     #[arg(long, value_name = "NAME")]
     pub template: Option<String>,
+    /// Or their image
     #[arg(long, value_name = "REF")]
     pub image: Option<String>,
     /// A paused one that will be resumed

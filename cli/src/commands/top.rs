@@ -1,6 +1,6 @@
 //! `top`: what the running sandboxes use, as their guests count it.
 
-use super::{sandboxes, terminal};
+use super::{exec::Signals, sandboxes, terminal};
 use crate::{
     args::TopOptions,
     client::{Answer, Client},
@@ -15,7 +15,10 @@ use std::{
     io::{IsTerminal, stdout},
     time::Duration,
 };
-use tokio::time::{sleep, timeout};
+use tokio::{
+    io::AsyncReadExt,
+    time::{sleep, timeout},
+};
 
 /// Each takes a call into its guest.
 const MOST_SAMPLED: usize = 200;
@@ -23,6 +26,10 @@ const AT_ONCE: usize = 32;
 const PATIENCE: Duration = Duration::from_secs(2);
 /// A guest takes no second sample sooner, and its first has the CPU time since it booted.
 const FIRST_SPAN: Duration = Duration::from_millis(1100);
+const OTHER_SCREEN: &str = "\x1b[?1049h";
+const USUAL_SCREEN: &str = "\x1b[?1049l";
+/// With Ctrl-C and Ctrl-D.
+const QUIT: &[u8] = b"qQ\x03\x04";
 
 type Row = (Sandbox, Option<Sample>);
 
@@ -79,7 +86,7 @@ async fn look(client: &mut Client, sort: &str) -> Result<String> {
     let (used, more) =
         (team.used.unwrap_or_default(), if queue.next_page_token.is_some() { "+" } else { "" });
     let summary = format!(
-        "team {}: {} running, {paused} paused, {} other; CPUs {}, memory {}; approvals waiting: {}{more}\n\n",
+        "team {}: {} running, {paused} paused, {} other\nCPUs {}, memory {}; approvals waiting: {}{more}\n\n",
         team.name,
         rows.len(),
         count - rows.len() - paused,
@@ -100,6 +107,24 @@ pub async fn run(mut client: Client, options: TopOptions) -> Result<()> {
     if !stdout().is_terminal() {
         return output::print(&look(&mut client, &options.sort).await?);
     }
+    let mut signals = Signals::catch()?;
+    // Without a terminal on stdin, only a signal ends it.
+    let keys = terminal::Mode::raw().ok();
+    output::print(OTHER_SCREEN)?;
+    let ended = tokio::select! {
+        failed = watch(client, options) => failed,
+        () = quit(), if keys.is_some() => Ok(()),
+        _ = signals.next() => Ok(()),
+    };
+    output::print(USUAL_SCREEN).and(ended)
+}
+
+async fn quit() {
+    let mut keys = tokio::io::stdin();
+    while keys.read_u8().await.is_ok_and(|key| !QUIT.contains(&key)) {}
+}
+
+async fn watch(mut client: Client, options: TopOptions) -> Result<()> {
     loop {
         let text = look(&mut client, &options.sort)
             .await
@@ -108,7 +133,7 @@ pub async fn run(mut client: Client, options: TopOptions) -> Result<()> {
         let lines = text
             .lines()
             .take(size.rows as usize - 1)
-            .map(|line| format!("{}\x1b[K\n", output::clip(line, size.columns.max(2) as usize - 1)));
+            .map(|line| format!("{}\x1b[K\r\n", output::clip(line, size.columns.max(2) as usize - 1)));
         // From the top, and clearing what is left of each line and below the last, so that it does not flicker.
         output::print(&format!("\x1b[H{}\x1b[J", String::from_iter(lines)))?;
         sleep(options.every.max(FIRST_SPAN)).await;

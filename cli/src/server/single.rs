@@ -43,7 +43,7 @@ impl Server {
         raise_file_limit()?;
 
         let key = data.read_or_create("api-key", || Ok(new_secret()? + "\n"))?;
-        let key = key.trim().to_owned();
+        let mut key = key.trim().to_owned();
         let master_key = master_key::load(config.server.master_key.as_deref(), data)?;
         data.write("domain", &api.domain)?;
         let store = Store::configure(config.store, data, &master_key)?;
@@ -88,7 +88,12 @@ impl Server {
                 agent::server().serve_with_incoming(agent::face(&node), socket::listen(&node_socket)?),
             );
             let service = Service::start(control).await?;
-            service.ensure_key(&key).await?;
+            if !service.ensure_key(&key).await? {
+                tracing::warn!("the data directory's key was revoked, so it has a new one");
+                key = new_secret()?;
+                data.write("api-key", &format!("{key}\n"))?;
+                service.ensure_key(&key).await?;
+            }
             listeners.spawn(coppice_control_plane::serve_node(service.clone(), &control_socket)?);
             node.report().await?;
             anyhow::Ok(service)

@@ -55,12 +55,14 @@ export async function send(
   throw new ApiError(error?.code ?? "unknown", error?.message ?? `The server answered ${response.status}.`);
 }
 
-/** A number that JavaScript would round stays as it was written, since an approver must see what will be sent. */
+/** A number that JavaScript would round is shown as it was written, since an approver must see what will be sent. */
 function keepDigits(_: string, value: unknown, context?: { source?: string }): unknown {
-  const isRounded = typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
-  return isRounded && context?.source
-    ? (JSON as JSON & { rawJSON(text: string): unknown }).rawJSON(context.source)
-    : value;
+  if (typeof value !== "number" || Math.abs(value) <= Number.MAX_SAFE_INTEGER) return value;
+  const toJSON = () =>
+    context?.source
+      ? (JSON as JSON & { rawJSON(text: string): unknown }).rawJSON(context.source)
+      : `about ${value}: this browser cannot show so large a number exactly`;
+  return Object.assign(new Number(value), { toJSON });
 }
 
 export async function call<T>(route: string, options: Options = {}): Promise<T> {

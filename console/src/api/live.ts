@@ -1,12 +1,13 @@
 // Data that keeps itself fresh while its tab is in view.
 
 import { useEffect, useState } from "preact/hooks";
-import { call, messageOf, search, type Query } from "./client";
+import { ApiError, call, messageOf, search, type Query } from "./client";
 
 export interface Live<T> {
   data?: T;
   /** Of the latest attempt. Earlier data stays beside it. */
   error?: string;
+  code?: string;
   reload: () => void;
 }
 
@@ -31,16 +32,18 @@ export function useWhileVisible(key: string, work: (signal: AbortSignal) => Prom
 
 /** `key` names what is loaded. With `seconds` of 0 it is not polled. */
 export function useLive<T>(key: string, load: (signal: AbortSignal) => Promise<T>, seconds = 5): Live<T> {
-  const [state, setState] = useState<{ key: string; data?: T; error?: string }>({ key });
+  const [state, setState] = useState<{ key: string; data?: T; error?: string; code?: string }>({ key });
   const reload = useWhileVisible(key, async (signal) => {
     do {
+      const started = Date.now();
       const found = await load(signal).then(
-        (data) => ({ data, error: undefined }),
-        (error) => ({ error: messageOf(error) }),
+        (data) => ({ data, error: undefined, code: undefined }),
+        (error) => ({ error: messageOf(error), code: error instanceof ApiError ? error.code : undefined }),
       );
       if (signal.aborted) return;
       setState((old) => ({ ...(old.key === key && old), key, ...found }));
-      await sleep(seconds * 1000);
+      // What is slow to load keeps the server busy for a fifth of the time at most.
+      await sleep(Math.max(seconds * 1000, 4 * (Date.now() - started)));
     } while (seconds && !signal.aborted);
   });
   return { ...(state.key === key && state), reload };

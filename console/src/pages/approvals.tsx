@@ -1,9 +1,11 @@
 // The inbox of deferred calls, and deciding one.
 
 import type { VNode } from "preact";
-import { useMay } from "../api/caller";
+import { useContext } from "preact/hooks";
+import { SignedIn, useMay } from "../api/caller";
 import { path, post } from "../api/client";
 import { useGet } from "../api/live";
+import { useNames } from "../api/names";
 import type { Approval, ApprovalList, Explanation, HeldRequest } from "../api/types";
 import { href, type Route } from "../route";
 import { Action, type Fields } from "../ui/action";
@@ -12,7 +14,7 @@ import { Field, Filter } from "../ui/fields";
 import { Empty, Loaded, Page, Section } from "../ui/page";
 import { Badge, Exact, Facts, Id, Tags, Time } from "../ui/values";
 
-const STATES = ["pending", "all", "held", "done", "denied", "expired", "unknown"];
+const STATES = ["pending", "all", "held", "done", "denied", "expired", "dropped", "unknown"];
 
 const REASONS: Record<string, string> = {
   approval_required: "The grant, or the tool's terms, ask for an approval.",
@@ -24,6 +26,7 @@ const REASONS: Record<string, string> = {
 export function Approvals({ query }: Route): VNode {
   const live = useGet<ApprovalList>("/approvals", { state: query.state, page_token: query.page }, 3);
   const mayInspect = useMay("inspect");
+  const names = useNames(live.data?.approvals.map((it) => it.holder) ?? []);
   const card = (it: Approval) => (
     <li key={it.id}>
       <a class="card" href={href(mayInspect ? ["approvals", it.id] : ["audit", it.decision])}>
@@ -33,7 +36,7 @@ export function Approvals({ query }: Route): VNode {
           <Badge of={it.effect} />
           {it.state !== "pending" && <Badge of={it.state} />}
           <span class="dim">
-            asked <Time at={it.created_at} /> by {it.holder}
+            asked <Time at={it.created_at} /> by {names[it.holder] ?? it.holder}
           </span>
         </span>
       </a>
@@ -95,8 +98,10 @@ function Verdict({ of: { id, digest } }: { of: Approval }): VNode {
   );
 }
 
-function Call({ of: it }: { of: Approval }): VNode {
+/** The buttons come after the request, so that they cannot be reached without passing all of it. */
+function Call({ of: it, children }: { of: Approval; children: VNode }): VNode {
   const why = useGet<Explanation>(path`/audit/${it.decision}`, {}, 0);
+  const names = useNames([it.holder]);
   const { process, history = [], secret } = why.data?.decision ?? {};
   return (
     <>
@@ -104,7 +109,7 @@ function Call({ of: it }: { of: Approval }): VNode {
         of={{
           Goal: it.goal ?? <span class="dim">Its grant states none.</span>,
           "The caller says": it.intent && <q>{it.intent}</q>,
-          Caller: <Id of={it.holder} />,
+          Caller: <Id of={it.holder} name={names[it.holder]} />,
           "Its process": process && <code>{process}</code>,
           "It has read": history.length > 0 && <Tags of={history} />,
           Effect: <Badge of={it.effect} />,
@@ -113,10 +118,11 @@ function Call({ of: it }: { of: Approval }): VNode {
           Expires: it.state === "pending" && <Time at={it.deadline} />,
           "Decided by": it.approver && <code>{it.approver}</code>,
           Comment: it.comment,
-          Outcome: it.outcome,
+          Outcome: it.outcome?.replace(/^\d{3}$/, "The upstream answered $&"),
         }}
       />
       {it.request && <Request of={it.request} />}
+      {children}
       <Loaded live={why}>{(story) => <Causes of={story} />}</Loaded>
     </>
   );
@@ -124,18 +130,20 @@ function Call({ of: it }: { of: Approval }): VNode {
 
 export function ApprovalPage({ id }: { id: string }): VNode {
   const [live, mayReview] = [useGet<Approval>(path`/approvals/${id}`, {}, 3), useMay("review")];
+  const own = useContext(SignedIn).key?.id;
+  const ending = ({ approver, state }: Approval) =>
+    `${approver ? `${approver === own ? "You" : "Someone else"} ${state === "denied" ? "denied" : "approved"} it. ` : ""}Its state is ${state}.`;
   const draw = (it: Approval) => (
-    <>
-      <Call of={it} />
+    <Call of={it}>
       {it.state === "pending" && mayReview ? (
         <Verdict of={it} />
       ) : (
         <p class="verdict" role="status">
-          <span>{it.state === "pending" ? "An approver or an admin decides it." : `Its state is ${it.state}.`}</span>
+          <span>{it.state === "pending" ? "An approver or an admin decides it." : ending(it)}</span>
           <a href={href(["approvals"])}>Back to the inbox</a>
         </p>
       )}
-    </>
+    </Call>
   );
   return (
     <Page title="Approval" status={live.data && <Badge of={live.data.state} />}>

@@ -12,7 +12,7 @@ import { Filter } from "../ui/fields";
 import { Loaded, Page, Problem, Section } from "../ui/page";
 import { Badge, Block, Exact, Facts, Id, Tags, Time } from "../ui/values";
 
-const KINDS = ["any", "http", "tool", "connect", "resolve", "upgrade", "api", "review", "grant"];
+const KINDS = ["any", "http", "tool", "connect", "resolve", "upgrade", "condition", "api", "review", "grant"];
 
 async function verify(): Promise<VNode> {
   const { records, problems, checkpoint } = await post<AuditVerification>("/audit/verify");

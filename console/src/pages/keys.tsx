@@ -1,6 +1,8 @@
 // The team's API keys, for admins.
 
 import type { VNode } from "preact";
+import { useContext } from "preact/hooks";
+import { SignedIn, useMay } from "../api/caller";
 import { all, path, post, remove } from "../api/client";
 import { useLive } from "../api/live";
 import type { Key } from "../api/types";
@@ -11,9 +13,17 @@ import { Loaded, Page } from "../ui/page";
 import { Table, type Column } from "../ui/table";
 import { Badge, Block, Time } from "../ui/values";
 
+const Own = ({ id, children }: { id: string; children: VNode }): VNode | null =>
+  useContext(SignedIn).key?.id === id ? children : null;
+
 const Revoke = ({ of: { id, name } }: { of: Key }): VNode => (
   <Action label="Revoke" tone="danger" run={async () => void (await remove(path`/keys/${id}`))}>
     <p>{`This revokes ${name}, and the keys that were made with it, for good.`}</p>
+    <Own id={id}>
+      <p class="caution">
+        You are signed in with it. On a single machine, a restart gives the data directory a new key.
+      </p>
+    </Own>
   </Action>
 );
 
@@ -26,7 +36,18 @@ const ceiling = (it: Key): VNode | null =>
   );
 
 const COLUMNS: Column<Key>[] = [
-  { title: "Key", cell: (it) => it.name + (it.claim ? ` (${it.claim})` : ""), order: (it) => it.name },
+  {
+    title: "Key",
+    cell: (it) => (
+      <>
+        {it.name + (it.claim ? ` (${it.claim})` : "")}{" "}
+        <Own id={it.id}>
+          <Badge of="yours" />
+        </Own>
+      </>
+    ),
+    order: (it) => it.name,
+  },
   { title: "Id", cell: (it) => <code>{it.id}</code>, isMinor: true },
   { title: "Role", cell: (it) => it.role, order: (it) => it.role },
   { title: "Ceiling", cell: ceiling, isMinor: true },
@@ -46,9 +67,9 @@ async function create({ name, role, days }: Fields): Promise<VNode> {
 }
 
 export function Keys(): VNode {
-  const actions = (
+  const actions = useMay("administer") && (
     <Action label="Create" title="Create a key" tone="primary" run={create}>
-      <Field label="Name" name="name" required />
+      <Field label="Name" name="name" placeholder="letters, digits, dots and dashes" required />
       <Choice label="Role" name="role" of={["member", "approver", "viewer", "admin"]} />
       <Field label="Days that it lasts" name="days" type="number" min={1} placeholder="no end" />
     </Action>

@@ -99,7 +99,7 @@ function Spending({ query }: Pick<Route, "query">): VNode {
     ) : (
       <Empty>No sandbox or agent has a budget.</Empty>
     );
-  const live = useLive("spenders", spenders, 0);
+  const live = useLive("spenders", spenders, 60);
   return (
     <Section title="Budgets">
       <div class="filters">

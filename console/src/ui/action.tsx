@@ -65,13 +65,15 @@ export function Action({ label, title = label, tone, run, children }: Props): VN
       </button>
       {(state.isAsking || state.error || state.result) && (
         <Dialog title={title} onClose={close}>
+          {/* A result's own buttons and forms must not submit this one. */}
+          {state.result && <div class="result">{state.result}</div>}
           <form
             onSubmit={(event) => {
               event.preventDefault();
               void start(fieldsOf(event.currentTarget));
             }}
           >
-            {state.isAsking ? children : state.result}
+            {state.isAsking && children}
             <Problem>{state.error}</Problem>
             <div class="actions">
               <Close label={state.isAsking && !state.isBusy ? "Cancel" : "Close"} />

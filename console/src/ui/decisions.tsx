@@ -84,6 +84,9 @@ export const Causes = ({ of: { context, inputs, marked_by, decision } }: { of: E
     )}
     <Section title="What it had been given before">
       <Decisions of={inputs} empty="No reply or upload." />
+      {inputs.some((it) => it.sandbox !== decision?.sandbox) && (
+        <p class="dim">Some went to a parent before that delegated to it, and it may not have seen those.</p>
+      )}
     </Section>
   </>
 );

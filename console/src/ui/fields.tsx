@@ -1,6 +1,7 @@
 // The inputs of forms and of filters.
 
 import type { InputHTMLAttributes, VNode } from "preact";
+import { useId, useLayoutEffect } from "preact/hooks";
 import { refine } from "../route";
 
 export const Field = ({ label, ...input }: { label: string } & InputHTMLAttributes<HTMLInputElement>): VNode => (
@@ -32,20 +33,36 @@ interface FilterProps {
   placeholder?: string;
   /** It applies at each key, and not only on Enter. */
   isInstant?: boolean;
+  /** The part of the query that a change makes stale. */
+  resets?: string;
 }
 
-export function Filter({ label, name, query, of, type = "search", placeholder, isInstant }: FilterProps): VNode {
+export function Filter({
+  label,
+  name,
+  query,
+  of,
+  type = "search",
+  placeholder,
+  isInstant,
+  resets = "page",
+}: FilterProps): VNode {
+  const id = useId();
+  // It follows the address, but never under the user's hands.
+  useLayoutEffect(() => {
+    const input = document.getElementById(id);
+    if (input instanceof HTMLInputElement && input !== document.activeElement) input.value = query[name] ?? "";
+  }, [query[name]]);
   const apply = (event: { currentTarget: { value: string } }) =>
-    refine({ [name]: event.currentTarget.value.trim(), page: null });
+    refine({ [name]: event.currentTarget.value.trim(), [resets]: null });
   if (!of) {
     const given = {
       type,
       placeholder,
-      defaultValue: query[name],
       onChange: apply,
       onInput: isInstant ? apply : undefined,
     };
-    return <Field label={label} key={isInstant ? name : query[name]} {...given} />;
+    return <Field label={label} id={id} {...given} />;
   }
   return (
     <label>

@@ -51,7 +51,7 @@ export function Loaded<T>({ live, children }: { live: Live<T>; children: (data: 
         <Problem>
           <span>
             {live.error}
-            {live.data !== undefined && " What follows may be out of date."}
+            {live.data !== undefined && " (What follows may be out of date.)"}
           </span>
           <button onClick={live.reload}>Try again</button>
         </Problem>

@@ -126,10 +126,13 @@ impl Catalog {
         list.bind(team).bind(agent).bind(limit).fetch_all(&self.pool).await.map_err(database)
     }
 
-    /// Newest first: those of a tree's sandboxes, and of any that is gone and has left a snapshot in it.
+    /// Newest first: those of a tree's sandboxes, and of any that is gone and has left a snapshot in it or descends from one of those.
     pub async fn effects_of_family(&self, team: &str, family: &str, limit: i64) -> Result<Vec<DecisionRow>> {
         let list = query_as(select!(
-            "sandbox IN (SELECT id FROM sandboxes WHERE family = $2 UNION SELECT sandbox FROM snapshots WHERE family = $2) ",
+            "sandbox IN (WITH RECURSIVE line (id) AS (SELECT id FROM ",
+            "(SELECT id FROM sandboxes WHERE family = $2 UNION SELECT sandbox FROM snapshots WHERE family = $2) AS known ",
+            "UNION SELECT h.id FROM holders AS h JOIN line ON h.parent = line.id WHERE h.id LIKE 'sb%' ",
+            "AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = h.id)) SELECT id FROM line) ",
             "AND verdict = 'allow' AND effect <> 'read' ORDER BY created_at + 0 DESC LIMIT $3"
         ));
         list.bind(team).bind(family).bind(limit).fetch_all(&self.pool).await.map_err(database)

@@ -187,9 +187,13 @@ impl Service {
         Ok(service)
     }
 
-    /// Makes `key` an operator's, unless that has been done.
-    pub async fn ensure_key(&self, key: &str) -> Result<()> {
-        keys::ensure_operator(&self.catalog, "local", key).await
+    /// Makes `key` an operator's, unless that has been done. Returns false if it has been revoked.
+    pub async fn ensure_key(self: &Arc<Self>, key: &str) -> Result<bool> {
+        keys::ensure_operator(&self.catalog, "local", key).await?;
+        match self.authenticate(Some(format!("Bearer {key}").as_bytes()), &Default::default()).await {
+            Err(fault) if fault.code == Code::Unauthenticated => Ok(false),
+            other => other.map(|_| true),
+        }
     }
 
     pub(crate) fn domain(&self) -> &str {

@@ -93,6 +93,19 @@ fn run_starts_a_server_for_the_length_of_the_command() {
 }
 
 #[test]
+fn a_restart_replaces_the_data_directorys_key_once_it_is_revoked() {
+    let mut server = Server::private();
+    server.start();
+    let old = server.key.clone();
+    server.cli(&["key", "revoke", server.get("/me")["key"]["id"].as_str().unwrap()]).ok();
+    server.cli(&["ls"]).fails(1, "revoked");
+    assert!(server.stop(Signal::TERM));
+    server.start();
+    server.cli(&["ls"]).ok();
+    run(server.command(&["ls"]).env("COPPICE_API_KEY", old), b"").fails(1, "revoked");
+}
+
+#[test]
 fn malformed_files_name_their_fault_and_windows_files_work() {
     let folder = tempfile::tempdir().unwrap();
     let with_file = |text: &str, words: &[&str]| {
@@ -131,10 +144,14 @@ fn a_terminal_gets_progress_and_a_pipe_gets_none() {
     let sandbox = crate::sandbox();
     let piped = Server::shared().cli(&["snapshot", &sandbox.id]);
     assert_eq!((piped.code, &*piped.stderr), (0, ""));
-    let line = format!("{} snapshot {}", coppice_tests::coppice().get_program().display(), sandbox.id);
-    let mut script = std::process::Command::new("script");
-    script.args(["--quiet", "--return", "--command", &line, "/dev/null"]).env("TERM", "xterm");
-    let shown = run(script.env("COPPICE_DATA_DIR", &Server::shared().data), b"").ok();
+    let on_terminal = |words: &str, keys: &[u8]| {
+        let line = format!("{} {words}", coppice_tests::coppice().get_program().display());
+        let mut script = std::process::Command::new("script");
+        script.args(["--quiet", "--return", "--command", &line, "/dev/null"]).env("TERM", "xterm");
+        run(script.env("COPPICE_DATA_DIR", &Server::shared().data), keys).ok()
+    };
+    assert!(on_terminal("top", b"q").ends_with("\x1b[?1049l"));
+    let shown = on_terminal(&format!("snapshot {}", sandbox.id), b"");
     assert!(
         shown.contains("taking the snapshot") && shown.rsplit("[2K").next().unwrap().starts_with("sn"),
         "{shown:?}"

@@ -11,12 +11,16 @@ pub fn tell(story: &Explanation) -> Result<String> {
     let statements: String =
         story.rules.iter().map(|(name, text)| format!("// {name}\n{}\n", text.trim_end())).collect();
     let headline = format!("{} was {} ({}).", request(it), participle(it), it.reason);
+    let given = match story.inputs.iter().all(|input| input.sandbox == it.sandbox) {
+        true => "The caller had been given",
+        false => "The caller had been given, or a parent had before it delegated",
+    };
     let parts = [
         format!("{}\n\n", output::one_line(&headline)),
         facts(story, it),
         output::section("The policy's statements that decided it", &statements),
         output::section("Its model had been shown", &context(story, it)),
-        output::section("The caller had been given", &calls(&story.inputs, input)),
+        output::section(given, &calls(&story.inputs, input)),
         output::section("Its labels came from", &calls(&story.marked_by, |it| it.marks.join(", "))),
         output::section("Other records of this call", &calls(&story.related, ending)),
         output::section("The grant was", &grant),

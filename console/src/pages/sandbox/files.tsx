@@ -1,9 +1,9 @@
 // A sandbox's directories and files.
 
 import type { VNode } from "preact";
-import { useRef } from "preact/hooks";
+import { useEffect, useMemo, useRef } from "preact/hooks";
 import { call, path, saveAs, send } from "../../api/client";
-import { useGet, useLive } from "../../api/live";
+import { acts, useGet, useLive } from "../../api/live";
 import type { Directory, DirectoryEntry } from "../../api/types";
 import { href } from "../../route";
 import { count, size } from "../../text";
@@ -29,8 +29,12 @@ const link = ({ id, user }: Place, where: { path?: string; file?: string }): str
 const join = (folder: string, name: string): string => `${folder.replace(/\/$/, "")}/${name}`;
 
 /** It stops after `most` bytes, since a file of a guest's can be endless. */
-async function read({ id, ...query }: Place, most: number): Promise<{ content: Blob; isWhole: boolean }> {
-  const reader = (await send(path`/sandboxes/${id}/files`, { query })).body?.getReader();
+async function read(
+  { id, ...query }: Place,
+  most: number,
+  signal: AbortSignal,
+): Promise<{ content: Blob; isWhole: boolean }> {
+  const reader = (await send(path`/sandboxes/${id}/files`, { query, signal })).body?.getReader();
   const pieces: BlobPart[] = [];
   for (let bytes = 0; bytes <= most;) {
     const piece = (await reader?.read())?.value;
@@ -43,12 +47,14 @@ async function read({ id, ...query }: Place, most: number): Promise<{ content: B
 }
 
 function File(place: Place): VNode {
-  const load = async () => {
-    const { content, isWhole } = await read(place, PREVIEW_BYTES);
+  const leaving = useMemo(() => new AbortController(), []);
+  useEffect(() => () => leaving.abort(), []);
+  const load = async (signal: AbortSignal) => {
+    const { content, isWhole } = await read(place, PREVIEW_BYTES, signal);
     return { text: await content.text(), isWhole };
   };
   const download = async () => {
-    const { content, isWhole } = await read(place, DOWNLOAD_BYTES);
+    const { content, isWhole } = await read(place, DOWNLOAD_BYTES, leaving.signal);
     if (!isWhole) throw Error(`It is over ${size(DOWNLOAD_BYTES)}. Use coppice cp.`);
     saveAs(place.path.split("/").at(-1) ?? "", content);
   };
@@ -116,6 +122,7 @@ function Listing({ place, of: { path: folder, entries, truncated } }: { place: P
           ))}
         </nav>
         <div class="actions">
+          <button onClick={() => acts.dispatchEvent(new Event("change"))}>Refresh</button>
           <Upload {...place} path={folder} />
         </div>
       </div>
@@ -131,8 +138,8 @@ export function Files({ id, query }: { id: string; query: Record<string, string>
   return (
     <>
       <div class="filters">
-        <Filter label="Directory" name="path" query={query} placeholder="where commands start" />
-        <Filter label="As the user" name="user" query={query} placeholder="the template's" />
+        <Filter label="Directory" name="path" query={query} placeholder="where commands start" resets="file" />
+        <Filter label="Read and write as" name="user" query={query} placeholder="the template's" />
       </div>
       {query.file && <File {...place} path={query.file} />}
       <Loaded live={live}>{(it) => <Listing place={place} of={it} />}</Loaded>

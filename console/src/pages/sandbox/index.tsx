@@ -5,7 +5,7 @@ import { useRef } from "preact/hooks";
 import { useMay } from "../../api/caller";
 import { path, post, remove } from "../../api/client";
 import { useGet } from "../../api/live";
-import type { ForkResult, Log as Text, Sandbox } from "../../api/types";
+import type { ForkResult, Log as Text, Sandbox, Snapshot } from "../../api/types";
 import { go, href, type Route } from "../../route";
 import { Action, type Fields } from "../../ui/action";
 import { Field } from "../../ui/fields";
@@ -29,16 +29,24 @@ const Logs = ({ id }: { id: string }): VNode => (
 );
 
 function Actions({ of: { id, name, state } }: { of: Sandbox }): VNode {
-  const act = (verb: string) => async (body: Fields) => void (await post(path`/sandboxes/${id}/${verb}`, body));
+  const act = (verb: string) => async () => void (await post(path`/sandboxes/${id}/${verb}`));
   const fork = async ({ count }: Fields) => {
     const { sandboxes } = await post<ForkResult>(path`/sandboxes/${id}/fork`, { count: Number(count) });
     return <Forks of={sandboxes} />;
+  };
+  const snapshot = async (body: Fields) => {
+    const it = await post<Snapshot>(path`/sandboxes/${id}/snapshots`, body);
+    return (
+      <p>
+        Took <a href={href(["sandboxes", id, "tree"], { node: it.id })}>{it.name ?? it.id}</a>
+      </p>
+    );
   };
   const isWhole = state === "running" || state === "paused";
   return (
     <>
       {isWhole && (
-        <Action label="Snapshot" run={act("snapshots")}>
+        <Action label="Snapshot" run={snapshot}>
           <Field label="Name" name="name" placeholder="optional" />
         </Action>
       )}
@@ -59,10 +67,23 @@ function Actions({ of: { id, name, state } }: { of: Sandbox }): VNode {
 
 export function SandboxPage({ id, parts, query }: Route & { id: string }): VNode {
   const live = useGet<Sandbox>(path`/sandboxes/${id}`, {}, 2);
-  const [tab, mayChange] = [parts[2] ?? "overview", useMay("change")];
+  const [tab, mayChange] = [
+    TABS.map((it) => it.toLowerCase()).find((it) => it === parts[2]) ?? "overview",
+    useMay("change"),
+  ];
   // A shell lasts while the user looks at the other tabs.
-  const hasShell = useRef(false);
+  const [hasShell, shell] = [useRef(false), useRef<string>()];
   hasShell.current ||= tab === "terminal";
+  if (live.code === "sandbox_not_found") {
+    return (
+      <Page title={live.data?.name ?? id}>
+        <Empty>
+          {live.data ? "It has been removed." : "There is no such sandbox, or it has been removed."}{" "}
+          <a href={href(["audit"], { sandbox: live.data?.id ?? id })}>The audit log</a> keeps what one did, by its id.
+        </Empty>
+      </Page>
+    );
+  }
   const draw = (it: Sandbox) => {
     const canEnter = mayChange && it.state === "running";
     return (
@@ -81,7 +102,9 @@ export function SandboxPage({ id, parts, query }: Route & { id: string }): VNode
             {mayChange ? `The sandbox is ${it.state}, and must be running for this.` : "That takes a member's key."}
           </Empty>
         )}
-        {hasShell.current && canEnter && <Terminal key={it.generation} id={it.id} isShown={tab === "terminal"} />}
+        {hasShell.current && canEnter && (
+          <Terminal key={it.generation} id={it.id} shell={shell} isShown={tab === "terminal"} />
+        )}
         {tab === "overview" && <Overview of={it} />}
         {tab === "files" && canEnter && <Files id={it.id} query={query} />}
         {tab === "logs" && <Logs id={it.id} />}

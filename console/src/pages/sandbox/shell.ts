@@ -3,7 +3,8 @@
 import type { Terminal } from "@xterm/xterm";
 import { ApiError, call, lines, path, post, send } from "../../api/client";
 import { sleep } from "../../api/live";
-import type { Error as Fault, Exit, Process } from "../../api/types";
+import { credential } from "../../api/session";
+import type { Error as Fault, Exit, Process, ProcessList } from "../../api/types";
 
 const ARGV = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}" -l'];
 const HANG_UP = 1;
@@ -23,20 +24,20 @@ const bytesOf = (binary: string): Uint8Array<ArrayBuffer> => Uint8Array.from(bin
 const mayPass = (error: unknown): boolean =>
   !(error instanceof ApiError) || ["unreachable", "unavailable", "rate_limited", "overloaded"].includes(error.code);
 
-/** Input goes in order, and with its offset, so that a retry types nothing twice. */
-function keyboard(process: string, signal: AbortSignal): (input: BlobPart) => void {
+/** Input goes in order, and with its offset where that is known, so that a retry types nothing twice. */
+function keyboard(process: string, offset: number | undefined, signal: AbortSignal): (input: BlobPart) => void {
   const pending: BlobPart[] = [];
-  let [offset, sending] = [0, Promise.resolve()];
+  let sending = Promise.resolve();
   const flush = async () => {
     const body = new Blob(pending.splice(0));
     while (body.size && !signal.aborted) {
       try {
         await call(`${process}/stdin`, { method: "POST", query: { offset }, body, signal });
-        offset += body.size;
+        if (offset !== undefined) offset += body.size;
         return;
       } catch (error) {
         // The output says why.
-        if (!mayPass(error)) return;
+        if (offset === undefined || !mayPass(error)) return;
         await sleep(1000);
       }
     }
@@ -64,17 +65,31 @@ async function show(process: string, terminal: Terminal, signal: AbortSignal): P
   }
 }
 
+/** The id of the page's shell. A paused one cannot be hung up, and is joined again when it resumes. */
+export interface Kept {
+  current?: string;
+}
+
+async function lives(sandbox: string, id: string): Promise<boolean> {
+  const { processes } = await call<ProcessList>(path`/sandboxes/${sandbox}/processes`);
+  return processes.some((it) => it.id === id && !it.exit);
+}
+
 /** Until the shell ends. The signal hangs it up. */
-export async function runShell(sandbox: string, terminal: Terminal, signal: AbortSignal): Promise<Exit> {
+export async function runShell(sandbox: string, kept: Kept, terminal: Terminal, signal: AbortSignal): Promise<Exit> {
+  // A sign-out takes it away before the shell is hung up.
+  const as = credential();
   const size = () => ({ columns: terminal.cols, rows: terminal.rows });
   const request = { argv: ARGV, env: { TERM: "xterm-256color" }, terminal: size(), stdin: true, await_reader: true };
-  const { id } = await post<Process>(path`/sandboxes/${sandbox}/processes`, request);
+  const earlier = kept.current && (await lives(sandbox, kept.current)) ? kept.current : undefined;
+  const id = (kept.current = earlier ?? (await post<Process>(path`/sandboxes/${sandbox}/processes`, request)).id);
   const process = path`/sandboxes/${sandbox}/processes/${id}`;
   const tell = (verb: string, body: unknown) =>
-    void call(`${process}/${verb}`, { method: "POST", body, keepalive: true }).catch(() => undefined);
+    void send(`${process}/${verb}`, { method: "POST", body, keepalive: true }, as).catch(() => undefined);
   const hangUp = () => tell("signal", { signal: HANG_UP });
-  const [type, ended] = [keyboard(process, signal), new AbortController()];
+  const [type, ended] = [keyboard(process, earlier ? undefined : 0, signal), new AbortController()];
   if (signal.aborted) hangUp();
+  if (earlier) tell("resize", size());
   signal.addEventListener("abort", hangUp, ended);
   addEventListener("pagehide", hangUp, ended);
   terminal.onData(type);

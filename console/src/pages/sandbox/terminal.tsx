@@ -3,9 +3,9 @@
 import type { VNode } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { messageOf } from "../../api/client";
-import { runShell } from "./shell";
+import { runShell, type Kept } from "./shell";
 
-export function Terminal({ id, isShown }: { id: string; isShown: boolean }): VNode {
+export function Terminal({ id, shell, isShown }: { id: string; shell: Kept; isShown: boolean }): VNode {
   const [box, note] = [useRef<HTMLDivElement>(null), useRef<HTMLParagraphElement>(null)];
   const [ending, setEnding] = useState<string>();
   const [round, setRound] = useState(0);
@@ -22,7 +22,7 @@ export function Terminal({ id, isShown }: { id: string; isShown: boolean }): VNo
         return !isLeaving;
       });
       terminal.focus();
-      return `The shell has ended with code ${(await runShell(id, terminal, running.signal)).exit_code}.`;
+      return `The shell has ended with code ${(await runShell(id, shell, terminal, running.signal)).exit_code}.`;
     };
     setEnding(undefined);
     void run()

@@ -119,12 +119,15 @@ function Drawn({ rows, of, query }: { rows: Node[]; of: Sandbox; query: Record<s
 }
 
 export function Tree({ of, query }: { of: Sandbox; query: Record<string, string> }): VNode {
+  const last = useRef({ text: "", rows: [] as Node[] });
   const live = useLive(of.id, async (signal) => {
     const [tree, { decisions }] = await Promise.all([
       call<Family>(path`/sandboxes/${of.id}/tree`, { signal }),
       call<DecisionList>(path`/sandboxes/${of.id}/tree/effects`, { signal }),
     ]);
-    return { rows: layOut(tree, decisions), isCut: decisions.length >= MOST_EFFECTS };
+    const text = JSON.stringify([tree, decisions]);
+    if (text !== last.current.text) last.current = { text, rows: layOut(tree, decisions) };
+    return { rows: last.current.rows, isCut: decisions.length >= MOST_EFFECTS };
   });
   return (
     <Loaded live={live}>

@@ -9,8 +9,11 @@ use crate::{
 };
 use coppice_gate::audit::Decision;
 use coppice_proto::{Code, api};
+use std::collections::HashSet;
 
 const MAX_INPUTS: usize = 20;
+/// How far back to look for those, since each key pressed in a terminal is a record.
+const MAX_WRITES: i64 = 1000;
 const MAX_RELATED: i64 = 50;
 const MAX_MARKING: i64 = 1000;
 /// Of those whose inputs a fork has inherited.
@@ -204,7 +207,7 @@ impl Caller {
         if let Some(digest) = &it.decision.context {
             story.context = self.explain_context(&it.decision.sandbox, digest).await?;
         }
-        story.inputs = oldest_first(self.before(&it, Latest::Inputs, MAX_INPUTS as i64).await?);
+        story.inputs = self.inputs_before(&it).await?;
         if !it.decision.history.is_empty() {
             let mut unexplained = it.decision.history.clone();
             for marking in
@@ -219,6 +222,20 @@ impl Caller {
             }
         }
         Ok(api::Explanation { decision: Some(it.into()), ..story })
+    }
+
+    /// Oldest first. Of the writes to one command's stdin, the latest stands for all.
+    async fn inputs_before(&self, it: &Recorded) -> Result<Vec<api::Decision>> {
+        let mut commands = HashSet::new();
+        let all = self.before(it, Latest::Inputs, MAX_WRITES).await?.into_iter().map(Recorded::from);
+        let distinct = all.filter(|Recorded { decision, .. }| {
+            decision.kind != "api"
+                || decision.method.as_deref() != Some("stdin")
+                || commands.insert(decision.detail.clone())
+        });
+        let mut inputs = Vec::from_iter(distinct.take(MAX_INPUTS).map(Into::into));
+        inputs.reverse();
+        Ok(inputs)
     }
 
     /// Newest first: the holder's own, then those that its ancestors had made when it was delegated.

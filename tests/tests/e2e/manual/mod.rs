@@ -78,7 +78,7 @@ fn the_operators_guide() {
 #[test]
 fn the_security_reviewers_guide() {
     let wanted = [
-        "0 copies in the guest",
+        "\n0 copies in the guest",
         "request_not_granted",
         "approval_pending",
         "GET /orders with the secret",
