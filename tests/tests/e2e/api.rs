@@ -72,8 +72,8 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
         } else {
             &sandbox.id
         };
-        let query =
-            if route.ends_with("/files") || route.ends_with("/archive") { "?path=/etc/passwd" } else { "" };
+        let takes_path = ["/files", "/archive", "/directory"].iter().any(|it| route.ends_with(it));
+        let query = if takes_path { "?path=/etc/passwd" } else { "" };
         let filled = route.replace("{id}", id).replace("{process}", &process) + query;
         for key in ["", "Bearer e2b_0000000000000000000000000000000000000000"] {
             assert_eq!(
@@ -120,6 +120,11 @@ fn every_route_needs_a_key_and_shows_a_team_only_its_own() {
                 continue;
             }
             _ if ["/policy", "/prices", "/webhook", "/tool"].iter().any(|it| route.contains(it)) => continue,
+            "me" => {
+                let reply = server.send(&filled, &[("authorization", theirs)], "").ok();
+                assert_eq!([&reply["key"]["id"], &reply["key"]["secret"]], [&key["id"], &Value::Null]);
+                continue;
+            }
             "hints" => json!({ "template": build["template"] }),
             "templates" | "pools" => {
                 let listed = server.send(&filled, &[("authorization", theirs)], "").ok().to_string();
