@@ -26,10 +26,13 @@ ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
 
-# The short form leaves these out: each takes minutes, or needs a template that does.
+# The short form leaves these out: each takes from half a minute to several, or needs a template that does.
 SLOW := under_compose code_interpreter javascript_sdk first_generation inspects_self_check as_a_harness \
 	a_published_server whatever_dies eight_rollouts a_racy_test shared_browser \
-	real_tools_work thirty_two_forks the_disk_grows layouts_saved_images even_when_larger_than_ram
+	real_tools_work thirty_two_forks the_disk_grows layouts_saved_images even_when_larger_than_ram \
+	a_node_that_is_killed a_build_uses_an_upload a_counter_goes_on the_other_replica_finishes survive_a_migration \
+	restart_one_at_a_time nothing_is_spent an_outage_stalls ten_times_more wrong_settings_are_named \
+	unsynced_writes names_move_at_once a_start_command_is_warm the_first_request_after rewriting_a_file at_work_take_turns
 
 test: seed minio clients console-tools $(if $(SHORT),,stock)
 	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests -- $(if $(SHORT),$(addprefix --skip ,$(SLOW)))
