@@ -24,7 +24,17 @@ use std::process::exit;
 /// Commands whose other codes are answers use this when Coppice itself fails.
 const OWN_FAILURE: i32 = 125;
 
+/// Left to itself, the allocator raises these with each large buffer, and then keeps up to 64 MiB for each thread.
+fn give_memory_back() {
+    // SAFETY: the calls only change settings, and there is no other thread.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}
+
 fn main() {
+    give_memory_back();
     let failure = || if answers_by_code() { OWN_FAILURE } else { 1 };
     let arguments = manual::command()
         .try_get_matches()

@@ -23,7 +23,15 @@ const MODULES_DISK: &str = "/dev/vdb";
 pub fn prepare() -> Result<()> {
     mount_new("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
     mount_new("proc", "/proc", "proc", MountFlags::NOSUID, c"")?;
-    fs::write("/proc/self/oom_score_adj", "-1000")?;
+    // SAFETY: these only change settings, and there is no other thread.
+    unsafe {
+        // Commands would inherit its being ignored. Neither a signal with no handler nor the OOM killer reaches PID 1.
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        // Or each buffer of a transfer would be mapped, faulted in and unmapped.
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
     rustix::process::nice(-10)?;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1 << 20) })?;
 
@@ -35,7 +43,7 @@ pub fn prepare() -> Result<()> {
     enter_root()?;
     mount_new("proc", "/proc", "proc", MountFlags::NOSUID, c"")?;
     mount_new("sysfs", "/sys", "sysfs", MountFlags::NOSUID, c"")?;
-    // Without favordynmods, moving each new process into its cgroup waits out an RCU grace period.
+    // Without favordynmods, moving a process into a cgroup waits out an RCU grace period.
     mount_new("cgroup2", "/sys/fs/cgroup", "cgroup2", MountFlags::NOSUID, c"favordynmods")?;
     mount_new("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
     mount_new("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;

@@ -23,7 +23,11 @@ async fn answer(request: Request, mut stream: Stream, machine: &Rc<Machine>) -> 
     let processes = &machine.processes;
     let result = match request.call {
         Some(Call::Identify(identity)) => machine.identity.borrow_mut().take_on(identity, processes),
-        Some(Call::Sync(_)) => return files::sync(stream),
+        Some(Call::Sync(_)) => {
+            // A snapshot is about to be taken, and each of its clones would do this again.
+            processes.tidy();
+            return files::sync(stream);
+        }
         Some(Call::Quiesce(_)) => {
             // SAFETY: a bare system call. From PID 1, -1 means every other process.
             unsafe { libc::kill(-1, libc::SIGSTOP) };

@@ -1,9 +1,10 @@
 //! What makes a restored guest itself: the time, fresh entropy, its name and its environment.
 
 use crate::{calls::failed, entropy, process, trust, volumes};
-use coppice_proto::{Fault, guest};
+use coppice_guest_init::users::{Remembered, User};
+use coppice_proto::{Code, Fault, guest};
 use rustix::time::{ClockId, Timespec};
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ffi::CString, rc::Rc};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// For a template's start command, which has been running since before the sandbox had variables.
@@ -23,7 +24,11 @@ pub struct Identity {
     user: String,
     /// Where relative paths start. If it is empty, at the user's home.
     pub workdir: String,
-    env: BTreeMap<String, String>,
+    /// Every process's environment, as `NAME=VALUE` by name.
+    pub env: BTreeMap<String, CString>,
+    /// The sandbox's own part of that.
+    given: BTreeMap<String, String>,
+    last_user: Remembered,
     authority: String,
     /// How many of the volume slots have been mounted.
     mounted: usize,
@@ -58,24 +63,43 @@ impl Identity {
             // An image need not have it. If it cannot be made, commands start at the root.
             let _ = std::fs::create_dir_all(&new.workdir);
         }
-        let is_new = (&timeline, &new.env) != (&self.timeline, &self.env);
-        (self.timeline, self.user, self.workdir, self.env) = (timeline, new.user, new.workdir, new.env);
-        if is_new {
-            let variables: String = self.env().map(|(name, value)| format!("{name}={value}\0")).collect();
-            let _ = std::fs::write(ENVIRONMENT, variables);
+        let is_new = (&timeline, &new.env) != (&self.timeline, &self.given);
+        (self.timeline, self.user, self.workdir) = (timeline, new.user, new.workdir);
+        if is_new { self.set_env(new.env) } else { Ok(()) }
+    }
+
+    fn set_env(&mut self, given: BTreeMap<String, String>) -> Result<(), Fault> {
+        let mut defaults = vec![("COPPICE_SANDBOX_ID", &*self.timeline.hostname)];
+        // Mostly only the name has changed.
+        if self.env.is_empty() || given != self.given {
+            self.env.clear();
+            defaults.extend([("PATH", PATH), ("LANG", "C.UTF-8")].into_iter().chain(trust::variables()));
         }
+        for (name, value) in defaults.into_iter().chain(given.iter().map(|(name, value)| (&**name, &**value)))
+        {
+            self.env.insert(name.into(), variable(name, value)?);
+        }
+        self.given = given;
+        let _ = std::fs::write(
+            ENVIRONMENT,
+            Vec::from_iter(self.env.values().map(CString::as_bytes_with_nul)).concat(),
+        );
         Ok(())
+    }
+
+    pub fn find_user(&self, user: &str) -> Result<Rc<User>, Fault> {
+        self.last_user.find(self.user_or_default(user))
     }
 
     pub fn user_or_default<'a>(&'a self, user: &'a str) -> &'a str {
         if user.is_empty() { &self.user } else { user }
     }
+}
 
-    /// Every process's environment, later entries winning.
-    pub fn env(&self) -> impl Iterator<Item = (&str, &str)> {
-        [("PATH", PATH), ("LANG", "C.UTF-8"), ("COPPICE_SANDBOX_ID", &self.timeline.hostname)]
-            .into_iter()
-            .chain(trust::variables())
-            .chain(self.env.iter().map(|(name, value)| (name.as_str(), value.as_str())))
-    }
+pub fn variable(name: &str, value: &str) -> Result<CString, Fault> {
+    c_text(&[name.as_bytes(), b"=", value.as_bytes()])
+}
+
+pub fn c_text(parts: &[&[u8]]) -> Result<CString, Fault> {
+    CString::new(parts.concat()).map_err(|_| Code::InvalidArgument.because("a command cannot hold a NUL"))
 }

@@ -23,7 +23,7 @@ use std::{cell::RefCell, process::ExitCode, rc::Rc};
 /// What every call can reach.
 struct Machine {
     identity: RefCell<identity::Identity>,
-    processes: process::Table,
+    processes: Rc<process::Table>,
     watchers: files::watch::Watchers,
     usage: RefCell<usage::Usage>,
 }
@@ -47,10 +47,12 @@ fn main() -> ExitCode {
 
 fn init() -> anyhow::Result<()> {
     boot::prepare()?;
+    let child_signals = process::child_signals()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
         let (identity, watchers, usage) = Default::default();
-        let machine = Rc::new(Machine { identity, processes: process::Table::new()?, watchers, usage });
+        let machine =
+            Rc::new(Machine { identity, processes: process::Table::new(child_signals)?, watchers, usage });
         let network = net::Network::start().await?;
         channel::serve(|link| {
             network.switch_to(link.clone());

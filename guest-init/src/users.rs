@@ -5,7 +5,9 @@ use rustix::{
     process::{Gid, Uid},
     thread,
 };
-use std::{io, path::PathBuf};
+use std::{cell::RefCell, io, path::PathBuf, rc::Rc};
+
+const FILES: [&str; 2] = ["/etc/passwd", "/etc/group"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct User {
@@ -64,6 +66,26 @@ impl User {
     }
 }
 
+/// Each file's inode, size and time of change.
+type Stamps = [Option<(u64, i64, i64, u64)>; 2];
+
+/// The user that was last found, for as long as neither file changes.
+#[derive(Default)]
+pub struct Remembered(RefCell<Option<(String, Stamps, Rc<User>)>>);
+
+impl Remembered {
+    pub fn find(&self, spec: &str) -> Result<Rc<User>, Fault> {
+        let stamp = |path| {
+            rustix::fs::stat(path).ok().map(|it| (it.st_ino, it.st_size, it.st_ctime, it.st_ctime_nsec))
+        };
+        let (stamps, mut last) = (FILES.map(stamp), self.0.borrow_mut());
+        match &*last {
+            Some((known, then, user)) if known == spec && *then == stamps => Ok(user.clone()),
+            _ => Ok(last.insert((spec.into(), stamps, User::find(spec)?.into())).2.clone()),
+        }
+    }
+}
+
 /// The two files, as they were when they were read.
 #[derive(Default)]
 pub struct Names {
@@ -74,7 +96,8 @@ pub struct Names {
 impl Names {
     pub fn read() -> Names {
         let read = |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
-        Names { passwd: read("/etc/passwd"), group: read("/etc/group") }
+        let [passwd, group] = FILES.map(read);
+        Names { passwd, group }
     }
 
     pub fn user(&self, uid: u32) -> String {

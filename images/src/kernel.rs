@@ -13,7 +13,6 @@ const GUEST_INIT: &[u8] = include_bytes!(concat!(env!("GUEST_PROGRAMS"), "/guest
 
 #[derive(Clone)]
 pub struct Kernel {
-    pub release: String,
     /// An uncompressed ELF.
     pub image: PathBuf,
     pub initramfs: PathBuf,
@@ -43,14 +42,7 @@ impl Cache {
         let initramfs = self.get_or_make("initramfs", digest.as_bytes(), |made| {
             write_initramfs(&folder.join("boot"), &made.join("cpio"))
         })?;
-        let release = fs::read_to_string(folder.join("release"))?.trim().into();
-        Ok(Kernel {
-            release,
-            image: folder.join("vmlinux"),
-            initramfs: initramfs.join("cpio"),
-            modules,
-            digest,
-        })
+        Ok(Kernel { image: folder.join("vmlinux"), initramfs: initramfs.join("cpio"), modules, digest })
     }
 }
 

@@ -12,15 +12,38 @@
 
 use crate::Error;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use memchr::memmem::Finder;
-use std::sync::LazyLock;
 
-/// Opens a greeting. No prefix of it is also a suffix.
+/// Opens a greeting. No two of its bytes are alike.
 pub const MARKER: [u8; 16] = *b"\xc0\x9f\xb1\xce\xe7\x83\xd5\xaa\xf9\x8c\xbe\xd2\x97\xeb\xa4\xfd";
 pub const MAX_PAYLOAD: usize = 32 << 10;
 const HEADER: usize = 11;
 
-static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(&MARKER));
+/// For each byte, its place in the marker plus one, or 0.
+static PLACES: [u8; 256] = {
+    let (mut places, mut at) = ([0; 256], 0);
+    while at < MARKER.len() {
+        places[MARKER[at] as usize] = at as u8 + 1;
+        at += 1;
+    }
+    places
+};
+
+/// A marker covers one of every 16 bytes, so only those are looked at. A search with vector instructions
+/// would take an emulated guest longer than receiving the bytes does.
+fn find_marker(bytes: &[u8]) -> Option<usize> {
+    let mut at = MARKER.len() - 1;
+    while let Some(byte) = bytes.get(at) {
+        let place = usize::from(PLACES[usize::from(*byte)]);
+        if place > 0
+            && bytes[at + 1 - place..].first_chunk().map(|it| u128::from_ne_bytes(*it))
+                == Some(u128::from_ne_bytes(MARKER))
+        {
+            return Some(at + 1 - place);
+        }
+        at += MARKER.len();
+    }
+    None
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -49,6 +72,10 @@ impl Frame {
         Frame { kind, stream, payload: Bytes::new() }
     }
 
+    pub fn size(&self) -> usize {
+        HEADER + self.payload.len() + 1
+    }
+
     /// `ack` is how many frames the sender has received in this session, modulo 2^32.
     pub fn encode(&self, ack: u32, out: &mut BytesMut) {
         out.put_u32_le(self.stream);
@@ -63,7 +90,7 @@ impl Frame {
 /// How much of `data` can go in one frame.
 pub fn fitting(data: &[u8]) -> usize {
     let data = &data[..data.len().min(MAX_PAYLOAD)];
-    FINDER.find(data).map_or(data.len(), |at| at + MARKER.len() / 2)
+    find_marker(data).map_or(data.len(), |at| at + MARKER.len() / 2)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,7 +132,7 @@ impl Decoder {
     /// After an error, nothing more comes out until the next marker.
     pub fn next(&mut self) -> Result<Option<Item>, Error> {
         loop {
-            let marker = FINDER.find(&self.buffer[self.scanned..]).map(|at| at + self.scanned);
+            let marker = find_marker(&self.buffer[self.scanned..]).map(|at| at + self.scanned);
             self.scanned = marker.unwrap_or(self.buffer.len().saturating_sub(MARKER.len() - 1));
             if self.in_step {
                 let parsed = self.parse(marker.unwrap_or(self.buffer.len()));
@@ -164,5 +191,20 @@ impl Decoder {
         // Every version so far has the same features, and a later one may only append fields.
         let _version = payload.get_u32_le();
         Ok(Some(Item::Greeting(Greeting { session: payload.get_u64_le(), nonce: payload.get_u64_le(), ack })))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_marker_is_found_at_any_offset_behind_parts_of_one() {
+        for (offset, after) in (0..50).flat_map(|offset| [(offset, 0), (offset, 20)]) {
+            let mut bytes = Vec::from_iter(MARKER[..15].iter().copied().cycle().take(offset));
+            assert_eq!(find_marker(&bytes), None);
+            bytes.extend(MARKER.iter().cycle().take(MARKER.len() + after));
+            assert_eq!(find_marker(&bytes), Some(offset));
+        }
     }
 }

@@ -10,7 +10,6 @@ use std::{
     io,
     task::{Context, Poll, Waker},
 };
-use tokio::io::ReadBuf;
 
 /// Open streams that the host may have started.
 pub const MAX_HOST_STREAMS: usize = 512;
@@ -26,6 +25,8 @@ const MAX_UNACKED_FRAMES: usize = 1 << 16;
 /// Acknowledgements ride on other frames, and go alone only after this much.
 const ACK_AFTER_BYTES: usize = 256 << 10;
 const ACK_AFTER_FRAMES: u32 = 256;
+/// Frames share a piece of the inbox up to this size, so that tiny ones cost no more than their bytes.
+const SHARED_PIECE: usize = 8 << 10;
 /// How much to hand the channel at once.
 const BATCH: usize = 128 << 10;
 
@@ -38,7 +39,8 @@ pub enum Side {
 
 #[derive(Default)]
 struct StreamState {
-    inbox: VecDeque<u8>,
+    inbox: VecDeque<BytesMut>,
+    unread: usize,
     /// Read by the user and not yet given back to the peer as credit.
     consumed: usize,
     credit: usize,
@@ -50,6 +52,16 @@ struct StreamState {
 }
 
 impl StreamState {
+    /// It is copied, since a slice would keep the channel's whole buffer.
+    fn deliver(&mut self, data: &[u8]) {
+        self.unread += data.len();
+        match self.inbox.back_mut() {
+            Some(last) if last.len() + data.len() <= SHARED_PIECE => last.extend_from_slice(data),
+            _ if data.is_empty() => {}
+            _ => self.inbox.push_back(data.into()),
+        }
+    }
+
     fn wake(&mut self) {
         self.reader.take().into_iter().chain(self.writer.take()).for_each(Waker::wake);
     }
@@ -196,10 +208,10 @@ impl Session {
             Kind::Data if stream.peer_finished => {
                 return Err(Error::Protocol("data after the end of a stream"));
             }
-            Kind::Data if stream.inbox.len() + stream.consumed + frame.payload.len() > WINDOW => {
+            Kind::Data if stream.unread + stream.consumed + frame.payload.len() > WINDOW => {
                 return Err(Error::Protocol("data beyond a stream's window"));
             }
-            Kind::Data => stream.inbox.extend(&frame.payload[..]),
+            Kind::Data => stream.deliver(&frame.payload),
             Kind::Credit => match frame.payload.clone().try_get_u32_le() {
                 Ok(credit) if stream.credit + credit as usize <= WINDOW => stream.credit += credit as usize,
                 _ => return Err(Error::Protocol("credit for bytes never sent")),
@@ -244,10 +256,13 @@ impl Session {
         if self.ended {
             return Poll::Ready(Err(ended()));
         }
-        while let Some(frame) = self.outbox.frames.get(self.outbox.sent).filter(|_| out.len() < BATCH) {
-            frame.encode(self.received, out);
+        let (first, mut size) = (self.outbox.sent, 0);
+        while let Some(frame) = self.outbox.frames.get(self.outbox.sent).filter(|_| size < BATCH) {
+            size += frame.size();
             self.outbox.sent += 1;
         }
+        out.reserve(size);
+        self.outbox.frames.range(first..self.outbox.sent).for_each(|frame| frame.encode(self.received, out));
         if out.is_empty() && self.owes_ack() {
             Frame::bare(Kind::Ack, 0).encode(self.received, out);
         }
@@ -284,36 +299,38 @@ impl Session {
         Poll::Ready(self.arrivals.pop_front())
     }
 
-    pub fn poll_read(
-        &mut self,
-        id: u32,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
+    /// Takes up to `most` bytes, and none at the end.
+    pub fn poll_read(&mut self, id: u32, cx: &mut Context<'_>, most: usize) -> Poll<io::Result<BytesMut>> {
         let stream = self.streams.get_mut(&id).ok_or_else(ended)?;
         if stream.inbox.is_empty() && !stream.peer_finished {
             if stream.peer_closed {
                 return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
             }
-            // An idle stream holds no buffer.
-            stream.inbox = VecDeque::new();
             stream.reader = Some(cx.waker().clone());
             return Poll::Pending;
         }
-        let front = stream.inbox.as_slices().0;
-        let count = front.len().min(buf.remaining());
-        buf.put_slice(&front[..count]);
-        stream.inbox.drain(..count);
-        stream.consumed += count;
+        let taken = match stream.inbox.front_mut() {
+            Some(front) if front.len() > most => front.split_to(most),
+            _ => stream.inbox.pop_front().unwrap_or_default(),
+        };
+        stream.unread -= taken.len();
+        stream.consumed += taken.len();
         if stream.consumed >= WINDOW / 4 {
             let credit = std::mem::take(&mut stream.consumed) as u32;
             let payload = Bytes::copy_from_slice(&credit.to_le_bytes());
             self.outbox.push(Frame { kind: Kind::Credit, stream: id, payload });
         }
-        Poll::Ready(Ok(()))
+        Poll::Ready(Ok(taken))
     }
 
-    pub fn poll_write(&mut self, id: u32, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+    /// `keep` turns the start of `data` into bytes that the session can hold.
+    pub fn poll_write(
+        &mut self,
+        id: u32,
+        cx: &mut Context<'_>,
+        data: &[u8],
+        keep: impl FnOnce(&[u8]) -> Bytes,
+    ) -> Poll<io::Result<usize>> {
         let stream = self.streams.get_mut(&id).ok_or_else(ended)?;
         if stream.peer_closed || stream.finished {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
@@ -329,11 +346,7 @@ impl Session {
         stream.writer = None;
         let count = frame::fitting(&data[..data.len().min(stream.credit)]);
         stream.credit -= count;
-        self.outbox.push(Frame {
-            kind: Kind::Data,
-            stream: id,
-            payload: Bytes::copy_from_slice(&data[..count]),
-        });
+        self.outbox.push(Frame { kind: Kind::Data, stream: id, payload: keep(&data[..count]) });
         Poll::Ready(Ok(count))
     }
 

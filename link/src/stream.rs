@@ -1,6 +1,10 @@
 //! The handles that users of a session hold.
 
-use crate::session::{Session, Side};
+use crate::{
+    frame::MAX_PAYLOAD,
+    session::{Session, Side},
+};
+use bytes::{Buf, Bytes};
 use parking_lot::Mutex;
 use std::{
     future::poll_fn,
@@ -84,6 +88,25 @@ impl Stream {
         poll_fn(|cx| self.link.session.lock().poll_closed(self.id, cx)).await
     }
 
+    /// Reads without a copy. `None` at the end.
+    pub async fn next_bytes(&self) -> io::Result<Option<Bytes>> {
+        let bytes = poll_fn(|cx| self.link.session.lock().poll_read(self.id, cx, usize::MAX)).await?;
+        Ok((!bytes.is_empty()).then(|| bytes.freeze()))
+    }
+
+    /// Writes all of it, and copies no whole frame.
+    pub async fn send_bytes(&self, mut data: Bytes) -> io::Result<()> {
+        while !data.is_empty() {
+            // A slice keeps the whole buffer, and only its own length counts against the limit.
+            let keep = |it: &[u8]| {
+                if it.len() < MAX_PAYLOAD { Bytes::copy_from_slice(it) } else { data.slice_ref(it) }
+            };
+            let write = |cx: &mut Context<'_>| self.link.session.lock().poll_write(self.id, cx, &data, keep);
+            data.advance(poll_fn(write).await?);
+        }
+        Ok(())
+    }
+
     pub fn link(&self) -> &Link {
         &self.link
     }
@@ -94,13 +117,13 @@ macro_rules! io_for {
     ($($stream:ty),*) => {$(
         impl AsyncRead for $stream {
             fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-                self.link.session.lock().poll_read(self.id, cx, buf)
+                self.link.session.lock().poll_read(self.id, cx, buf.remaining()).map_ok(|bytes| buf.put_slice(&bytes))
             }
         }
 
         impl AsyncWrite for $stream {
             fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-                self.link.session.lock().poll_write(self.id, cx, data)
+                self.link.session.lock().poll_write(self.id, cx, data, Bytes::copy_from_slice)
             }
 
             fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -3,29 +3,24 @@
 use crate::{
     Result,
     claim::Claim,
-    failed,
+    failed, host,
     log::Log,
-    machine::{Machine, STATE, read_console},
-    node::Runtime,
+    machine::{Machine, STATE},
     pager::{self, Pager},
-    process::Process,
+    prefetch,
+    runtime::Runtime,
+    spares::Spawned,
     vmm::{Launch, Origin, Vm},
 };
 use coppice_gate::Gate;
 use coppice_proto::{
     Code, Fault, Id, PUBLIC_SCOPE,
     guest::Identity,
-    node::{MachineState, Platform, Shape, SnapshotKey, Spec},
+    node::{MachineState, Shape, SnapshotKey, Spec},
     pager::{AttachRequest, Attachment, Slot},
 };
 use prost::Message;
-use rustix::fs::{CWD, Mode};
-use std::{
-    fs::{self, File},
-    io,
-    path::Path,
-    sync::Arc,
-};
+use std::{fs, path::Path, sync::Arc};
 
 /// For images that have none.
 const PUBLIC_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -41,6 +36,8 @@ pub struct Source {
     pub volumes: Vec<Slot>,
     /// Have the pager note what the guest reads.
     pub record: bool,
+    /// It is started at once, and someone waits for it.
+    pub is_awaited: bool,
 }
 
 impl Source {
@@ -51,17 +48,20 @@ impl Source {
             Slot { write_back: source.clone().filter(|_| mount.write_back), source, bytes: mount.bytes }
         };
         let (shape, volumes) = (spec.shape.unwrap_or_default(), spec.volumes.iter().map(slot).collect());
-        Source { snapshot, shape, cold_boot, volumes, record: false }
+        Source { snapshot, shape, cold_boot, volumes, ..Source::default() }
     }
 }
 
-/// A VM that has its files and no process yet.
+/// A VM that has its files and does not run yet.
 pub struct Attached {
     claim: Claim,
     vm: Vm,
     pub files: Attachment,
     modules: Attachment,
     state: MachineState,
+    spare: Option<Spawned>,
+    /// The next such VM is to find a spare.
+    wants_spare: bool,
 }
 
 impl Attached {
@@ -72,9 +72,12 @@ impl Attached {
     }
 
     async fn attach(runtime: Arc<Runtime>, source: Source) -> Result<Attached> {
-        let Source { snapshot, shape, cold_boot, volumes, record } = source;
-        let pager = runtime.pager.get().await?;
-        let claim = Claim::new(&runtime, &pager);
+        let Source { snapshot, shape, cold_boot, volumes, record, is_awaited } = source.clone();
+        let (pager, wants_spare) =
+            (runtime.pager.get().await?, is_awaited && !cold_boot && volumes.is_empty());
+        let (claim, spare) = wants_spare.then(|| runtime.spares.take(shape)).flatten().unzip();
+        let mut claim = claim.unwrap_or_else(|| Claim::new(&runtime, &pager));
+        claim.pager = pager.clone();
         let request = AttachRequest {
             machine: claim.id.to_string(),
             snapshot: Some(pager::key(&snapshot)),
@@ -93,6 +96,18 @@ impl Attached {
         };
         let mut state = MachineState::decode(files.state.clone())
             .map_err(failed(Code::SnapshotDamaged, "the snapshot's state"))?;
+        if spare.is_some() && state.devices.is_empty() {
+            // The snapshot has only a disk, and a spare cannot boot.
+            return Box::pin(Attached::attach(runtime, Source { is_awaited: false, ..source })).await;
+        }
+        // With one CPU, reading ahead would only take the guest's time.
+        if is_awaited && files.is_first_use && host::cpus() > 1 {
+            let (runtime, files) = (runtime.clone(), files.clone());
+            tokio::spawn(async move {
+                let _turn = runtime.prefetches.try_acquire().ok()?;
+                prefetch::read_startup(files).await.ok()
+            });
+        }
         if cold_boot || state.devices.is_empty() {
             let modules = &runtime.kernel.modules;
             state = MachineState {
@@ -113,8 +128,7 @@ impl Attached {
             ..Default::default()
         };
         let modules = pager.client().attach(request).await?.into_inner();
-        let vm = Vm { folder: runtime.vms.join(&claim.id), id: claim.id.clone(), shape };
-        Ok(Attached { claim, vm, files, modules, state })
+        Ok(Attached { vm: claim.vm(shape), claim, files, modules, state, spare, wants_spare })
     }
 
     pub fn id(&self) -> &Id {
@@ -136,10 +150,8 @@ impl Attached {
 
     /// Whether this node can restore the snapshot's RAM, if it is to.
     pub fn check_fit(&self) -> Result<()> {
-        let describe =
-            |platform: &Platform| format!("{} {} on CPU {}", platform.vmm, platform.version, platform.cpu);
-        let there = describe(&self.state.platform.clone().unwrap_or_default());
-        let here = describe(self.claim.runtime.vmm.platform());
+        let there = self.state.platform.clone().unwrap_or_default().to_string();
+        let here = self.claim.runtime.vmm.platform().to_string();
         let why = if self.boots() {
             return Ok(());
         } else if there != here {
@@ -157,9 +169,14 @@ impl Attached {
     /// Returns once the guest has taken on `identity`.
     pub async fn start(self, log: &Log, gate: Option<Arc<Gate>>, identity: &Identity) -> Result<Machine> {
         let public_roots = if self.boots() { fs::read(PUBLIC_ROOTS).unwrap_or_default() } else { Vec::new() };
+        let (runtime, spare) =
+            (self.claim.runtime.clone(), (self.wants_spare && !self.boots()).then_some(self.vm.shape));
         let mut machine = self.launch(log).await?;
         machine.connect(gate);
-        machine.identify(&Identity { public_roots: public_roots.into(), ..identity.clone() }).await
+        let ready =
+            machine.identify(&Identity { public_roots: public_roots.into(), ..identity.clone() }).await;
+        spare.into_iter().for_each(|shape| runtime.spares.note_restore(shape));
+        ready
     }
 
     /// The VM has no link yet.
@@ -180,21 +197,13 @@ impl Attached {
             blank: self.files.blank_path.as_ref(),
             from,
         };
-        let spawn = || {
-            fs::create_dir(&self.vm.folder)?;
-            fs::write(self.vm.folder.join(STATE), self.state.encode_to_vec())?;
-            // The VMM holds both ends of its console, so it lives on while no agent reads it.
-            rustix::fs::mkfifoat(CWD, self.vm.folder.join("console"), Mode::RUSR | Mode::WUSR)?;
-            let console = File::options().read(true).write(true).open(self.vm.folder.join("console"))?;
-            let reader = read_console(&self.vm)?;
-            let mut command = runtime.vmm.command(&self.vm, &launch)?;
-            command.env_clear().stdout(console.try_clone()?).stderr(console);
-            io::Result::Ok((Process::spawn(command)?, reader))
-        };
-        let (process, console) = spawn().map_err(failed(Code::VmmFailed, "cannot start the VMM"))?;
-        self.claim.process = Some(process.clone());
+        let spawned =
+            self.spare.map_or_else(|| Spawned::under(&mut self.claim, &self.vm, launch.outline()), Ok);
+        let spawned = spawned
+            .and_then(|it| fs::write(self.vm.folder.join(STATE), self.state.encode_to_vec()).map(|()| it))
+            .map_err(failed(Code::VmmFailed, "cannot start the VMM"))?;
 
-        let mut machine = Machine::assemble(self.claim, self.vm, process, self.state, log, console);
+        let mut machine = Machine::assemble(self.claim, self.vm, spawned, self.state, log);
         if let Err(error) = machine.launch(&launch).await {
             return Err(machine.diagnose(Some(Code::VmmFailed.because(error))).await);
         }

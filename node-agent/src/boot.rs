@@ -6,8 +6,9 @@ use crate::{
     grant, guest,
     log::Log,
     machine::{FLUSH_WAIT, Keep, Machine},
-    node::Runtime,
-    pager, warmup,
+    pager,
+    runtime::Runtime,
+    warmup,
 };
 use coppice_gate::Gate;
 use coppice_proto::{
@@ -20,6 +21,9 @@ use prost::Message;
 use std::{sync::Arc, time::Duration};
 
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_COMMANDS: [&[&str]; 3] = [&["true"], &["/bin/sh", "-c", ":"], &["bash", "-c", ":"]];
+/// For the work that the guest's kernel has put off, which every clone would do again.
+const SETTLE: Duration = Duration::from_millis(300);
 
 fn digest(inputs: &str, length: usize) -> String {
     blake3::hash(inputs.as_bytes()).to_hex()[..length].into()
@@ -91,8 +95,11 @@ async fn boot(runtime: &Arc<Runtime>, template: &Template, shape: Shape, booted:
         (machine, ()) = machine.use_link(async |link| warmup::run(link, warmup).await).await?;
     }
     // Whatever the first command reads from disk, every clone would read again.
-    machine = try_to_run(machine, &["true"]).await?;
+    for argv in FIRST_COMMANDS {
+        machine = try_to_run(machine, argv).await?;
+    }
     let synced = machine.sync(FLUSH_WAIT).await;
+    tokio::time::sleep(SETTLE).await;
     let trial = SnapshotKey { scope: booted.scope.clone(), id: Id::random("trial").to_string() };
     machine.capture(&trial, synced, Keep::Briefly).await?;
 
@@ -101,7 +108,7 @@ async fn boot(runtime: &Arc<Runtime>, template: &Template, shape: Shape, booted:
         Attached::to(runtime, Source { snapshot: trial, shape, record: true, ..Source::default() }).await?;
     machine.release().await;
     let mut machine = start_helper(runtime, attached, None, &identity).await?;
-    for argv in [&["true"][..], &["sh", "-c", ":"], &["bash", "-c", ":"]] {
+    for argv in FIRST_COMMANDS {
         machine = try_to_run(machine, argv).await?;
     }
     let request =
@@ -114,7 +121,13 @@ async fn boot(runtime: &Arc<Runtime>, template: &Template, shape: Shape, booted:
 /// The image may not have the program. It fails only if the VM does.
 pub async fn try_to_run(machine: Machine, argv: &[&str]) -> Result<Machine> {
     let (id, argv) = (Id::random("warm").to_string(), argv.iter().map(ToString::to_string).collect());
-    let start = Start { id, argv, timeout_ms: TRIAL_TIMEOUT.as_millis() as u64, ..Default::default() };
+    let start = Start {
+        id,
+        argv,
+        timeout_ms: TRIAL_TIMEOUT.as_millis() as u64,
+        is_brief: true,
+        ..Default::default()
+    };
     let tried = machine.use_link(async |link| {
         let _ = tokio::time::timeout(TRIAL_TIMEOUT * 2, guest::run(link, start, &mut Vec::new())).await;
         Ok(())

@@ -2,8 +2,15 @@
 //!
 //! Each is found from the VM's id alone, so an agent can adopt them, or release them at any point.
 
-use crate::{node::Runtime, pager::Pager, process::Process, vmm};
-use coppice_proto::Id;
+use crate::{
+    Result,
+    machine::pager_died,
+    pager::Pager,
+    process::Process,
+    runtime::Runtime,
+    vmm::{self, Vm},
+};
+use coppice_proto::{Id, node::Shape};
 use rustix::process::Signal;
 use std::{fs, sync::Arc, time::Duration};
 use tokio::{task::JoinHandle, time::timeout};
@@ -38,6 +45,19 @@ impl Claim {
             pager: pager.clone(),
             process: None,
             released: false,
+        }
+    }
+
+    pub fn vm(&self, shape: Shape) -> Vm {
+        Vm { id: self.id.clone(), folder: self.runtime.vms.join(&self.id), shape }
+    }
+
+    /// Fails if the pager is not the one that gave it its files.
+    pub async fn check_attached(&self) -> Result<()> {
+        if self.pager.status().await?.machines.contains(&self.id.to_string()) {
+            Ok(())
+        } else {
+            Err(pager_died())
         }
     }
 

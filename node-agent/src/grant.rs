@@ -1,7 +1,7 @@
 //! A sandbox's gate and the grant that it enforces. A change does not go through the driver, since a
 //! revocation must not wait behind a slow snapshot.
 
-use crate::{Result, failed, node::Runtime, record};
+use crate::{Result, failed, record, runtime::Runtime};
 use coppice_gate::{Charter, Gate, Ledger, Secret, Secrets};
 use coppice_proto::{
     Code, Fault,

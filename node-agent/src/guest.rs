@@ -5,6 +5,7 @@ use coppice_link::{Link, Stream};
 use coppice_proto::{
     Code, Fault, framing,
     guest::{self, Identity, Reply, Request, reply::Kind, request::Call},
+    refusals,
 };
 use std::{
     io,
@@ -104,7 +105,7 @@ pub async fn vitals(link: &Link) -> Result<guest::Vitals> {
     let mut stream = open(link, &Request { call: Some(Call::Vitals(guest::Empty {})) }).await?;
     match next_reply(&mut stream).await?.and_then(|reply| reply.kind) {
         Some(Kind::Vitals(vitals)) => Ok(vitals),
-        _ => Err(Code::GuestProtocolError.because("the guest's reply does not fit the call")),
+        _ => Err(refusals::unexpected()),
     }
 }
 

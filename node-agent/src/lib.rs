@@ -26,8 +26,10 @@ mod pulse;
 mod record;
 mod report;
 mod room;
+mod runtime;
 mod service;
 mod session;
+mod spares;
 mod step;
 mod stock;
 mod turns;
@@ -36,7 +38,7 @@ mod warmup;
 
 pub use node::{Config, Limits, Node, VmmChoice, abandon};
 
-use coppice_proto::{Code, Fault};
+use coppice_proto::{Code, Fault, random};
 use std::fmt::Display;
 
 type Result<T> = std::result::Result<T, Fault>;
@@ -44,10 +46,4 @@ type Result<T> = std::result::Result<T, Fault>;
 /// Turns an error into a fault that says what was being done.
 fn failed<E: Display>(code: Code, doing: impl Display) -> impl FnOnce(E) -> Fault {
     move |error| code.because(format!("{doing}: {error}"))
-}
-
-fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("the kernel has a random source");
-    bytes
 }

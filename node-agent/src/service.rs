@@ -16,10 +16,7 @@ use coppice_proto::{
     pager as wire,
 };
 use std::{collections::HashSet, time::Duration};
-use tokio::{
-    io::{AsyncWriteExt, BufReader, WriteHalf},
-    sync::mpsc,
-};
+use tokio::{io::AsyncWriteExt, sync::mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Streaming};
 use tracing::Instrument;
@@ -231,12 +228,12 @@ impl node::node_server::Node for Node {
         };
         let driver = self.driver(&head.sandbox)?;
         let call = head.request.as_ref().and_then(|it| it.call.as_ref());
-        let only_looks =
-            matches!(call, Some(Call::List(_) | Call::ReadFile(_) | Call::ReadArchive(_) | Call::Watcher(_)));
+        // A command that is followed by a Read has ended when that does.
+        let acts = call.is_none_or(|call| call.could_change() || matches!(call, Call::Read(_)));
         // Or a sandbox that someone watches would never be waiting.
         let open = match call {
             Some(Call::Usage(_)) => None,
-            _ => Some(driver.pulse.call(!only_looks).await),
+            _ => Some(driver.pulse.call(acts).await),
         };
         let (link, generation) = driver.link(head.generation).await?;
         let dials = head.request.as_ref().is_some_and(|request| matches!(request.call, Some(Call::Dial(_))));
@@ -352,10 +349,9 @@ async fn relay(
     };
     let stream =
         tokio::time::timeout(ANSWER_TIMEOUT, guest::open(link, &request)).await.map_err(silent)??;
-    let (reader, writer) = tokio::io::split(stream);
     let answer = async {
         let (mut reader, mut patience) =
-            (BufReader::new(reader), if waits_for_body { Duration::MAX } else { ANSWER_TIMEOUT });
+            (&stream, if waits_for_body { Duration::MAX } else { ANSWER_TIMEOUT });
         while let Some(reply) =
             tokio::time::timeout(patience, guest::next_reply(&mut reader)).await.map_err(silent)??
         {
@@ -366,16 +362,20 @@ async fn relay(
     };
     tokio::select! {
         answered = answer => answered,
-        Err(fault) = send_body(input, writer) => Err(fault),
+        // The end of a body that it does not read would only interrupt the guest.
+        Err(fault) = send_body(input, &stream), if !matches!(request.call, Some(Call::Start(_))) => Err(fault),
     }
 }
 
 /// Fails only if the caller's body is cut short. If the guest stops reading, its reply says why.
-async fn send_body(mut input: Streaming<CallInput>, mut writer: WriteHalf<Stream>) -> Result<(), Fault> {
+async fn send_body(mut input: Streaming<CallInput>, mut writer: &Stream) -> Result<(), Fault> {
     loop {
         match input.message().await?.and_then(|input| input.kind) {
-            Some(Kind::Body(bytes)) if writer.write_all(&bytes).await.is_ok() => {}
-            Some(Kind::Body(_)) => return Ok(()),
+            Some(Kind::Body(bytes)) => {
+                if writer.send_bytes(bytes).await.is_err() {
+                    return Ok(());
+                }
+            }
             Some(Kind::End(_)) => return writer.shutdown().await.or(Ok(())),
             _ => return Err(Code::InvalidArgument.because("the upload was cut short")),
         }

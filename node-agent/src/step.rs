@@ -8,8 +8,8 @@ use crate::{
     guest::{self, link_fault},
     host,
     machine::not_flushed,
-    node::Runtime,
     pager,
+    runtime::Runtime,
 };
 use coppice_link::Link;
 use coppice_proto::{

@@ -1,6 +1,6 @@
 //! Stock templates as the node has them: each disk is made and stored when it is first asked for.
 
-use crate::{Result, failed, node::Runtime, pager};
+use crate::{Result, failed, pager, runtime::Runtime};
 use coppice_images::{
     Disk,
     stock::{STOCK, Stock},

@@ -2,7 +2,7 @@
 //!
 //! An agent inside the guest ends a turn by calling a model. One outside does so by making no call for a moment.
 
-use crate::{Result, driver::Handle, guest, node::Runtime};
+use crate::{Result, driver::Handle, guest, runtime::Runtime};
 use coppice_proto::{
     Code,
     guest::{Empty, request::Call},

@@ -113,8 +113,13 @@ impl HostPattern {
         }
     }
 
+    #[inline]
     pub fn overlaps(&self, other: &HostPattern) -> bool {
-        self.covers(other) || other.covers(self)
+        match (self, other) {
+            // Comparing two grants asks this of every pair of their entries.
+            (HostPattern::Name(own), HostPattern::Name(theirs)) => own == theirs,
+            _ => self.covers(other) || other.covers(self),
+        }
     }
 }
 

@@ -61,7 +61,8 @@ impl Grant {
 
     /// `rule`, held to the entry that covers it. Those of this grant's entries that are among `siblings` act for themselves.
     fn fit(&self, rule: &Rule, siblings: &[Rule]) -> Result<Rule, Invalid> {
-        let covering = self.allow.iter().filter(|parent| parent.covers(rule));
+        let near = Vec::from_iter(self.allow.iter().filter(|parent| parent.host.overlaps(&rule.host)));
+        let covering = near.iter().copied().filter(|parent| parent.covers(rule));
         let covering =
             covering.min_by_key(|parent| (*parent != rule, parent.except.len(), parent.needs_public()));
         let parent = covering.ok_or_else(|| {
@@ -75,7 +76,7 @@ impl Grant {
         let class = |it: &Rule| (it.effect, it.effect.is_none() && it.demands.meter);
         let weakens =
             |other: &Rule| other.overlaps(&rule) && class(other) != class(&rule) && !siblings.contains(other);
-        if rule.effect != Some(Effect::Irreversible) && self.allow.iter().any(weakens) {
+        if rule.effect != Some(Effect::Irreversible) && near.into_iter().any(weakens) {
             return Err(Invalid(format!(
                 "the entry for {} must have the parent's effect, or irreversible",
                 rule.host
@@ -180,12 +181,14 @@ impl Rule {
     fn could_escape(&self, other: &Rule) -> bool {
         // To a demand, an address can go by any name, and a name can be at any address.
         let has_range = [self, other].iter().any(|it| matches!(it.host, HostPattern::Network(_)));
-        let shares_host = self.host.overlaps(&other.host) || (has_range && !is_unset(&other.demands));
+        if !self.host.overlaps(&other.host) && (!has_range || is_unset(&other.demands)) {
+            return false;
+        }
         let shares_port =
             self.all_ports || self.allowed_ports().iter().any(|port| other.allows_port(port.get()));
         let reads_less = (self.paths.is_empty() && !other.paths.is_empty())
             || (!self.is_about_http() && other.is_about_http());
-        shares_host && shares_port && (reads_less || !self.demands.includes(&other.demands))
+        shares_port && (reads_less || !self.demands.includes(&other.demands))
     }
 
     fn cut_to(&self, wanted: &Rule) -> Option<Rule> {

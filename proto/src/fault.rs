@@ -160,9 +160,9 @@ impl From<guest::Fault> for Fault {
 #[cfg(feature = "host")]
 mod grpc {
     use super::{Code, Fault};
+    use crate::CODE_KEY;
     use tonic::{Status, metadata::MetadataValue};
 
-    const CODE_KEY: &str = "coppice-error-code";
     /// The message travels percent-encoded in a header, and peers cap headers at about 8 KiB.
     const MAX_MESSAGE: usize = 2000;
 

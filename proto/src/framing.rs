@@ -9,12 +9,16 @@ pub const MAX_REQUEST: usize = 4 << 20;
 /// The largest reply a node takes.
 pub const MAX_REPLY: usize = 128 << 10;
 
-pub async fn send(writer: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
+pub fn encode(message: &impl Message) -> io::Result<Vec<u8>> {
     let length = message.encoded_len();
     let mut bytes = Vec::with_capacity(4 + length);
     bytes.extend(u32::try_from(length).map_err(io::Error::other)?.to_le_bytes());
     message.encode(&mut bytes)?;
-    writer.write_all(&bytes).await
+    Ok(bytes)
+}
+
+pub async fn send(writer: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
+    writer.write_all(&encode(message)?).await
 }
 
 /// Fails with `InvalidData` on a message that is malformed or longer than `limit`.

@@ -11,8 +11,7 @@ impl Id {
     /// The prefix and 80 random bits.
     pub fn random(prefix: &'static str) -> Id {
         const DIGITS: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
-        let mut bytes = [0; 16];
-        getrandom::fill(&mut bytes).expect("the kernel has a random source");
+        let bytes = crate::random::<16>();
         Id(prefix.chars().chain(bytes.iter().map(|byte| DIGITS[usize::from(byte % 32)] as char)).collect())
     }
 }

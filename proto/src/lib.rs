@@ -3,6 +3,7 @@
 #[cfg(feature = "host")]
 mod acts;
 pub mod archive;
+mod calls;
 pub mod entries;
 mod fault;
 pub mod framing;
@@ -12,6 +13,8 @@ mod id;
 mod json_text;
 #[cfg(feature = "host")]
 mod locks;
+#[cfg(feature = "host")]
+pub mod refusals;
 pub mod size;
 #[cfg(feature = "host")]
 pub mod socket;
@@ -31,6 +34,9 @@ pub use {id::Id, locks::Locks};
 /// A node that is stopping puts this in the metadata of a call that it refuses untouched.
 pub const UNTOUCHED: &str = "coppice-untouched";
 
+/// Holds the reason code in the metadata of a gRPC call that failed.
+pub const CODE_KEY: &str = "coppice-error-code";
+
 /// The scope of what every team may read: stock templates and their booted snapshots.
 pub const PUBLIC_SCOPE: &str = "public";
 
@@ -42,6 +48,9 @@ pub const BUILDER_PATH: &str = "/run/coppice-builder";
 
 /// The name at which a guest finds its gate's MCP endpoint.
 pub const TOOLS_HOST: &str = "coppice.internal";
+/// What the audit log's decisions can be about.
+pub const DECISION_KINDS: [&str; 9] =
+    ["resolve", "connect", "http", "upgrade", "tool", "condition", "api", "review", "grant"];
 /// Of those that a rewind lists.
 pub const MAX_EFFECTS: usize = 1000;
 
@@ -54,6 +63,21 @@ pub const MAX_MESSAGE: usize = 16 << 20;
 /// What a node sets aside for a sandbox with this much memory, of which it requests a part.
 pub fn reserved_bytes(memory_bytes: u64, request_bytes: u64, overcommit: f64) -> u64 {
     request_bytes.max((memory_bytes as f64 / overcommit) as u64)
+}
+
+#[cfg(feature = "host")]
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the kernel has a random source");
+    bytes
+}
+
+/// A snapshot resumes where this text is the same, and the catalog stores it.
+#[cfg(feature = "host")]
+impl std::fmt::Display for node::Platform {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {} on CPU {}", self.vmm, self.version, self.cpu)
+    }
 }
 
 /// The public API's descriptor set, for gRPC reflection.

@@ -37,6 +37,7 @@ pub fn channel(path: PathBuf) -> Channel {
     Endpoint::from_static("http://localhost")
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(STREAM_WINDOW)
         .connect_with_connector_lazy(tower::service_fn(move |_| {
             let path = path.clone();
             async move { connect(&path).await.map(TokioIo::new) }
@@ -48,6 +49,7 @@ pub fn server() -> tonic::transport::Server {
     tonic::transport::Server::builder()
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(STREAM_WINDOW)
         .max_concurrent_streams(None)
 }
 

@@ -129,6 +129,7 @@ impl Credentials {
         Endpoint::from_static("http://coppice")
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(STREAM_WINDOW)
             .http2_keep_alive_interval(PING_INTERVAL / haste)
             .keep_alive_timeout(PING_TIMEOUT / haste)
             .keep_alive_while_idle(true)

@@ -8,7 +8,10 @@ use crate::{
 };
 use bytes::Bytes;
 use parking_lot::RwLock;
-use std::path::{Path, PathBuf};
+use std::{
+    ops::Range,
+    path::{Path, PathBuf},
+};
 
 pub struct Disk {
     work: PathBuf,
@@ -80,6 +83,12 @@ impl Disk {
             };
             below = Some((base.clone(), base.read_pages(pages.clone()).await?));
         }
+    }
+
+    /// Those of the pages that would be read from the image, and that image.
+    pub(crate) fn unwritten(&self, pages: &Range<u64>) -> (Vec<Range<u64>>, Image) {
+        let (written, base) = &*self.layers.read();
+        (written.pages.gaps(pages).collect(), base.clone())
     }
 
     /// The bytes written since the last seal.

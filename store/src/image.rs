@@ -119,6 +119,18 @@ impl Image {
         Ok(extents.iter().flatten().map(|extent| extent.chunk).collect())
     }
 
+    /// Brings the stored ones among these pages into memory.
+    pub(crate) async fn decode_ahead(&self, mut wanted: Vec<Range<u64>>) -> Result<()> {
+        let (captures, map) = self.layers();
+        for capture in captures {
+            wanted = wanted.iter().flat_map(|run| capture.overlay.pages.gaps(run)).collect();
+        }
+        for chunk in self.chunks_of(wanted.into_iter()).await? {
+            map.store.chunk(&map.scope, &chunk).await?;
+        }
+        Ok(())
+    }
+
     /// Writes the pages that the store lacks.
     pub(crate) async fn write(&self, kind: Kind, writer: &mut Writer) -> Result<Draft> {
         let (captures, base) = self.layers();

@@ -26,7 +26,7 @@ pub use snapshot::{Contents, Key, Snapshot};
 pub use store::{Options, Store};
 pub use upkeep::Peers;
 
-use coppice_proto::{Code, Fault};
+use coppice_proto::{Code, Fault, random};
 use std::{io, sync::Arc};
 
 pub const PAGE: usize = 4096;
@@ -78,10 +78,4 @@ impl From<Error> for Fault {
         };
         code.because(error)
     }
-}
-
-fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("the kernel has a random source");
-    bytes
 }

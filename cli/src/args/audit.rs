@@ -12,7 +12,7 @@ pub enum AuditCommand {
         #[arg(long)]
         sandbox: Option<String>,
         /// Only this kind
-        #[arg(long, value_parser = ["resolve", "connect", "http", "upgrade", "tool", "condition", "api", "review", "grant"])]
+        #[arg(long, value_parser = coppice_proto::DECISION_KINDS)]
         kind: Option<String>,
         /// Only this verdict
         #[arg(long, value_parser = ["allow", "deny", "defer"])]

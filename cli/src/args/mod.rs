@@ -9,6 +9,8 @@ mod gate;
 mod grants;
 mod mcp;
 mod policy;
+mod sandboxes;
+mod storage;
 mod teams;
 mod templates;
 mod tools;
@@ -22,14 +24,14 @@ pub use gate::{CaCommand, LoginOptions, SecretCommand};
 pub use grants::{CheckOptions, GrantCommand, HistoryCommand};
 pub use mcp::McpOptions;
 pub use policy::{PolicyCommand, PricesCommand};
+pub use sandboxes::{Boot, CommandOptions, CreateOptions, ExecOptions, Reach, ShapeOptions};
+pub use storage::{SnapshotsCommand, StoreCommand, VolumeCommand};
 pub use teams::{KeyCommand, KeyOptions, Limit, QuotaOptions, TeamCommand, UsageOptions};
 pub use templates::{BuildOptions, HintOptions, PoolCommand, TemplateCommand};
 pub use tools::{CallOptions, ToolCommand, ToolServerOptions};
 
 use crate::units;
 use clap::{Args, Parser, Subcommand};
-use coppice_policy::Rule;
-use coppice_proto::api::Mount;
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 /// A self-hosted sandbox cloud for AI agents: microVMs that fork and rewind, behind a gate.
@@ -367,73 +369,6 @@ pub enum Command {
     Pager { work: PathBuf },
 }
 
-#[derive(Subcommand)]
-pub enum SnapshotsCommand {
-    /// List snapshots
-    Ls {
-        /// Only those taken of this sandbox
-        #[arg(long)]
-        sandbox: Option<String>,
-        #[command(flatten)]
-        format: Format,
-    },
-    /// Show a snapshot
-    Inspect {
-        snapshot: String,
-        #[command(flatten)]
-        format: Format,
-    },
-    /// Keep a snapshot, even that of a fork or pause, and change its name or TTL
-    Keep {
-        snapshot: String,
-        /// A name to use in place of its id
-        #[arg(long)]
-        name: Option<String>,
-        /// Remove it this long from now [default: never, but --name alone leaves its TTL]
-        #[arg(long, value_name = "TIME", value_parser = units::duration)]
-        ttl: Option<Duration>,
-    },
-    /// Remove snapshots. Their children stay
-    Rm {
-        #[arg(required = true, value_name = "SNAPSHOT")]
-        snapshots: Vec<String>,
-    },
-}
-
-#[derive(Subcommand)]
-pub enum VolumeCommand {
-    /// Create an empty volume and print its id
-    Create {
-        name: String,
-        /// Only what is written is stored [default: 8GiB]
-        #[arg(long, value_name = "SIZE", value_parser = units::size)]
-        size: Option<u64>,
-    },
-    /// List volumes
-    Ls(Format),
-    /// Show a volume
-    Inspect {
-        volume: String,
-        #[command(flatten)]
-        format: Format,
-    },
-    /// Remove volumes. Snapshots keep their own copies
-    Rm {
-        #[arg(required = true, value_name = "VOLUME")]
-        volumes: Vec<String>,
-    },
-}
-
-#[derive(Subcommand)]
-pub enum StoreCommand {
-    /// Show what is stored and what is cached
-    Stats(Format),
-    /// Free what nothing holds, and repack sparse layers
-    Gc(Format),
-    /// Read everything back and check it. Exits with 1 if anything is damaged
-    Verify(Format),
-}
-
 #[derive(Args)]
 pub struct TopOptions {
     /// The column that comes in order
@@ -452,13 +387,6 @@ pub struct Format {
 }
 
 #[derive(Args, Default)]
-pub struct Boot {
-    /// Boot from the snapshot's disk and drop its RAM and processes, as on another CPU, VMM or shape
-    #[arg(long)]
-    pub cold_boot: bool,
-}
-
-#[derive(Args, Default)]
 pub struct ServerOptions {
     /// [default: auto, which for a cluster's node is firecracker]
     #[arg(long, value_parser = ["auto", "firecracker", "qemu"])]
@@ -466,102 +394,4 @@ pub struct ServerOptions {
     /// A TOML file of settings
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-}
-
-#[derive(Args, Default)]
-pub struct CreateOptions {
-    /// [default: base]
-    #[arg(long, value_name = "NAME")]
-    pub template: Option<String>,
-    /// Start from an image instead, which is pulled on first use
-    #[arg(long, value_name = "REF", conflicts_with = "template")]
-    pub image: Option<String>,
-    /// Start from a snapshot instead
-    #[arg(long, value_name = "SNAPSHOT", conflicts_with_all = ["template", "image"])]
-    pub from: Option<String>,
-    #[command(flatten)]
-    pub boot: Boot,
-    /// Mount a volume: for writing, or with :ro for reading
-    #[arg(short, long, value_name = "NAME:PATH[:ro]", value_parser = units::mount)]
-    pub volume: Vec<Mount>,
-    /// A name to use in place of its id
-    #[arg(long)]
-    pub name: Option<String>,
-    #[command(flatten)]
-    pub shape: ShapeOptions,
-    /// How long it may run [default: 1h]
-    #[arg(long, value_name = "TIME", value_parser = units::duration)]
-    pub ttl: Option<Duration>,
-    /// What happens when the TTL ends [default: pause]
-    #[arg(long, value_parser = ["pause", "pause_disk", "delete"])]
-    pub on_expiry: Option<String>,
-    /// Set a variable for every command
-    #[arg(short, long, value_name = "K=V", value_parser = units::pair)]
-    pub env: Vec<(String, String)>,
-    /// A label to find it and count its usage by
-    #[arg(long, value_name = "K=V", value_parser = units::pair)]
-    pub label: Vec<(String, String)>,
-    /// Delegate from this sandbox. The grant must allow no more than that one's, which is the default
-    #[arg(long, value_name = "SANDBOX")]
-    pub parent: Option<String>,
-    #[command(flatten)]
-    pub reach: Reach,
-    #[command(flatten)]
-    pub placement: PlacementOptions,
-    #[command(flatten)]
-    pub farm: FarmOptions,
-}
-
-#[derive(Args, Default)]
-pub struct ShapeOptions {
-    /// [default: the template's, or 1]
-    #[arg(long, value_name = "N")]
-    pub cpus: Option<u32>,
-    /// [default: the template's, or 512MiB]
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    pub memory: Option<u64>,
-    /// [default: the template's, or 8GiB]
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    pub disk: Option<u64>,
-}
-
-#[derive(Args, Default)]
-pub struct Reach {
-    /// Let it reach this host, by default on ports 80 and 443
-    #[arg(long, value_name = "HOST[:PORT]")]
-    pub allow: Vec<Rule>,
-    /// A TOML file of what it may reach
-    #[arg(long, value_name = "FILE")]
-    pub grant: Option<PathBuf>,
-}
-
-#[derive(Args, Default)]
-pub struct ExecOptions {
-    /// Pass stdin to the command
-    #[arg(short, long)]
-    pub interactive: bool,
-    /// Run it on a terminal
-    #[arg(short, long)]
-    pub tty: bool,
-    #[command(flatten)]
-    pub command: CommandOptions,
-}
-
-#[derive(Args, Default)]
-pub struct CommandOptions {
-    /// A name or number, with an optional :GROUP
-    #[arg(short, long)]
-    pub user: Option<String>,
-    /// [default: the template's, or the user's home]
-    #[arg(short, long, value_name = "DIR")]
-    pub workdir: Option<String>,
-    /// Kill it and all its descendants after this long, and exit with 124
-    #[arg(long, value_name = "TIME", value_parser = units::duration)]
-    pub timeout: Option<Duration>,
-}
-
-impl CommandOptions {
-    pub fn timeout_ms(&self) -> Option<u64> {
-        self.timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX))
-    }
 }

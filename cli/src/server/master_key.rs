@@ -32,7 +32,7 @@ pub fn load(source: Option<&str>, data: &DataDir) -> Result<[u8; 32]> {
                 own_file.display()
             )
         }
-        None => parse(&data.read_or_create(OWN_FILE, random_hex::<32>)?),
+        None => parse(&data.read_or_create(OWN_FILE, || Ok(random_hex::<32>()))?),
         Some(KEYCHAIN) => from_keychain(known.as_deref(), &own_file),
         Some(source) => from_file(source),
     };
@@ -89,7 +89,7 @@ fn from_keychain(known: Option<&str>, own_file: &Path) -> Result<[u8; 32]> {
     let key = match missing {
         _ if own_file.exists() => read(own_file)?,
         Some(error) => return Err(error),
-        None => parse(&random_hex::<32>()?)?,
+        None => parse(&random_hex::<32>())?,
     };
     secret_tool(&["store", "--label=Coppice master key", ATTRIBUTE, &fingerprint(&key)], &hex::encode(key))?;
     Ok(key)

@@ -24,14 +24,12 @@ pub mod transfer;
 pub use single::Server;
 
 use crate::data_dir::DataDir;
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit};
 use std::fs::File;
 
-fn random_hex<const N: usize>() -> Result<String> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|error| anyhow!("no randomness: {error}"))?;
-    Ok(hex::encode(bytes))
+fn random_hex<const N: usize>() -> String {
+    hex::encode(coppice_proto::random::<N>())
 }
 
 /// Each VM and each connection takes descriptors.

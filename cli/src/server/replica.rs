@@ -113,7 +113,7 @@ fn fleet(config: &config::Fleet, data: &DataDir, closed: Vec<SocketAddr>) -> Res
         node_timeout,
         offline_time: time("offline_time", &config.offline_time, "10m", node_timeout)?,
         certificate_lifetime: time("certificate_lifetime", &config.certificate_lifetime, "30d", 10 * SECOND)?,
-        spool: data.read_or_create("spool-id", random_hex::<16>)?,
+        spool: data.read_or_create("spool-id", || Ok(random_hex::<16>()))?,
         closed,
     })
 }

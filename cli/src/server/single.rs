@@ -42,7 +42,7 @@ impl Server {
         let telemetry = telemetry::serve(&config.telemetry, &mut listeners).await?;
         raise_file_limit()?;
 
-        let key = data.read_or_create("api-key", || Ok(new_secret()? + "\n"))?;
+        let key = data.read_or_create("api-key", || Ok(new_secret() + "\n"))?;
         let mut key = key.trim().to_owned();
         let master_key = master_key::load(config.server.master_key.as_deref(), data)?;
         data.write("domain", &api.domain)?;
@@ -90,7 +90,7 @@ impl Server {
             let service = Service::start(control).await?;
             if !service.ensure_key(&key).await? {
                 tracing::warn!("the data directory's key was revoked, so it has a new one");
-                key = new_secret()?;
+                key = new_secret();
                 data.write("api-key", &format!("{key}\n"))?;
                 service.ensure_key(&key).await?;
             }

@@ -47,7 +47,7 @@ fn is_unrecorded(verb: &str, pattern: &str) -> bool {
 
 fn status_of(response: &Response) -> u16 {
     let code =
-        response.headers().get("coppice-error-code").and_then(|it| it.to_str().ok()).and_then(Code::named);
+        response.headers().get(coppice_proto::CODE_KEY).and_then(|it| it.to_str().ok()).and_then(Code::named);
     code.map_or(response.status().as_u16(), Code::http_status)
 }
 

@@ -12,8 +12,9 @@ use sqlx::{
 use std::{path::PathBuf, time::Duration};
 
 const DEFAULT_CONNECTIONS: u32 = 16;
-/// An answered snapshot must survive a power cut, so every commit is synced.
+/// An answered snapshot must survive a power cut, so a commit is synced.
 const FOR_SQLITE: &str = "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
+const UNSYNCED: &str = "PRAGMA busy_timeout = 30000; PRAGMA synchronous = NORMAL";
 /// A plan that was made while a table was small would go on scanning it as it fills. A replica that is cut
 /// off must not keep rows locked.
 const FOR_POSTGRES: &str =
@@ -49,21 +50,23 @@ impl Catalog {
                 (url.clone(), connections.unwrap_or(DEFAULT_CONNECTIONS), 5, FOR_POSTGRES)
             }
         };
-        let options = AnyPoolOptions::new()
-            .max_connections(connections)
-            .acquire_timeout(Duration::from_secs(patience))
-            .test_before_acquire(false)
-            // One that has been idle may be from before the database restarted.
-            .before_acquire(|connection, it| {
-                Box::pin(async move {
-                    Ok(it.idle_for < Duration::from_secs(1)
-                        || sqlx::Connection::ping(connection).await.is_ok())
+        let options = |connections, setup: &'static str| {
+            AnyPoolOptions::new()
+                .max_connections(connections)
+                .acquire_timeout(Duration::from_secs(patience))
+                .test_before_acquire(false)
+                // One that has been idle may be from before the database restarted.
+                .before_acquire(|connection, it| {
+                    Box::pin(async move {
+                        Ok(it.idle_for < Duration::from_secs(1)
+                            || sqlx::Connection::ping(connection).await.is_ok())
+                    })
                 })
-            })
-            .after_connect(move |connection, _| {
-                Box::pin(async move { sqlx::Executor::execute(connection, setup).await.map(drop) })
-            });
-        let pool = options.connect(&url).await.map_err(|error| match error {
+                .after_connect(move |connection, _| {
+                    Box::pin(async move { sqlx::Executor::execute(connection, setup).await.map(drop) })
+                })
+        };
+        let pool = options(connections, setup).connect(&url).await.map_err(|error| match error {
             sqlx::Error::PoolTimedOut => Code::Unavailable.because("nothing answers at database.url"),
             error => database(error),
         })?;
@@ -83,7 +86,17 @@ impl Catalog {
         migrator.set_ignore_missing(is_postgres);
         let migrated = migrator.run(&pool).await;
         migrated.map_err(|error| Code::Internal.because(format!("cannot migrate the catalog: {error}")))?;
-        Ok(Catalog { pool, is_postgres, replica: Id::random("rp").to_string(), bursts: Default::default() })
+        let unsynced = match is_postgres {
+            true => pool.clone(),
+            false => options(1, UNSYNCED).connect(&url).await.map_err(database)?,
+        };
+        Ok(Catalog {
+            pool,
+            unsynced,
+            is_postgres,
+            replica: Id::random("rp").to_string(),
+            bursts: Default::default(),
+        })
     }
 
     /// SQLite has one writer, and a burst of creates waiting for that must not take every connection.

@@ -88,6 +88,9 @@ pub struct Page {
 
 pub struct Catalog {
     pool: AnyPool,
+    /// For writes that a power cut may take back, as it does the VMs that they are about, and that make no event. The next write through
+    /// `pool` makes them durable. With PostgreSQL it is `pool`.
+    unsynced: AnyPool,
     is_postgres: bool,
     /// This process's id, with which it marks the rows that it is at work on.
     pub replica: String,

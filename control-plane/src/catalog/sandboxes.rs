@@ -179,12 +179,12 @@ impl Catalog {
         {
             return self
                 .insert(new, node, from, now())
-                .execute(&self.pool)
+                .execute(&self.unsynced)
                 .await
                 .map(drop)
                 .map_err(|it| clash(new, it));
         }
-        let mut transaction = self.pool.begin().await.map_err(database)?;
+        let mut transaction = self.unsynced.begin().await.map_err(database)?;
         for (created_at, (new, node)) in (now()..).zip(sandboxes) {
             self.insert(new, node, from, created_at)
                 .execute(&mut *transaction)

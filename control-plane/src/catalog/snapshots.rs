@@ -151,7 +151,7 @@ impl Catalog {
              history = COALESCE((SELECT history FROM sandboxes WHERE id = snapshots.sandbox), history), parent = COALESCE((SELECT CASE WHEN p.state = 'removed' THEN p.parent ELSE p.id END \
              FROM snapshots AS p WHERE p.id = $2), parent) WHERE id = $1 AND state = 'requested'",
         );
-        update.bind(id).bind(parent).execute(&self.pool).await.map_err(database).map(drop)
+        update.bind(id).bind(parent).execute(&self.unsynced).await.map_err(database).map(drop)
     }
 
     pub async fn snapshot_durable(&self, id: &str, stored_bytes: u64) -> Result<()> {
@@ -269,9 +269,7 @@ impl Catalog {
     }
 
     pub async fn snapshot_of_turn(&self, sandbox: &str, turn: i64) -> Result<Option<SnapshotRow>> {
-        let find = query_as(select_visible!(
-            "sandbox = $1 AND turn <= $2 AND last_turn >= $2 ORDER BY turn DESC LIMIT 1"
-        ));
+        let find = query_as(select_visible!("sandbox = $1 AND turn <= $2 AND last_turn >= $2 LIMIT 1"));
         find.bind(sandbox).bind(turn).fetch_optional(&self.pool).await.map_err(database)
     }
 

@@ -38,8 +38,11 @@ impl Caller {
     }
 
     async fn create(self, request: api::CreateSandboxRequest) -> Result<api::Sandbox> {
-        let plan = self.plan_sandbox(request).await?;
-        Ok(self.start_planned(&plan, std::slice::from_ref(&plan.new.id)).await?.remove(0).into())
+        Ok(self.start_one(&self.plan_sandbox(request).await?).await?.into())
+    }
+
+    pub(super) async fn start_one(&self, plan: &Plan) -> Result<SandboxRow> {
+        Ok(self.start_planned(plan, std::slice::from_ref(&plan.new.id)).await?.remove(0))
     }
 
     /// All of them, or none.

@@ -5,12 +5,18 @@ use crate::{Result, catalog::SandboxRow};
 use bytes::Bytes;
 use coppice_proto::{
     Code, Fault,
-    guest::{Request, files::Action, reply, request::Call},
+    guest::{Request, reply, request::Call},
     node::{self, CallHead, CallInput, State, call_input::Kind},
+    refusals,
 };
-use futures_util::{FutureExt, StreamExt, TryStreamExt, stream, stream::BoxStream};
+use futures_util::{
+    FutureExt, StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use std::{future::ready, sync::Arc, time::Instant};
 use tokio::sync::oneshot;
+
+pub use refusals::unexpected;
 
 /// An error marks bytes that were cut short.
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
@@ -18,10 +24,6 @@ pub type Replies = BoxStream<'static, Result<reply::Kind>>;
 
 const PIECE: usize = 256 << 10;
 const MAX_ATTEMPTS: u32 = 3;
-
-pub fn unexpected() -> Fault {
-    Code::GuestProtocolError.because("the guest's reply does not fit the call")
-}
 
 /// In the catalog's unit. The guest gives it, so it can be any, and must still be a date.
 pub fn guest_time(unix_micros: u64) -> i64 {
@@ -67,21 +69,6 @@ impl Target {
     }
 }
 
-pub(super) fn could_change(call: &Call) -> bool {
-    match call {
-        Call::Files(it) => {
-            !matches!(it.action, Some(Action::Stat(_) | Action::List(_) | Action::Read(_) | Action::Watch(_)))
-        }
-        Call::Read(_)
-        | Call::List(_)
-        | Call::ReadFile(_)
-        | Call::ReadArchive(_)
-        | Call::Watcher(_)
-        | Call::Usage(_) => false,
-        _ => true,
-    }
-}
-
 fn may_have_moved(fault: &Fault) -> bool {
     matches!(fault.code, Code::SandboxPaused | Code::SandboxNotFound | Code::NodeLost)
 }
@@ -111,7 +98,7 @@ impl Service {
         mut body: Option<ByteStream>,
     ) -> Result<Replies> {
         let (Target { sandbox, generation, mut place, follows_steps, .. }, mut attempts) = (target, 0);
-        if follows_steps && could_change(&call) {
+        if follows_steps && call.could_change() {
             self.catalog.leave_steps(&sandbox).await?;
         }
         let (replies, epoch) = loop {
@@ -129,8 +116,7 @@ impl Service {
             }
             let row = self.arrived(&sandbox).await?;
             if generation.is_some_and(|it| it != row.generation as u64) {
-                return Err(Code::GenerationChanged
-                    .because("the sandbox was rewound; list its processes for their new ids"));
+                return Err(refusals::rewound());
             }
             place = Some(Target::of(&row).place.ok_or_else(|| refusal(&row))?);
         };

@@ -19,16 +19,13 @@ use coppice_proto::{Code, Id, api};
 
 const AGENT_SECONDS: u64 = 3600;
 
-pub(super) fn random_hex() -> Result<String> {
-    let mut bytes = [0; 20];
-    aws_lc_rs::rand::fill(&mut bytes)
-        .map(|()| hex::encode(bytes))
-        .map_err(|_| Code::Internal.because("no randomness"))
+pub(super) fn random_hex() -> String {
+    hex::encode(coppice_proto::random::<20>())
 }
 
 /// Older SDKs of E2B's refuse any other form.
-pub fn new_secret() -> Result<String> {
-    Ok(format!("e2b_{}", random_hex()?))
+pub fn new_secret() -> String {
+    format!("e2b_{}", random_hex())
 }
 
 /// Makes the operators' team and lets `secret` act as its admin, unless that has been done.
@@ -43,7 +40,7 @@ pub(super) async fn ensure_operator(catalog: &Catalog, name: &str, secret: &str)
 }
 
 pub(super) async fn for_operator(catalog: &Catalog) -> Result<String> {
-    let secret = new_secret()?;
+    let secret = new_secret();
     ensure_operator(catalog, "bootstrap", &secret).await.map(|()| secret)
 }
 
@@ -111,7 +108,7 @@ impl Caller {
             expires_at: asked.into_iter().chain(own.expires_at).chain(end).min(),
             ..KeyRow::default()
         };
-        let secret = key.claim.is_none().then(new_secret).transpose()?;
+        let secret = key.claim.is_none().then(new_secret);
         // A team's keys must not end when an operator's is replaced.
         let made_by = (key.team == self.team).then_some(&*own.id);
         self.call.describe(format_args!("key {}, role {}", key.id, key.role));

@@ -36,6 +36,12 @@ fn form<const N: usize>(fields: [(&str, &str); N]) -> Form {
         .collect()
 }
 
+/// The `Authorization` by which an OAuth client proves itself.
+pub(super) fn basic(id: &str, secret: &str) -> String {
+    let login = [id, secret].map(|it| String::from_iter(form_urlencoded::byte_serialize(it.as_bytes())));
+    format!("Basic {}", BASE64_STANDARD.encode(login.join(":")))
+}
+
 fn encode(form: &Form) -> String {
     form_urlencoded::Serializer::new(String::new()).extend_pairs(form).finish()
 }
@@ -246,10 +252,7 @@ impl Service {
         if let Some(secret) =
             client.secret.as_ref().filter(|_| status == 401 || reply["error"] == "invalid_client")
         {
-            let login = [&client.id, secret]
-                .map(|part| form_urlencoded::byte_serialize(part.as_bytes()).collect::<String>());
-            let basic = format!("Basic {}", BASE64_STANDARD.encode(login.join(":")));
-            (status, reply) = self.post_form(team, url, &fields, Some(basic)).await?;
+            (status, reply) = self.post_form(team, url, &fields, Some(basic(&client.id, secret))).await?;
         }
         // Some quote the token or secret that they were sent.
         let mut reason =

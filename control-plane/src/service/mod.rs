@@ -7,10 +7,12 @@ mod audit;
 mod authority;
 mod blobs;
 mod build;
+mod capturing;
 pub mod check;
 mod creating;
 mod diff;
 mod drafts;
+mod exec;
 mod farm;
 mod files;
 mod fleet;
@@ -190,10 +192,8 @@ impl Service {
     /// Makes `key` an operator's, unless that has been done. Returns false if it has been revoked.
     pub async fn ensure_key(self: &Arc<Self>, key: &str) -> Result<bool> {
         keys::ensure_operator(&self.catalog, "local", key).await?;
-        match self.authenticate(Some(format!("Bearer {key}").as_bytes()), &Default::default()).await {
-            Err(fault) if fault.code == Code::Unauthenticated => Ok(false),
-            other => other.map(|_| true),
-        }
+        let row = self.catalog.key_of_hash(&sha256(key.as_bytes())).await?;
+        Ok(row.is_some_and(|row| access::check_current(&row).is_ok()))
     }
 
     pub(crate) fn domain(&self) -> &str {

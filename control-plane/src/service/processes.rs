@@ -4,39 +4,27 @@ use super::{
     Caller, check,
     guest::{Replies, Target, unexpected},
 };
-use crate::service::access::Role;
-use crate::{Result, catalog::NewSandbox};
-use base64::{Engine, prelude::BASE64_STANDARD};
-use bytes::Bytes;
+use crate::{Result, catalog::NewSandbox, service::access::Role};
 use coppice_proto::{
     Code, Fault, Id,
     api::{self, process_event::Event},
     guest::{self, reply::Kind, request::Call},
 };
-use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use futures_util::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use std::time::{Duration, Instant};
 
-/// Of each of stdout and stderr, in an exec's answer.
-const MAX_OUTPUT: usize = 10 << 20;
 /// More than a guest keeps.
 pub(super) const MAX_LISTED: usize = 2048;
 pub(super) const MAX_LISTED_BYTES: usize = 8192;
-/// The guest enforces a timeout, and gets this long to say that it has.
-const TIMEOUT_MARGIN: Duration = Duration::from_secs(30);
 /// How long a reader waits for a node agent that is restarting.
 const REATTACH: Duration = Duration::from_secs(60);
 const REATTACH_PAUSE: Duration = Duration::from_millis(250);
 const TIMED_OUT: i32 = 124;
 
-/// A command to run to its end.
-#[derive(Clone)]
-pub(super) struct Run {
-    pub start: guest::Start,
-    pub input: Option<Bytes>,
-    pub base64: bool,
-}
-
-fn exit(exit: guest::Exit) -> api::Exit {
+pub(super) fn exit(exit: guest::Exit) -> api::Exit {
     let guest::Exit { code, signal, timed_out, out_of_memory, .. } = exit;
     api::Exit {
         exit_code: if timed_out { TIMED_OUT } else { code },
@@ -46,7 +34,7 @@ fn exit(exit: guest::Exit) -> api::Exit {
     }
 }
 
-fn process(reply: Option<Kind>, target: &Target) -> Result<api::Process> {
+pub(super) fn process(reply: Option<Kind>, target: &Target) -> Result<api::Process> {
     match reply {
         Some(Kind::Process(process))
             if process.id.parse::<Id>().is_ok()
@@ -66,10 +54,6 @@ pub(super) fn size(columns: u32, rows: u32) -> Result<guest::Size> {
     })
 }
 
-fn whole(bytes: Bytes) -> Option<super::ByteStream> {
-    Some(stream::iter([Ok(bytes)]).boxed())
-}
-
 /// Also returns how many bytes of output it stands for.
 fn event(reply: Kind) -> Result<(u64, Event)> {
     Ok(match reply {
@@ -83,11 +67,11 @@ fn event(reply: Kind) -> Result<(u64, Event)> {
 
 /// With a sandbox that is moving, or whose node agent is restarting. It holds the first and the last break of a run.
 #[derive(Default)]
-struct Patience(Option<[Instant; 2]>);
+pub(super) struct Patience(Option<[Instant; 2]>);
 
 impl Patience {
     /// Pauses, or gives the fault back if attaching again is of no use.
-    async fn bear(&mut self, caller: &Caller, fault: Fault) -> Result<()> {
+    pub async fn bear(&mut self, caller: &Caller, fault: Fault) -> Result<()> {
         let first = self
             .0
             .filter(|[_, last]| last.elapsed() < REATTACH / 3)
@@ -163,91 +147,6 @@ impl Caller {
             await_reader,
             ..Default::default()
         })
-    }
-
-    pub async fn exec(self, request: api::ExecRequest) -> Result<api::ExecResult> {
-        self.need(Role::Member)?;
-        self.once(request, Caller::run_to_end).await
-    }
-
-    async fn run_to_end(self, request: api::ExecRequest) -> Result<api::ExecResult> {
-        let api::ExecRequest { sandbox, argv, env, user, workdir, timeout_ms, stdin, encoding, read_only } =
-            request;
-        let base64 = match encoding.as_deref() {
-            None | Some("text") => false,
-            Some("base64") => true,
-            Some(other) => {
-                return Err(check::invalid(format!(
-                    "encoding is text or base64, not {}",
-                    check::quoted(other)
-                )));
-            }
-        };
-        let input =
-            stdin.map(|text| if base64 { BASE64_STANDARD.decode(text) } else { Ok(text.into()) }).transpose();
-        let input =
-            input.map_err(|error| check::invalid(format!("stdin is not base64: {error}")))?.map(Bytes::from);
-        let request = api::StartProcessRequest {
-            sandbox,
-            argv,
-            env,
-            user,
-            workdir,
-            timeout_ms,
-            stdin: input.is_some(),
-            ..Default::default()
-        };
-        let row = self.started_sandbox(&request.sandbox).await?;
-        let run = Run { start: self.start_in(&row.spec, request).await?, input, base64 };
-        if row.spec.options().step_cache.is_empty() {
-            return self.run(Target::as_it_is(&row), &run).await;
-        }
-        // The cache keeps the bytes, whichever way they were asked for.
-        let mut result = Box::pin(self.run_as_step(row, &Run { base64: true, ..run }, read_only)).await?;
-        for text in [&mut result.stdout, &mut result.stderr].into_iter().filter(|_| !base64) {
-            let bytes = BASE64_STANDARD.decode(&text).unwrap_or_default();
-            *text = String::from_utf8_lossy(&bytes).into();
-            result.invalid_utf8 |= text.as_bytes() != bytes;
-        }
-        Ok(result)
-    }
-
-    pub(super) async fn run(&self, mut target: Target, run: &Run) -> Result<api::ExecResult> {
-        let mut patience = Patience::default();
-        // The guest knows the process by its id, so after a break this joins it and reads from the start.
-        loop {
-            match self.follow(target.clone(), run.clone()).await {
-                Err(fault) => patience.bear(self, fault).await?,
-                ended => return ended,
-            }
-            target = target.wherever();
-        }
-    }
-
-    async fn follow(&self, target: Target, Run { start, input, base64 }: Run) -> Result<api::ExecResult> {
-        let timeout_ms = Some(start.timeout_ms).filter(|timeout| *timeout > 0);
-        let stdin = guest::Stdin { id: start.id.clone(), offset: Some(0), close: true };
-        let mut replies = self
-            .call_guest(target.clone(), Call::Start(guest::Start { follow: true, ..start }), None)
-            .await?;
-        process(replies.try_next().await?, &target)?;
-        let feed = async {
-            let Some(input) = input else { return Ok(()) };
-            match self.command(target, Call::Stdin(stdin), whole(input)).await {
-                // A program need not read all of its input.
-                Err(fault) if !matches!(fault.code, Code::StdinClosed | Code::ProcessNotFound) => Err(fault),
-                _ => Ok(()),
-            }
-        };
-        let patience =
-            timeout_ms.map_or(Duration::MAX, |timeout| Duration::from_millis(timeout) + TIMEOUT_MARGIN);
-        let ended =
-            tokio::time::timeout(patience, async { tokio::try_join!(collect(replies, base64), feed) }).await;
-        Ok(ended
-            .map_err(|_| {
-                Code::GuestUnresponsive.because("the guest did not end the command at its timeout")
-            })??
-            .0)
     }
 
     pub async fn list_processes(self, request: api::SandboxRef) -> Result<api::ProcessList> {
@@ -350,46 +249,5 @@ impl Caller {
         let parsed = parts
             .and_then(|(generation, id)| Some((target.in_generation(generation.parse().ok()?), id.into())));
         parsed.ok_or_else(|| Code::ProcessNotFound.because(format!("no process {}", check::quoted(process))))
-    }
-}
-
-async fn collect(mut replies: Replies, base64: bool) -> Result<api::ExecResult> {
-    let (mut outputs, mut truncated) = ([Vec::new(), Vec::new()], false);
-    let ended = loop {
-        match replies.try_next().await? {
-            Some(Kind::Output(output)) => {
-                let kept = &mut outputs[usize::from(output.stderr)];
-                let room = MAX_OUTPUT - kept.len();
-                truncated |= output.data.len() > room;
-                kept.extend(&output.data[..output.data.len().min(room)]);
-            }
-            Some(Kind::Gap(_)) => truncated = true,
-            Some(Kind::Exit(ended)) => break ended,
-            _ => return Err(unexpected()),
-        }
-    };
-    Ok(result_of(ended, outputs, truncated, base64))
-}
-
-pub(super) fn result_of(
-    ended: guest::Exit,
-    outputs: [Vec<u8>; 2],
-    truncated: bool,
-    base64: bool,
-) -> api::ExecResult {
-    let invalid_utf8 = !base64 && outputs.iter().any(|output| std::str::from_utf8(output).is_err());
-    let [stdout, stderr] = outputs.map(|output| {
-        if base64 { BASE64_STANDARD.encode(output) } else { String::from_utf8_lossy(&output).into() }
-    });
-    let api::Exit { exit_code, timed_out, out_of_memory, .. } = exit(ended);
-    api::ExecResult {
-        exit_code,
-        stdout,
-        stderr,
-        truncated,
-        invalid_utf8,
-        timed_out,
-        out_of_memory,
-        cached: false,
     }
 }

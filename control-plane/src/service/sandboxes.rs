@@ -1,15 +1,17 @@
 //! Finding, changing and deleting sandboxes.
 
 use super::{Caller, Service, check, paging};
-use crate::service::access::Role;
 use crate::{
     Result, SECOND,
     catalog::{NewSandbox, SandboxRow, Slot},
-    rfc3339, words,
+    rfc3339,
+    service::access::Role,
+    words,
 };
 use coppice_proto::{
     Code, Fault, api,
     node::{SandboxId, Shape, SnapshotKey, Spec, Standing, State},
+    refusals,
 };
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -151,11 +153,7 @@ impl Caller {
 
     pub(super) async fn committed_sandbox(&self, id_or_name: &str) -> Result<SandboxRow> {
         let row = self.sandbox(id_or_name).await?;
-        if row.committed == 1 {
-            Ok(row)
-        } else {
-            Err(Code::SandboxStarting.because(format!("sandbox {} is still starting", row.spec.id)))
-        }
+        if row.committed == 1 { Ok(row) } else { Err(refusals::starting(&row.spec.id)) }
     }
 
     /// For filtering records that outlive their sandbox. A name that no sandbox has can be an agent's.
@@ -232,9 +230,7 @@ impl Caller {
 impl Service {
     pub(super) async fn row(&self, id: &str) -> Result<SandboxRow> {
         let row = self.catalog.sandbox_of_any_team(id).await?;
-        row.ok_or_else(|| {
-            Code::SandboxNotFound.because(format!("sandbox {id} was deleted, on request or by its TTL"))
-        })
+        row.ok_or_else(|| refusals::deleted(id))
     }
 
     /// Its node learns of it when it next reports the sandbox.

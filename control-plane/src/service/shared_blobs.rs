@@ -9,11 +9,11 @@ use crate::{Result, SECOND, catalog::UploadRow, now};
 use bytes::Bytes;
 use coppice_images::{Digest, MAX_BLOB};
 use coppice_proto::{Code, Id};
+use coppice_store::objects::UPLOADS;
 use futures_util::{StreamExt, stream};
 use std::{collections::HashSet, sync::Arc};
 use tokio::io::AsyncReadExt;
 
-const FOLDER: &str = "uploads/";
 const PART: u64 = 8 << 20;
 /// Parts are written before their row, and no upload takes this long.
 const GRACE: i64 = 6 * 3600 * SECOND;
@@ -25,7 +25,7 @@ impl Caller {
             return Ok(());
         }
         let mut row =
-            UploadRow { digest: name.clone(), folder: format!("{FOLDER}{}/", Id::random("up")), parts: 0 };
+            UploadRow { digest: name.clone(), folder: format!("{UPLOADS}{}/", Id::random("up")), parts: 0 };
         let mut file = tokio::fs::File::open(self.blob_path(digest)).await.map_err(unwritable)?;
         let objects = service.reachable_store().await?.objects();
         loop {
@@ -76,7 +76,7 @@ impl Service {
             return Ok(());
         }
         let objects = self.reachable_store().await?.objects();
-        for object in objects.list(FOLDER).await? {
+        for object in objects.list(UPLOADS).await? {
             let folder = object.name.trim_end_matches(|last: char| last.is_ascii_digit());
             if !kept.contains(folder) && object.modified * SECOND < now() - GRACE {
                 objects.delete(&object.name).await?;

@@ -3,10 +3,10 @@
 
 use super::{
     Service,
+    login::basic,
     oidc::{ASK_AGAIN, Issuer, KEYS_LAST},
 };
 use crate::Result;
-use base64::{Engine, prelude::BASE64_STANDARD};
 use coppice_proto::Code;
 use hyper::{Request, header};
 use serde::Deserialize;
@@ -116,13 +116,7 @@ impl Service {
             .as_array()
             .is_none_or(|all| all.iter().any(|it| it == "client_secret_basic"));
         match secret {
-            Some(secret) if takes_basic => {
-                let login = [id, secret]
-                    .map(|it| String::from_iter(form_urlencoded::byte_serialize(it.as_bytes())))
-                    .join(":");
-                request =
-                    request.header(header::AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(login)));
-            }
+            Some(secret) if takes_basic => request = request.header(header::AUTHORIZATION, basic(id, secret)),
             _ => form.extend(
                 [("client_id", &**id)].into_iter().chain(secret.as_deref().map(|it| ("client_secret", it))),
             ),

@@ -3,7 +3,7 @@
 use crate::Result;
 use aws_lc_rs::{
     aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey},
-    hmac, rand,
+    hmac,
     signature::{Ed25519KeyPair, KeyPair},
 };
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
@@ -68,8 +68,7 @@ impl Vault {
     /// It opens only with the same `context`, so editing the database cannot put it to another use.
     pub fn seal(&self, context: &str, value: &impl Serialize) -> Result<String> {
         let seal = || {
-            let mut key = [0; 32];
-            rand::fill(&mut key).ok()?;
+            let key = coppice_proto::random::<32>();
             let wrapped = encrypt(&self.wrapping, context, key.into())?;
             Some(format!("{FORMAT}.{wrapped}.{}", encrypt(&key, context, serde_json::to_vec(value).ok()?)?))
         };

@@ -19,11 +19,10 @@ pub(crate) use tools::serve_tools;
 use crate::{Duplex, Refusal, destination::Destination};
 use bytes::Bytes;
 use coppice_policy::Host;
-use futures_util::FutureExt;
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::TokioIo;
-use std::{convert::Infallible, io, sync::Arc};
+use std::{io, sync::Arc};
 use tokio_util::sync::CancellationToken;
 
 /// Bounds a message's head, and what each side of a stream buffers.
@@ -68,8 +67,7 @@ pub(crate) async fn serve(
 ) -> io::Result<()> {
     let opened =
         Arc::new(Opened { refusal, is_guests: true, ..Opened::new(destination.clone(), tls, http2) });
-    let service =
-        hyper::service::service_fn(|request| opened.clone().answer(request).map(Ok::<_, Infallible>).boxed());
+    let service = hyper::service::service_fn(|request| opened.clone().answer(request));
     if http2 {
         let tasks = Tasks::default();
         let _ending = tasks.0.clone().drop_guard();

@@ -26,7 +26,7 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use std::{io, sync::Arc};
+use std::{convert::Infallible, io, sync::Arc};
 use tokio::io::BufReader;
 
 pub(crate) struct Opened {
@@ -82,19 +82,25 @@ impl Opened {
         Opened { destination, tls, http2, is_guests: false, refusal: None, tunnel: None.into() }
     }
 
-    pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
+    /// The future is large, and is made in its box so that it is never copied.
+    pub fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> BoxFuture<'static, Result<Response<Body>, Infallible>> {
         let request = request.map(|body| match body.is_end_stream() {
             true => whole(""),
             false if self.http2 => Lingering(Some(body)).boxed_unsync(),
             false => body.boxed_unsync(),
         });
-        let (gate, this) = (&self.destination.gate, &self);
-        let answer =
-            |request| async move { this.pass_on(request).await.unwrap_or_else(Failure::into_response) };
-        if gate.has_tape() {
-            return Box::pin(gate.through_tape(self.destination.action("http"), request, answer)).await;
+        if !self.destination.gate.has_tape() {
+            return Box::pin(async move {
+                Ok(self.pass_on(request).await.unwrap_or_else(Failure::into_response))
+            });
         }
-        answer(request).await
+        Box::pin(async move {
+            let answer = |request| self.pass_on(request).map(|it| it.unwrap_or_else(Failure::into_response));
+            Ok(self.destination.gate.through_tape(self.destination.action("http"), request, answer).await)
+        })
     }
 
     pub async fn pass_on(&self, mut request: Request<Body>) -> Result<Response<Body>, Failure> {
@@ -189,12 +195,11 @@ impl Opened {
                 None => response,
             })
         };
-        let turn = async {
-            if asks_a_model {
-                Box::pin(gate.conduct.end_turn()).await
-            }
+        let sent = match asks_a_model {
+            true => Box::pin(futures_util::future::join(sent, gate.conduct.end_turn())).await.0,
+            false => sent.await,
         };
-        match tokio::join!(sent, turn).0 {
+        match sent {
             Ok(response) => Ok(match filling {
                 Some(filling) => Box::pin(filling.fill(ending.watch(response, in_use))).await,
                 None => ending.watch(response, in_use),

@@ -23,7 +23,8 @@ use std::{
 use tokio::runtime::Handle;
 use tokio_util::io::SyncIoBridge;
 
-const PIECE: usize = 64 << 10;
+/// With its head, a reply of this size fills three frames of the link.
+const PIECE: usize = (96 << 10) - 16;
 
 type Transfer = fn(&Path, &Target, &mut Stream) -> io::Result<()>;
 
@@ -64,7 +65,13 @@ pub fn on_a_thread(
 
 pub fn read_file(path: &Path, _: &Target, stream: &mut Stream) -> io::Result<()> {
     let file = open_regular(path, File::options().read(true))?;
-    io::copy(&mut BufReader::with_capacity(PIECE, file), &mut Replies(stream)).map(drop)
+    loop {
+        let mut data = Vec::with_capacity(PIECE);
+        if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut data))? == 0 {
+            return Ok(());
+        }
+        Replies(stream).send(data)?;
+    }
 }
 
 /// A failed upload leaves the old file, except where no new one can be made beside it, as in `/proc`.
@@ -72,8 +79,10 @@ pub fn write_file(path: &Path, target: &Target, stream: &mut Stream) -> io::Resu
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let path = &path.canonicalize().unwrap_or_else(|_| path.into());
     let old = path.exists().then(|| open_regular(path, File::options().write(true))).transpose()?;
-    let mut fill = |mut file: &File, mode: Option<u32>| {
-        io::copy(&mut body(stream), &mut file)?;
+    let fill = |mut file: &File, mode: Option<u32>| {
+        while let Some(data) = Handle::current().block_on(stream.next_bytes())? {
+            file.write_all(&data)?;
+        }
         mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode)))
     };
     let new = match (
@@ -124,12 +133,17 @@ fn body(stream: &mut Stream) -> impl io::Read {
 /// Sends what is written as `data` replies.
 struct Replies<'a>(&'a mut Stream);
 
+impl Replies<'_> {
+    fn send(&self, data: Vec<u8>) -> io::Result<()> {
+        let reply = framing::encode(&Reply { kind: Some(Kind::Data(data.into())) })?;
+        Handle::current().block_on(self.0.send_bytes(reply.into()))
+    }
+}
+
 impl Write for Replies<'_> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         let data = &data[..data.len().min(PIECE)];
-        let reply = Reply { kind: Some(Kind::Data(data.to_vec().into())) };
-        Handle::current().block_on(framing::send(self.0, &reply))?;
-        Ok(data.len())
+        self.send(data.to_vec()).map(|()| data.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -19,6 +19,7 @@ use coppice_proto::{
     framing,
     guest::{Connect, Egress, egress},
 };
+use rustix::event::{PollFd, PollFlags, poll};
 use std::{
     cell::RefCell,
     fs, io,
@@ -102,7 +103,12 @@ impl Network {
     /// had queued. Those already accepted end with the old session.
     pub fn switch_to(&self, link: Link) {
         for listener in &self.listeners {
-            while let Ok(queued) = rustix::net::accept(listener) {
+            // A failed `accept` makes a socket and frees it.
+            let has_queue =
+                || poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&Default::default())) != Ok(0);
+            while has_queue()
+                && let Ok(queued) = rustix::net::accept(listener)
+            {
                 count_reset();
                 let _ = rustix::net::sockopt::set_socket_linger(queued, Some(Duration::ZERO));
             }
@@ -143,7 +149,7 @@ impl Network {
         framing::send(&mut stream, &Egress { kind: Some(egress::Kind::Connect(connect)) }).await?;
 
         let (from_client, mut to_client) = client.split();
-        let (from_gate, mut to_gate) = tokio::io::split(stream);
+        let (from_gate, mut to_gate) = (&stream, &stream);
         let outward = async {
             match tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER, from_client), &mut to_gate).await
             {
@@ -154,7 +160,9 @@ impl Network {
             }
         };
         let inward = async {
-            tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER, from_gate), &mut to_client).await?;
+            while let Some(bytes) = from_gate.next_bytes().await? {
+                to_client.write_all(&bytes).await?;
+            }
             to_client.shutdown().await
         };
         tokio::try_join!(outward, inward).map(drop)

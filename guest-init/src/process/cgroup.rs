@@ -1,22 +1,35 @@
 //! One cgroup for each command, so that its whole tree can be killed, `setsid` or not.
 
-use std::{fs, io};
+use std::{
+    cell::Cell,
+    fs::{self, File},
+    io,
+    os::fd::OwnedFd,
+};
 
 pub struct Cgroup {
     pub number: u64,
     path: String,
+    /// Until its first process is started.
+    folder: Cell<Option<OwnedFd>>,
 }
 
 impl Cgroup {
     pub fn create(number: u64) -> io::Result<Cgroup> {
         let path = format!("/sys/fs/cgroup/exec-{number}");
         fs::create_dir(&path)?;
-        Ok(Cgroup { number, path })
+        let folder = File::open(&path).inspect_err(|_| _ = fs::remove_dir(&path))?;
+        Ok(Cgroup { number, path, folder: Some(folder.into()).into() })
     }
 
-    /// A process joins by writing `0` to this.
-    pub fn entrance(&self) -> io::Result<fs::File> {
-        fs::File::options().write(true).open(format!("{}/cgroup.procs", self.path))
+    /// What a process is started in.
+    pub fn take_folder(&self) -> io::Result<OwnedFd> {
+        self.folder.take().ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    /// Root in the guest can remove one that is empty.
+    pub fn exists(&self) -> bool {
+        rustix::fs::access(&self.path, rustix::fs::Access::EXISTS).is_ok()
     }
 
     pub fn kill(&self) {
@@ -28,10 +41,4 @@ impl Cgroup {
     pub fn remove(&self) -> bool {
         fs::remove_dir(&self.path).map_or_else(|error| error.kind() == io::ErrorKind::NotFound, |()| true)
     }
-}
-
-/// How many processes the kernel has killed for memory since boot.
-pub fn oom_kills() -> u64 {
-    let counters = fs::read_to_string("/proc/vmstat").unwrap_or_default();
-    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }

@@ -1,12 +1,14 @@
 //! Processes, which live here and not in any call, so that a client can attach again.
 
 mod cgroup;
+mod exec;
+mod oom;
 mod output;
 mod ring;
 mod spawn;
 mod table;
 
-pub use table::Table;
+pub use table::{Table, child_signals};
 
 use crate::{
     Machine,
@@ -19,7 +21,7 @@ use coppice_proto::{
     Code, Fault,
     guest::{self, reply::Kind},
 };
-use output::Output;
+use output::{Cursor, Output};
 use rustix::{process::Pid, termios::Winsize};
 use std::{
     cell::Cell,
@@ -35,6 +37,8 @@ use tokio::{
 
 /// How long a kill waits to see the process gone.
 const DEATH_WAIT: Duration = Duration::from_secs(2);
+/// How long the description of a brief command waits for more to go with it.
+const BRIEF: Duration = Duration::from_secs(1);
 
 type Pipe = Rc<AsyncFd<OwnedFd>>;
 
@@ -89,8 +93,14 @@ impl Process {
     }
 
     /// Waits for the end of the process and of its output, and records how it ended.
-    async fn supervise(&self, status: oneshot::Receiver<table::Ending>, pipes: Vec<Pipe>, timeout_ms: u64) {
-        let (oom_kills_before, resets_before) = (cgroup::oom_kills(), net::resets());
+    async fn supervise(
+        &self,
+        status: oneshot::Receiver<table::Ending>,
+        pipes: Vec<Pipe>,
+        timeout_ms: u64,
+        oom_kills: &oom::Kills,
+    ) {
+        let (oom_kills_before, resets_before) = (oom_kills.logged(), net::resets());
         let (timed_out, began) = (Cell::new(false), Instant::now());
         let deadline = async {
             if timeout_ms > 0 {
@@ -115,7 +125,7 @@ impl Process {
         let code = status.and_then(|it| it.code()).unwrap_or(128 + signal);
         // A shell reports its child's death by the same code.
         let out_of_memory =
-            code == 128 + libc::SIGKILL && !self.killed_by_us.get() && cgroup::oom_kills() > oom_kills_before;
+            code == 128 + libc::SIGKILL && !self.killed_by_us.get() && oom_kills.now() > oom_kills_before;
         self.stdin.set(None);
         let micros = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
         let [stdout_digest, stderr_digest] = self.output.digests();
@@ -152,19 +162,22 @@ pub async fn start(machine: &Rc<Machine>, request: guest::Start, stream: &mut St
             if request.digests {
                 process.output.keep_digests();
             }
-            if request.await_reader || request.follow {
+            if request.await_reader && !request.follow {
                 process.output.hold(process.output.cursor(0));
             }
             let (supervised, machine) = (process.clone(), machine.clone());
             tokio::task::spawn_local(async move {
-                supervised.supervise(status, pipes, request.timeout_ms).await;
+                supervised.supervise(status, pipes, request.timeout_ms, &machine.processes.oom_kills).await;
                 machine.processes.retire(&supervised);
             });
             process
         }
     };
-    reply(stream, process.describe()).await?;
-    if request.follow { follow(machine, &process, 0, stream).await } else { Ok(()) }
+    if !request.follow {
+        return reply(stream, process.describe()).await;
+    }
+    let patience = if request.is_brief { BRIEF } else { Duration::ZERO };
+    follow(machine, &process, process.output.cursor(0), stream, patience).await
 }
 
 pub async fn read(machine: &Machine, request: guest::Read, stream: &mut Stream) -> Result<(), Fault> {
@@ -175,8 +188,7 @@ pub async fn read(machine: &Machine, request: guest::Read, stream: &mut Stream) 
             .because(format!("offset {} is past the output's {end} bytes", request.offset)));
     }
     let offset = if request.from_end { process.output.end() } else { request.offset };
-    reply(stream, process.describe()).await?;
-    follow(machine, &process, offset, stream).await
+    follow(machine, &process, process.output.cursor(offset), stream, Duration::ZERO).await
 }
 
 pub async fn signal(table: &Table, request: guest::Signal) -> Result<(), Fault> {
@@ -191,11 +203,21 @@ pub async fn signal(table: &Table, request: guest::Signal) -> Result<(), Fault> 
     Ok(())
 }
 
-async fn follow(machine: &Machine, process: &Process, offset: u64, stream: &mut Stream) -> Result<(), Fault> {
+/// Describes the process, and then sends what it prints and how it ends.
+async fn follow(
+    machine: &Machine,
+    process: &Process,
+    cursor: Cursor,
+    stream: &mut Stream,
+    patience: Duration,
+) -> Result<(), Fault> {
     let timeline = machine.identity.borrow().timeline.clone();
-    let cursor = process.output.cursor(offset);
     process.output.release_hold();
     let result = async {
+        if !patience.is_zero() {
+            let _ = tokio::time::timeout(patience, cursor.stirred()).await;
+        }
+        reply(stream, process.describe()).await?;
         loop {
             let event = tokio::select! {
                 biased;

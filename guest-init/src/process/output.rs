@@ -155,6 +155,13 @@ pub struct Cursor {
 }
 
 impl Cursor {
+    /// Returns once [`next`](Self::next) would.
+    pub async fn stirred(&self) {
+        while self.offset.get() == self.output.end() && self.output.exit().is_none() {
+            self.output.grown.notified().await;
+        }
+    }
+
     /// Output or a gap, and finally the exit.
     pub async fn next(&self) -> Kind {
         loop {

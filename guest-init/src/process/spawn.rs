@@ -1,19 +1,30 @@
 //! Starts one process: its user, environment, pipes or terminal, and cgroup.
 
-use super::{Pipe, Process, cgroup::Cgroup, winsize};
-use crate::{calls::failed, identity::Identity};
+use super::{
+    Pipe, Process,
+    cgroup::Cgroup,
+    exec::{Exec, Failure},
+    winsize,
+};
+use crate::{
+    calls::failed,
+    identity::{Identity, c_text, variable},
+};
 use coppice_guest_init::users::User;
 use coppice_proto::{Code, Fault, guest};
 use rustix::{
-    fs::{Mode, OFlags},
     process::{Gid, Pid, Uid},
     pty::OpenptFlags,
 };
 use std::{
+    ffi::CString,
+    fs::File,
     io::{self, ErrorKind},
-    os::{fd::OwnedFd, unix::process::CommandExt},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
     path::Path,
-    process::{Command, Stdio},
     rc::Rc,
 };
 use tokio::io::unix::AsyncFd;
@@ -67,50 +78,53 @@ fn launch(
     identity: &Identity,
     cgroup: &Cgroup,
 ) -> Result<(Pid, Option<Pipe>, Vec<Pipe>), Fault> {
-    let (program, arguments) =
-        request.argv.split_first().ok_or_else(|| Code::InvalidArgument.because("argv is empty"))?;
-    let user = User::find(identity.user_or_default(&request.user))?;
+    let program = request.argv.first().ok_or_else(|| Code::InvalidArgument.because("argv is empty"))?;
+    let user = identity.find_user(&request.user)?;
     let start = if request.workdir.starts_with('~') { "" } else { &identity.workdir };
-    let mut workdir = user.expand(&Path::new(start).join(&request.workdir).to_string_lossy());
-    if !workdir.is_dir() {
-        if !request.workdir.is_empty() {
-            return Err(Code::FileNotFound
-                .because(format!("no directory {:.200} to work in", workdir.to_string_lossy())));
-        }
-        workdir = "/".into();
-    }
+    let workdir = user.expand(&Path::new(start).join(&request.workdir).to_string_lossy());
+    let c_workdir = c_text(&[workdir.as_os_str().as_bytes()])?;
 
-    let mut command = Command::new(program);
-    command.args(arguments).current_dir(workdir).env_clear().env("HOME", &user.home);
-    command.envs([("USER", &user.name), ("LOGNAME", &user.name), ("SHELL", &user.shell)]);
-    command
-        .envs(request.terminal.map(|_| ("TERM", "xterm-256color")))
-        .envs(identity.env())
-        .envs(&request.env);
-    let (stdin, outputs) = match request.terminal {
-        Some(size) => attach_terminal(&mut command, size, &user).map_err(failed("opening a terminal"))?,
-        None => attach_pipes(&mut command, request.stdin, &user).map_err(failed("opening pipes"))?,
+    let home = user.home.to_string_lossy();
+    let defaults = [("HOME", &*home), ("USER", &user.name), ("LOGNAME", &user.name), ("SHELL", &user.shell)];
+    let own = (defaults.into_iter().chain(request.terminal.map(|_| ("TERM", "xterm-256color"))))
+        .filter(|(name, _)| !identity.env.contains_key(*name) && !request.env.contains_key(*name))
+        .chain(request.env.iter().map(|(name, value)| (&**name, &**value)))
+        .map(|(name, value)| variable(name, value))
+        .collect::<Result<Vec<_>, _>>()?;
+    let inherited = identity.env.iter().filter(|(name, _)| !request.env.contains_key(*name));
+    let argv = request.argv.iter().map(|it| c_text(&[it.as_bytes()])).collect::<Result<Vec<_>, _>>()?;
+    let path = match request.env.get("PATH") {
+        Some(path) => path.as_bytes(),
+        None => identity.env.get("PATH").map_or(&[][..], |it| &it.as_bytes()["PATH=".len()..]),
     };
 
-    let (entrance, has_terminal) =
-        (cgroup.entrance().map_err(failed("the cgroup"))?, request.terminal.is_some());
-    let in_child = move || {
-        rustix::io::write(&entrance, b"0")?;
-        // The child must not inherit PID 1's shield or its priority.
-        rustix::io::write(
-            rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty())?,
-            b"0",
-        )?;
-        rustix::process::setpriority_process(None, 0)?;
-        rustix::process::setsid()?;
-        if has_terminal {
-            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
-        }
-        user.become_on_this_thread()
+    let Streams { theirs, stdin, outputs } = match request.terminal {
+        Some(size) => terminal(size, &user).map_err(failed("opening a terminal"))?,
+        None => pipes(request.stdin, &user).map_err(failed("opening pipes"))?,
     };
-    // SAFETY: the closure makes only system calls. It takes no lock and allocates nothing.
-    let spawned = unsafe { command.pre_exec(in_child) }.spawn();
-    let child = spawned.map_err(|error| match error.kind() {
+    let folder = cgroup.take_folder().map_err(failed("the cgroup"))?;
+    let exec = Exec {
+        places: &places(program, path)?,
+        argv: argv.iter().map(|it| &**it).collect(),
+        env: inherited.map(|(_, it)| it).chain(&own).map(|it| &**it).collect(),
+        streams: theirs.each_ref().map(AsFd::as_fd),
+        has_terminal: request.terminal.is_some(),
+        workdirs: &[&c_workdir, c"/"][..if request.workdir.is_empty() { 2 } else { 1 }],
+        user: &user,
+        cgroup: folder.as_fd(),
+    };
+    let pid = exec.start().map_err(|failure| match failure {
+        Failure::Cloning(error) => failed("starting a process")(error),
+        Failure::Workdir => {
+            Code::FileNotFound.because(format!("no directory {:.200} to work in", workdir.to_string_lossy()))
+        }
+        Failure::Program(error) => unstarted(program, error),
+    })?;
+    Ok((pid, stdin, outputs))
+}
+
+fn unstarted(program: &str, error: io::Error) -> Fault {
+    match error.kind() {
         ErrorKind::NotFound if Path::new(program).is_absolute() && Path::new(program).exists() => {
             Code::NotExecutable.because(format!("{program:.200}: its interpreter is missing"))
         }
@@ -119,35 +133,45 @@ fn launch(
         }
         ErrorKind::PermissionDenied => Code::NotExecutable.because(format!("{program:.200}: {error}")),
         _ => failed(program)(error),
-    })?;
-    Ok((Pid::from_child(&child), stdin, outputs))
+    }
 }
 
-fn attach_pipes(command: &mut Command, stdin: bool, user: &User) -> io::Result<(Option<Pipe>, Vec<Pipe>)> {
+/// Where a shell would look for it.
+fn places(program: &str, path: &[u8]) -> Result<Vec<CString>, Fault> {
+    if program.is_empty() || program.contains('/') {
+        return Ok(vec![c_text(&[program.as_bytes()])?]);
+    }
+    let inside =
+        |folder: &[u8]| c_text(&[if folder.is_empty() { b"." } else { folder }, b"/", program.as_bytes()]);
+    path.split(|byte| *byte == b':').map(inside).collect()
+}
+
+struct Streams {
+    theirs: [OwnedFd; 3],
+    stdin: Option<Pipe>,
+    outputs: Vec<Pipe>,
+}
+
+fn pipes(has_stdin: bool, user: &User) -> io::Result<Streams> {
     let pipe =
         || io::pipe().and_then(|(reader, writer)| Ok((give(reader.into(), user)?, OwnedFd::from(writer))));
-    let ((stdout, child_stdout), (stderr, child_stderr)) = (pipe()?, pipe()?);
-    command.stdin(Stdio::null()).stdout(child_stdout).stderr(child_stderr);
-    let stdin = stdin.then(pipe).transpose()?.map(|(child_stdin, writer)| {
-        command.stdin(child_stdin);
-        watch(writer)
-    });
-    Ok((stdin.transpose()?, vec![watch(stdout)?, watch(stderr)?]))
+    let ((stdout, their_stdout), (stderr, their_stderr)) = (pipe()?, pipe()?);
+    let (their_stdin, stdin) = match has_stdin {
+        true => pipe().and_then(|(reader, writer)| Ok((reader, Some(watch(writer)?))))?,
+        false => (File::open("/dev/null")?.into(), None),
+    };
+    let outputs = vec![watch(stdout)?, watch(stderr)?];
+    Ok(Streams { theirs: [their_stdin, their_stdout, their_stderr], stdin, outputs })
 }
 
-fn attach_terminal(
-    command: &mut Command,
-    size: guest::Size,
-    user: &User,
-) -> io::Result<(Option<Pipe>, Vec<Pipe>)> {
+fn terminal(size: guest::Size, user: &User) -> io::Result<Streams> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = rustix::pty::openpt(flags)?;
     rustix::pty::unlockpt(&master)?;
     rustix::termios::tcsetwinsize(&master, winsize(size))?;
     let terminal = give(rustix::pty::ioctl_tiocgptpeer(&master, flags)?, user)?;
-    command.stdin(terminal.try_clone()?).stdout(terminal.try_clone()?).stderr(terminal);
-    let master = watch(master)?;
-    Ok((Some(master.clone()), vec![master]))
+    let (theirs, master) = ([terminal.try_clone()?, terminal.try_clone()?, terminal], watch(master)?);
+    Ok(Streams { theirs, stdin: Some(master.clone()), outputs: vec![master] })
 }
 
 /// The user must own its streams to open them again as `/dev/stdout` and the like.
@@ -156,7 +180,7 @@ fn give(fd: OwnedFd, user: &User) -> io::Result<OwnedFd> {
     Ok(fd)
 }
 
-fn watch(fd: OwnedFd) -> io::Result<Pipe> {
+pub(super) fn watch(fd: OwnedFd) -> io::Result<Pipe> {
     rustix::io::ioctl_fionbio(&fd, true)?;
     // SAFETY: the registration owns the descriptor.
     Ok(Rc::new(unsafe { AsyncFd::register(fd) }?))

@@ -5,6 +5,7 @@ use coppice_link::Link;
 use coppice_proto::{
     Code, Id,
     node::{Activity, Captured, Deleted, Shape, SnapshotKey, Status},
+    refusals,
 };
 use std::sync::{Arc, OnceLock};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
@@ -104,10 +105,7 @@ impl Handle {
     }
 
     pub async fn ask(&self, request: Request) -> Result<Captured> {
-        let deleted = || {
-            Code::SandboxNotFound
-                .because(format!("sandbox {} was deleted, on request or by its TTL", self.status().id))
-        };
+        let deleted = || refusals::deleted(&self.status().id);
         let (answer, answered) = oneshot::channel();
         self.jobs.try_send((request, Span::current(), answer)).map_err(|error| match error {
             mpsc::error::TrySendError::Full(_) => {
@@ -123,8 +121,7 @@ impl Handle {
         loop {
             let (status, link) = self.published.borrow().clone();
             if generation.is_some_and(|generation| generation != status.generation) {
-                return Err(Code::GenerationChanged
-                    .because("the sandbox was rewound; list its processes for their new ids"));
+                return Err(refusals::rewound());
             }
             match link.filter(|link| !link.is_ended()) {
                 Some(link) => return Ok((link, status.generation)),

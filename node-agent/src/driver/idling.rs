@@ -187,9 +187,7 @@ impl Driver {
 
     /// `claim` keeps the snapshot in the pager until a new one does.
     pub(super) async fn adopt_parked(&mut self, claim: Claim, snapshot: String, is_busy: bool) -> Result<()> {
-        if !claim.pager.status().await?.machines.contains(&claim.id.to_string()) {
-            return Err(pager_died());
-        }
+        claim.check_attached().await?;
         let files =
             Attached::to(&self.runtime, Source::for_sandbox(&self.spec, self.key(&snapshot), false)).await?;
         let parked = Parked { files, snapshot, session: None, due: None, is_busy, cost: Duration::ZERO };

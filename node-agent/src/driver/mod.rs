@@ -1,41 +1,35 @@
 //! One task for each sandbox. It owns the VM and runs accepted requests one at a time.
 
+mod capturing;
 mod handle;
 mod idling;
+mod starting;
+mod status;
 
 pub use handle::{Chore, Handle, Request};
 
 use crate::{
     Result,
-    attached::{Attached, Source},
     claim::Claim,
     failed,
     grant::Keeper,
-    guest,
     lifecycle::{self, Action, Verdict},
     log::Log,
-    machine::{FLUSH_WAIT, Keep, Machine, not_flushed, pager_died},
-    node::Runtime,
-    pool::Warm,
+    machine::{Keep, Machine, not_flushed, pager_died},
     pulse::Pulse,
-    record,
     room::Share,
+    runtime::Runtime,
     turns,
 };
 use coppice_gate::Gate;
 use coppice_link::Link;
 use coppice_proto::{
-    Code, Fault, Id,
-    node::{Activity, Captured, Conduct, Record, SnapshotKey, Spec, State, Status},
+    Code, Id,
+    node::{Captured, Conduct, SnapshotKey, Spec, State, Status},
 };
 use handle::{Deletion, Job};
 use idling::{Parked, end_of};
-use std::{
-    fs,
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{fs, path::PathBuf, sync::Arc};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::Instrument;
@@ -43,8 +37,6 @@ use tracing::Instrument;
 const QUEUE: usize = 256;
 /// Strangers can reach a public port, and must not use up the streams that commands need.
 pub const MAX_DIALS: usize = coppice_link::MAX_HOST_STREAMS / 2;
-/// How long a pause waits for the guest to flush its filesystems. RAM is saved either way.
-const SYNC_WAIT: Duration = Duration::from_secs(2);
 
 /// The VM that an earlier agent left running, or failed to, or the files of a sandbox that it had parked.
 pub struct Left {
@@ -291,78 +283,6 @@ impl Driver {
         }
     }
 
-    /// Replaces the VM, if there is one, with one from `snapshot`. The old one is only frozen until
-    /// the new one is ready and on record, so that a failure loses nothing.
-    async fn restore(
-        &mut self,
-        snapshot: SnapshotKey,
-        cold_boot: bool,
-        generation: u64,
-        next: State,
-    ) -> Result<()> {
-        if self.share.is_none() {
-            let room = &self.runtime.room;
-            self.share =
-                Some(if self.parked.is_some() { room.take(&self.spec) } else { room.admit(&self.spec)? });
-            room.await_start().await?;
-        }
-        let _turn = self.runtime.starts.queue(&self.spec.team, &snapshot.id).await?;
-        let attached =
-            Attached::to(&self.runtime, Source::for_sandbox(&self.spec, snapshot.clone(), cold_boot)).await?;
-        attached.check_fit()?;
-        let how = match (attached.boots(), attached.synced()) {
-            (false, _) => "running from",
-            (true, true) => "booted from the disk of",
-            (true, false) => "booted, as after a power cut, from the disk of",
-        };
-        self.machine.iter_mut().for_each(Machine::freeze);
-        let identity = self.runtime.identity(&self.spec, generation);
-        let replaced = match attached.start(&self.log, Some(self.gate.clone()), &identity).await {
-            Ok(machine) => self.install(machine, snapshot, how, generation, next).await,
-            Err(fault) => Err(fault),
-        };
-        replaced.inspect_err(|_| self.reconnect())
-    }
-
-    /// `None` also if it has died while it waited.
-    fn take_warm(&self, warm: Option<Box<Warm>>) -> impl Future<Output = Option<Machine>> + use<> {
-        let (identity, gate, own_log) =
-            (self.runtime.identity(&self.spec, self.status.generation), self.gate.clone(), self.log.clone());
-        async move {
-            let Warm { machine, log } = *warm?;
-            log.merge_into(&own_log);
-            machine.give_gate(gate);
-            machine.identify(&identity).await.ok()
-        }
-    }
-
-    /// Puts a VM that is ready on record, and only then in the place of any other.
-    async fn install(
-        &mut self,
-        machine: Machine,
-        head: SnapshotKey,
-        how: &str,
-        generation: u64,
-        next: State,
-    ) -> Result<()> {
-        let event = format!("{how} snapshot {}, generation {generation}", head.id);
-        let status = Status {
-            state: next.into(),
-            generation,
-            head: Some(head),
-            fault: None,
-            activity: Activity::Active.into(),
-            ..self.status.clone()
-        };
-        let status = self.save(status, Some(machine.id().clone())).await?;
-        (self.machine, self.share) = (Some(machine), self.share.take().map(Share::started));
-        self.parked = None;
-        self.runtime.contact.note_kin(&self.spec.kin);
-        self.log.event(event);
-        self.publish(status);
-        Ok(())
-    }
-
     fn key(&self, id: &str) -> SnapshotKey {
         SnapshotKey { scope: self.spec.team.clone(), id: id.to_string() }
     }
@@ -374,186 +294,5 @@ impl Driver {
     /// Whether its captures become a volume's content, which has no RAM to hold unflushed writes.
     fn writes_back(&self) -> bool {
         self.spec.volumes.iter().any(|mount| mount.write_back)
-    }
-
-    async fn snapshot(&mut self, snapshot: SnapshotKey, disk_only: bool) -> Result<()> {
-        let (writes_back, machine) = (self.writes_back(), self.running()?);
-        let vm = machine.id().clone();
-        if disk_only {
-            machine.capture_disks(&snapshot, Keep::UntilRemoved).await?;
-        } else {
-            let synced = writes_back && machine.sync(FLUSH_WAIT).await;
-            let captured = machine.capture(&snapshot, synced, Keep::UntilRemoved).await;
-            captured.and(self.resume_guest().await)?;
-        }
-        self.log.event(format!("took snapshot {}", snapshot.id));
-        let status = self.save(Status { head: Some(snapshot), ..self.status.clone() }, Some(vm)).await?;
-        self.publish(status);
-        Ok(())
-    }
-
-    /// The guest goes on afterwards, unless the snapshot has become durable.
-    async fn pause(&mut self, snapshot: SnapshotKey, disk_only: bool) -> Result<()> {
-        // Without RAM the processes end here, and so must their handles.
-        let (head, generation) = (Some(snapshot.clone()), self.status.generation + u64::from(disk_only));
-        let status = Status { state: State::Paused.into(), head, generation, ..self.status.clone() };
-        let (patience, machine) = (if self.writes_back() { FLUSH_WAIT } else { SYNC_WAIT }, self.running()?);
-        let captured = if disk_only {
-            machine.capture_disks(&snapshot, Keep::UntilRemoved).await
-        } else {
-            let synced = machine.sync(patience).await;
-            machine.capture(&snapshot, synced, Keep::UntilRemoved).await
-        };
-        let pager = machine.pager().clone();
-        let parked = async {
-            captured?;
-            pager.persist(&snapshot).await?;
-            self.save(status, None).await
-        };
-        match parked.await {
-            Ok(status) => {
-                if let Some(machine) = self.machine.take() {
-                    machine.release().await;
-                }
-                self.log.event(format!("paused as snapshot {}", snapshot.id));
-                self.publish(status);
-                Ok(())
-            }
-            Err(fault) if disk_only => Err(fault),
-            Err(fault) => self.resume_guest().await.and(Err(fault)),
-        }
-    }
-
-    async fn resume_guest(&mut self) -> Result<()> {
-        if let Some(machine) = &mut self.machine {
-            machine.resume().await?;
-        }
-        self.catch_up();
-        Ok(())
-    }
-
-    async fn adopt(&mut self, Left { claim, parked, is_busy }: Left) {
-        self.gate.conduct.seen.lock().was_interrupted = true;
-        let adopted = if parked.is_empty() {
-            Machine::adopt(claim, &self.log).await.map(|machine| {
-                // The catalog may have a later activity than the record.
-                self.status =
-                    self.revised(Status { activity: Activity::Active.into(), ..self.status.clone() });
-                self.machine = Some(machine);
-                self.reconnect();
-            })
-        } else {
-            self.adopt_parked(claim, parked, is_busy).await
-        };
-        match adopted {
-            Ok(()) => self.log.event("adopted by a new node agent"),
-            Err(fault) => self.crashed(fault).await,
-        }
-    }
-
-    fn reconnect(&mut self) {
-        if let Some(machine) = &mut self.machine {
-            machine.connect(Some(self.gate.clone()));
-            self.catch_up();
-            self.publish(self.status.clone());
-        }
-    }
-
-    /// Nothing waits for this, so a guest that does not answer holds up no snapshot.
-    fn catch_up(&mut self) {
-        let (identity, link) = (
-            self.runtime.identity(&self.spec, self.status.generation),
-            self.machine.as_ref().and_then(Machine::link),
-        );
-        self.catching_up = link.map(|link| {
-            AbortOnDropHandle::new(tokio::spawn(async move { guest::identify(&link, &identity).await }))
-        });
-    }
-
-    async fn crashed(&mut self, fault: Fault) {
-        tracing::warn!("sandbox {}: {fault}", self.spec.id);
-        self.log.event(&fault);
-        self.stop(lifecycle::after_crash(fault.code), fault).await;
-        self.runtime.contact.urgent.notify_one();
-    }
-
-    /// The sandbox has no VM, and must say so even if that cannot be saved.
-    async fn stop(&mut self, state: State, fault: Fault) {
-        self.parked = None;
-        let status = Status { state: state.into(), fault: Some(fault.into()), ..self.status.clone() };
-        let saved = self.save(status.clone(), None).await;
-        self.publish(saved.unwrap_or_else(|_| self.revised(status)));
-    }
-
-    /// Revisions follow the clock, so that they rise even past a record that a power cut has lost.
-    fn revised(&self, status: Status) -> Status {
-        let now =
-            SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
-        Status { revision: now.max(self.status.revision + 1), ..status }
-    }
-
-    fn save(&self, status: Status, vm: Option<Id>) -> impl Future<Output = Result<Status>> + use<> {
-        self.save_as(status, vm, None)
-    }
-
-    fn save_as(
-        &self,
-        status: Status,
-        vm: Option<Id>,
-        parked: Option<&Parked>,
-    ) -> impl Future<Output = Result<Status>> + use<> {
-        // After a power cut a running sandbox is lost whatever its record says, so only pauses must be exact.
-        let durable = [status.state(), self.status.state()].contains(&State::Paused);
-        let (status, folder, vmm) =
-            (self.revised(status), self.folder.clone(), self.runtime.vmm.platform().vmm.clone());
-        let record = Record {
-            spec: Some(self.spec.clone()),
-            status: Some(status.clone()),
-            vm: vm.as_deref().unwrap_or_default().into(),
-            vmm,
-            parked: parked.map(|it| it.snapshot.clone()).unwrap_or_default(),
-            is_busy: parked.is_some_and(|it| it.is_busy),
-            ..Record::default()
-        };
-        async move {
-            record::save(&folder, &record, durable)
-                .await
-                .map_err(failed(Code::StoreFailed, folder.display()))?;
-            Ok(status)
-        }
-    }
-
-    fn publish(&mut self, status: Status) {
-        self.share.take_if(|_| self.machine.is_none());
-        self.is_frozen &= self.is_live();
-        self.pulse.beat().pid = self.machine.as_ref().map(Machine::pid);
-        if status.activity != self.status.activity {
-            self.runtime.contact.urgent.notify_one();
-        }
-        self.status = status;
-        self.note_head();
-        self.publisher.send_replace((self.status.clone(), self.machine.as_ref().and_then(Machine::link)));
-        self.runtime.contact.note_change(&self.spec.id);
-    }
-
-    /// A template's snapshot means nothing to users.
-    fn note_head(&self) {
-        let head = self.status.head.as_ref().map(|it| it.id.clone());
-        self.gate.note(|it| {
-            it.snapshot = head.filter(|id| !id.is_empty() && !id.starts_with(coppice_proto::BOOTED_PREFIX))
-        });
-    }
-
-    fn refusal(&self, code: Code) -> Fault {
-        let id = &self.spec.id;
-        code.because(match &self.status.fault {
-            Some(fault) => {
-                format!("sandbox {id} has stopped ({}); rewind it to a snapshot, or remove it", fault.message)
-            }
-            None if code == Code::SandboxPaused => {
-                format!("sandbox {id} is paused, on request or by its TTL; resume it first")
-            }
-            None => format!("sandbox {id} is still starting"),
-        })
     }
 }

@@ -8,10 +8,11 @@ use crate::{
     boot, host,
     log::Log,
     machine::Machine,
-    node::Runtime,
+    runtime::Runtime,
 };
 use coppice_proto::{
     Code,
+    guest::Identity,
     node::{self, Shape, Shaped, SnapshotKey, Template},
 };
 use parking_lot::Mutex;
@@ -282,7 +283,12 @@ async fn warm_one(
         Attached::to(runtime, Source { snapshot, shape, ..Source::default() }).await?,
         Log::in_folder(&runtime.folder),
     );
-    let machine = attached.start(&log, None, &boot::anonymous(runtime)).await?;
-    // The first command then finds its pages mapped.
-    Ok(Warm { machine: boot::try_to_run(machine, &["true"]).await?, log })
+    let identity = boot::anonymous(runtime);
+    let mut machine = attached.start(&log, None, &identity).await?;
+    // After a rehearsal, a claim and its first command find their pages mapped.
+    for hostname in ["rehearsal".into(), identity.hostname.clone()] {
+        machine = machine.identify(&Identity { hostname, ..identity.clone() }).await?;
+        machine = boot::try_to_run(machine, &["true"]).await?;
+    }
+    Ok(Warm { machine, log })
 }

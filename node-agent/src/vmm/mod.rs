@@ -29,6 +29,7 @@ pub const PROGRAMS: [&str; 3] = ["qemu-system", "firecracker", "jailer"];
 const PAGE: u64 = coppice_store::PAGE as u64;
 /// A restore cannot add devices, so these drives exist before any volume does.
 const VOLUME_SLOTS: usize = coppice_proto::MAX_VOLUMES;
+const POLL: Duration = Duration::from_millis(1);
 /// Huge pages would turn a one-byte write into 2 MiB of snapshot.
 const KERNEL_ARGUMENTS: &str =
     "console=ttyS0 quiet panic=-1 transparent_hugepage=madvise init_on_alloc=0 cryptomgr.notests";
@@ -41,6 +42,13 @@ pub struct Vm {
     pub shape: Shape,
 }
 
+/// All that a VMM must know of its guest, beside the shape, when it is spawned.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Outline {
+    pub boots: bool,
+    pub volumes: usize,
+}
+
 pub struct Launch<'a> {
     pub ram: &'a Path,
     pub disk: &'a Path,
@@ -50,6 +58,12 @@ pub struct Launch<'a> {
     /// For the other slots: a file of that size, which takes no writes.
     pub blank: &'a Path,
     pub from: Origin<'a>,
+}
+
+impl Launch<'_> {
+    pub fn outline(&self) -> Outline {
+        Outline { boots: matches!(self.from, Origin::Boot { .. }), volumes: self.volumes.len() }
+    }
 }
 
 pub enum Origin<'a> {
@@ -76,8 +90,8 @@ pub trait Vmm: Send + Sync {
         u64::MAX
     }
 
-    /// Fills the VM's folder and returns the command to run. The console goes to its stdout.
-    fn command(&self, vm: &Vm, launch: &Launch<'_>) -> io::Result<Command>;
+    /// Fills the VM's folder and returns the command to run, which waits for its files. The console goes to its stdout.
+    fn command(&self, vm: &Vm, outline: Outline) -> io::Result<Command>;
 
     /// Takes charge of a process, just spawned or left by an earlier agent.
     fn control(&self, vm: &Vm, process: &Process) -> Box<dyn Control>;
@@ -94,7 +108,7 @@ pub trait Vmm: Send + Sync {
 
 #[tonic::async_trait]
 pub trait Control: Send + Sync {
-    /// Sets a just-spawned VM running.
+    /// Gives a VMM that waits its files, and sets it running.
     async fn start(&mut self, launch: &Launch<'_>) -> io::Result<()>;
 
     /// Stops the guest and takes its device state and the pages written since the last capture, or if
@@ -119,7 +133,7 @@ async fn connect(path: &Path) -> io::Result<UnixStream> {
             Err(error)
                 if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) =>
             {
-                tokio::time::sleep(Duration::from_millis(2)).await;
+                tokio::time::sleep(POLL).await;
             }
             connected => return connected,
         }

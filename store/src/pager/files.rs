@@ -1,6 +1,6 @@
 //! The files that the pager presents, and what reading and writing each does.
 
-use super::room::Room;
+use super::{ahead::Ahead, room::Room};
 use crate::{Disk, Error, Image, Result, SLOT_BYTES, image::pages_of};
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
@@ -8,15 +8,18 @@ use rangemap::RangeSet;
 use std::{
     collections::HashMap,
     io,
+    ops::Range,
     path::PathBuf,
     sync::{
         Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 pub const ROOT: u64 = 1;
+/// How many runs of one file are read ahead at once. They wait for as long as the store does, and the guest need not.
+const DECODERS: usize = 4;
 
 pub enum Content {
     Ram(Image),
@@ -37,6 +40,8 @@ pub struct PagedFile {
     pub write_error: watch::Sender<Option<String>>,
     /// The pages that have been read, while that is wanted.
     pub recording: Mutex<Option<RangeSet<u64>>>,
+    ahead: Mutex<Ahead>,
+    decoders: Arc<Semaphore>,
     files: Arc<Files>,
 }
 
@@ -50,12 +55,25 @@ impl PagedFile {
     pub async fn read(&self, offset: u64, length: u32) -> Result<Bytes> {
         let length = self.size.saturating_sub(offset).min(length.into()) as usize;
         self.recording.lock().iter_mut().for_each(|pages| pages.insert(pages_of(offset, length)));
+        self.read_ahead(pages_of(offset, length));
         let read = match &self.content {
             Content::Ram(image) => image.read_at(offset, length).await,
             Content::Disk(disk, _) => disk.read_at(offset, length).await,
             Content::Blank => Ok(vec![0; length].into()),
         };
         read.inspect_err(|error| drop(self.read_error.send_replace(Some(error.to_string()))))
+    }
+
+    fn read_ahead(&self, read: Range<u64>) {
+        let Some(pages) = self.ahead.lock().after(read) else { return };
+        let Ok(place) = self.decoders.clone().try_acquire_owned() else { return };
+        let (wanted, image) = match &self.content {
+            Content::Ram(image) => (vec![pages], image.clone()),
+            Content::Disk(disk, _) => disk.unwritten(&pages),
+            Content::Blank => return,
+        };
+        // A failure here would come again, with a reader to tell.
+        tokio::spawn(async move { (image.decode_ahead(wanted).await, place).0 });
     }
 
     pub async fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
@@ -104,7 +122,7 @@ impl Files {
 
     pub fn create(self: &Arc<Self>, content: Content, size: u64) -> Arc<PagedFile> {
         let inode = ROOT + 1 + self.created.fetch_add(1, Relaxed);
-        let (read_error, write_error, recording) = Default::default();
+        let (read_error, write_error, recording, ahead) = Default::default();
         let file = Arc::new(PagedFile {
             inode,
             size,
@@ -112,6 +130,8 @@ impl Files {
             read_error,
             write_error,
             recording,
+            ahead,
+            decoders: Semaphore::new(DECODERS).into(),
             files: self.clone(),
         });
         self.by_inode.write().insert(inode, Arc::downgrade(&file));

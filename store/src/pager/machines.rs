@@ -5,9 +5,10 @@ use super::{
     machine::{Capture, Machine, Volume},
 };
 use crate::{Contents, Disk, Error, Image, Key, Result, SLOT_BYTES, Snapshot, Store};
-use coppice_proto::{Id, pager::Attachment};
+use coppice_proto::{Id, pager::Attachment, store::Pages};
 use lru::LruCache;
 use parking_lot::Mutex;
+use rangemap::RangeSet;
 use std::{
     collections::HashMap,
     fs::File,
@@ -113,8 +114,8 @@ impl Machines {
             false => (head.contents.ram.clone(), head.contents.startup.clone()),
         };
         // The kernel would answer a recording's reads from what its siblings have cached.
-        let ram_file = if request.blank_ram || request.record || request.ram_bytes == 0 {
-            self.files.create(Content::Ram(ram.clone()), request.ram_bytes)
+        let (ram_file, is_first_use) = if request.blank_ram || request.record || request.ram_bytes == 0 {
+            (self.files.create(Content::Ram(ram.clone()), request.ram_bytes), false)
         } else {
             self.shared_ram(&head, request.ram_bytes)
         };
@@ -127,7 +128,9 @@ impl Machines {
 
         let (state, files) =
             (head.contents.state.clone(), [vec![ram_file, disk_file], volume_files].concat());
-        let likely = startup.iter().flat_map(|it| [&it.ram, &it.written]).flatten().cloned().collect();
+        let likely = startup.iter().flat_map(|it| [&it.ram, &it.written]).flatten();
+        let likely: RangeSet<_> =
+            likely.map(|run| run.start..run.end).filter(|run| !run.is_empty()).collect();
         let mut attached = self.attached.lock();
         let files = &attached.entry(id).or_insert(Machine { head, ram, startup, disk, volumes, files }).files;
         let path = |file: &Arc<PagedFile>| self.mount.join(file.inode.to_string()).display().to_string();
@@ -137,18 +140,20 @@ impl Machines {
             volume_paths: files[2..].iter().map(path).collect(),
             blank_path: path(&self.blank),
             state,
-            startup: likely,
+            startup: likely.into_iter().map(|run| Pages { start: run.start, end: run.end }).collect(),
+            is_first_use,
         })
     }
 
-    /// The first to use a snapshot also has its start-up pages fetched, while the VMM starts.
-    fn shared_ram(&self, snapshot: &Arc<Snapshot>, bytes: u64) -> Arc<PagedFile> {
+    /// The first to use a snapshot also has its start-up pages fetched, while the VMM starts, and is told that it is.
+    fn shared_ram(&self, snapshot: &Arc<Snapshot>, bytes: u64) -> (Arc<PagedFile>, bool) {
         let mut files = self.ram_files.lock();
         let is_its = |file: &Arc<PagedFile>| {
             file.size == bytes
                 && matches!(&file.content, Content::Ram(image) if image.is(&snapshot.contents.ram))
         };
-        let file = files.get(&snapshot.key).and_then(Weak::upgrade).filter(is_its).unwrap_or_else(|| {
+        let known = files.get(&snapshot.key).and_then(Weak::upgrade).filter(is_its);
+        let file = known.clone().unwrap_or_else(|| {
             let (file, snapshot) =
                 (self.files.create(Content::Ram(snapshot.contents.ram.clone()), bytes), snapshot.clone());
             files.retain(|_, file| file.strong_count() > 0);
@@ -158,7 +163,7 @@ impl Machines {
             file
         });
         self.recent.lock().put(snapshot.key.clone(), (snapshot.clone(), Some(file.clone())));
-        file
+        (file, known.is_none())
     }
 
     /// Waits for earlier captures to be stored if too many have piled up, or they fill their share of the cache.

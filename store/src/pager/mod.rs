@@ -4,6 +4,7 @@
 //! handed over here is finished whatever happens to the agent. It keeps no state on disk but the store and a cache:
 //! if it dies, its VMs and whatever was not yet durable go with it.
 
+mod ahead;
 mod files;
 mod fuse;
 mod machine;

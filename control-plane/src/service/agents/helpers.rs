@@ -81,10 +81,7 @@ impl Service {
                 .await?,
             owner.clone(),
         );
-        self.change(async move {
-            Ok(owner.start_planned(&plan, std::slice::from_ref(&plan.new.id)).await?.remove(0))
-        })
-        .await
+        self.change(async move { owner.start_one(&plan).await }).await
     }
 
     pub(in crate::service) async fn run_for_agent(

@@ -8,12 +8,13 @@ use crate::{
     service::{
         Caller,
         access::Role,
-        check, paging,
+        check,
+        govern::secret_of,
+        paging,
         sandboxes::{from_json, to_json},
     },
     words,
 };
-use base64::{Engine, prelude::BASE64_STANDARD};
 use coppice_proto::{
     Code,
     agent::{Act, act::Kind},
@@ -98,7 +99,7 @@ impl Service {
             is_own: row.is_own == 1,
             due_at: row.due_at.map(rfc3339),
             path: is_hook.then(|| format!("/api/v1/hooks/{}/{}", row.agent, row.name)),
-            secret: is_hook.then(|| format!("whsec_{}", BASE64_STANDARD.encode(self.key_of_hook(&row)))),
+            secret: is_hook.then(|| secret_of(self.key_of_hook(&row).as_ref())),
         })
     }
 }

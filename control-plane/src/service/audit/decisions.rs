@@ -12,13 +12,12 @@ use coppice_proto::{Code, api};
 use std::collections::HashSet;
 
 const MAX_INPUTS: usize = 20;
-/// How far back to look for those, since each key pressed in a terminal is a record.
-const MAX_WRITES: i64 = 1000;
+/// How far back to look for those, by turns, since each key pressed in a terminal is a record.
+const REACHES: [i64; 3] = [50, 1000, 10_000];
 const MAX_RELATED: i64 = 50;
 const MAX_MARKING: i64 = 1000;
 /// Of those whose inputs a fork has inherited.
 const MAX_ANCESTORS: usize = 32;
-const KINDS: &str = "resolve connect http upgrade tool condition api review grant";
 
 pub struct Recorded {
     pub row: DecisionRow,
@@ -82,11 +81,11 @@ fn oldest_first(rows: Vec<DecisionRow>) -> Vec<api::Decision> {
     rows.into_iter().rev().map(|row| Recorded::from(row).into()).collect()
 }
 
-fn check_word(what: &str, word: Option<&str>, words: &str) -> Result<()> {
-    match word.filter(|word| !words.split(' ').any(|it| it == *word)) {
+fn check_word(what: &str, word: Option<&str>, words: &[&str]) -> Result<()> {
+    match word.filter(|word| !words.contains(word)) {
         Some(word) => Err(check::invalid(format!(
             "a {what} is one of {}, not {}",
-            words.replace(' ', ", "),
+            words.join(", "),
             check::quoted(word)
         ))),
         None => Ok(()),
@@ -103,7 +102,11 @@ impl Caller {
             _ => {}
         }
         let (kind, verdict) = (request.kind.as_deref(), request.verdict.as_deref());
-        check_word("kind", kind, KINDS).and(check_word("verdict", verdict, "allow deny defer"))?;
+        check_word("kind", kind, &coppice_proto::DECISION_KINDS).and(check_word(
+            "verdict",
+            verdict,
+            &["allow", "deny", "defer"],
+        ))?;
         let sandbox = self.id_of_any_sandbox(request.sandbox).await?;
         if page.after.1.is_empty() {
             self.service.catch_up(sandbox.as_deref()).await?;
@@ -226,14 +229,20 @@ impl Caller {
 
     /// Oldest first. Of the writes to one command's stdin, the latest stands for all.
     async fn inputs_before(&self, it: &Recorded) -> Result<Vec<api::Decision>> {
-        let mut commands = HashSet::new();
-        let all = self.before(it, Latest::Inputs, MAX_WRITES).await?.into_iter().map(Recorded::from);
-        let distinct = all.filter(|Recorded { decision, .. }| {
-            decision.kind != "api"
-                || decision.method.as_deref() != Some("stdin")
-                || commands.insert(decision.detail.clone())
-        });
-        let mut inputs = Vec::from_iter(distinct.take(MAX_INPUTS).map(Into::into));
+        let mut inputs = Vec::new();
+        for reach in REACHES {
+            let (rows, mut commands) = (self.before(it, Latest::Inputs, reach).await?, HashSet::new());
+            let is_all = rows.len() < reach as usize;
+            let distinct = rows.into_iter().map(Recorded::from).filter(|Recorded { decision, .. }| {
+                decision.kind != "api"
+                    || decision.method.as_deref() != Some("stdin")
+                    || commands.insert(decision.detail.clone())
+            });
+            inputs = distinct.take(MAX_INPUTS).map(Into::into).collect();
+            if is_all || inputs.len() == MAX_INPUTS {
+                break;
+            }
+        }
         inputs.reverse();
         Ok(inputs)
     }

@@ -110,7 +110,7 @@ impl Replay {
         let pins = decode::<Options>(&self.recording.options).pins.map(|it| pins(it.seed, it.start_micros));
         plan.new.options = encode(&Options { replays: id.clone(), pins, ..Options::default() });
         let start = async move {
-            let row = caller.start_planned(&plan, std::slice::from_ref(&plan.new.id)).await?.remove(0);
+            let row = caller.start_one(&plan).await?;
             Ok((Stage(caller.service, plan.new.id), Target::as_it_is(&row)))
         };
         self.caller.service.change(start).await

@@ -10,9 +10,9 @@ use crate::{
     catalog::RolloutRow,
     service::{
         Caller,
+        exec::Printed,
         govern::Holder,
         guest::{Target, unexpected},
-        processes::result_of,
     },
 };
 use coppice_proto::{
@@ -36,8 +36,7 @@ const REATTACH: Duration = Duration::from_millis(250);
 struct Progress {
     has_started: bool,
     offset: u64,
-    outputs: [Vec<u8>; 2],
-    truncated: bool,
+    printed: Printed,
     exit: Option<guest::Exit>,
 }
 
@@ -157,7 +156,7 @@ impl Job {
         let [seconds, cpu_seconds] = [exit.micros, exit.cpu_micros].map(|micros| micros as f64 / 1e6);
         Ok(api::Rollout {
             state: "exited".into(),
-            result: Some(result_of(exit, std::mem::take(&mut progress.outputs), progress.truncated, false)),
+            result: Some(std::mem::take(&mut progress.printed).into_result(exit, false)),
             resources: Some(api::Resources {
                 seconds,
                 cpu_seconds,
@@ -214,13 +213,10 @@ impl Progress {
             match replies.try_next().await?.ok_or_else(unexpected)? {
                 Kind::Process(_) => {}
                 Kind::Output(output) => {
-                    let kept = &mut self.outputs[usize::from(output.stderr)];
-                    let taken = output.data.len().min(MAX_OUTPUT - kept.len());
-                    kept.extend(&output.data[..taken]);
-                    self.truncated |= taken < output.data.len();
+                    self.printed.add(&output, MAX_OUTPUT);
                     self.offset += output.data.len() as u64;
                 }
-                Kind::Gap(gap) if self.truncated => self.offset = gap.to,
+                Kind::Gap(gap) if self.printed.truncated => self.offset = gap.to,
                 Kind::Gap(_) => {
                     return Err(
                         Code::NodeLost.because("some of its output was lost while the platform was away")

@@ -9,8 +9,8 @@ use crate::{
     catalog::{CachedStep, NewSnapshot, Origin, SandboxRow},
     now,
     service::{
-        ByteStream, Caller, fleet::Restart, govern::Holder, guest::Target, processes::Run,
-        sandboxes::to_json, sha256,
+        ByteStream, Caller, exec::Run, fleet::Restart, govern::Holder, guest::Target, sandboxes::to_json,
+        sha256,
     },
 };
 use coppice_proto::{

@@ -6,10 +6,7 @@
 use super::is_platforms;
 use crate::{
     Result, now,
-    service::{
-        ByteStream, Caller, Replies,
-        guest::{Target, could_change},
-    },
+    service::{ByteStream, Caller, Replies, guest::Target},
 };
 use bytes::Bytes;
 use coppice_proto::{
@@ -144,7 +141,7 @@ impl Caller {
             parcel = Id::random("body").to_string();
             body = Some(self.tape_body(&recording, &parcel, bytes).await?);
         }
-        let step = (could_change(&call) || reads_a_file(&call)).then(|| (call.clone(), now(), parcel));
+        let step = (call.could_change() || reads_a_file(&call)).then(|| (call.clone(), now(), parcel));
         let taping = Taping { caller: self.clone(), recording, seen: Seen::of(&call), call: step };
         let replies = stream::try_unfold(
             (self.call_audited(target, call, body).await?, taping),

@@ -129,7 +129,7 @@ impl Caller {
         self.need_operator()?;
         self.service.fleet()?;
         let expires_at = now() + check::ttl(request.ttl_seconds.unwrap_or(DEFAULT_TOKEN_SECONDS))?;
-        let (secret, (_, authority)) = (random_hex()?, self.service.fleet_authority().await?);
+        let (secret, (_, authority)) = (random_hex(), self.service.fleet_authority().await?);
         self.service.catalog.insert_join_token(&sha256(secret.as_bytes()), expires_at).await?;
         Ok(api::JoinToken {
             token: format!("cpn_{secret}.{}", BASE64_URL_SAFE_NO_PAD.encode(authority)),

@@ -1,6 +1,6 @@
 //! What operators see of nodes and do to them.
 
-use super::{decode, view::describe};
+use super::decode;
 use crate::{
     Result, Service,
     catalog::NodeRow,
@@ -46,7 +46,7 @@ impl Service {
             state: state.into(),
             address: description.address,
             labels: description.labels,
-            platform: description.platform.as_ref().map(describe).unwrap_or_default(),
+            platform: description.platform.as_ref().map(ToString::to_string).unwrap_or_default(),
             version: description.version,
             cpus: description.cpus,
             memory_bytes: description.memory_bytes,

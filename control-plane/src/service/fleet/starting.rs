@@ -20,6 +20,7 @@ use coppice_proto::{
         CreateRequest, Record, ResumeRequest, RewindRequest, SandboxId, SnapshotKey, Spec, State, Status,
         create_request::Source,
     },
+    refusals,
 };
 use futures_util::future::{join_all, try_join_all};
 use std::{
@@ -62,11 +63,10 @@ pub fn need_of(sandbox: &NewSandbox, from: Option<&SnapshotRow>, cold_boot: bool
 pub fn refusal(row: &SandboxRow) -> Fault {
     let (id, why) = (&row.spec.id, row.error_message.as_deref().unwrap_or_default());
     if row.is(State::Paused) {
-        return Code::SandboxPaused
-            .because(format!("sandbox {id} is paused, on request or by its TTL; resume it first"));
+        return refusals::paused(id);
     }
     let code = if row.is(State::Failed) { Code::SandboxFailed } else { Code::SandboxLost };
-    code.because(format!("sandbox {id} has stopped ({why}); rewind it to a snapshot, or remove it"))
+    refusals::stopped(code, id, why)
 }
 
 impl Service {

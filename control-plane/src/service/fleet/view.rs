@@ -8,7 +8,7 @@ use crate::{
 };
 use coppice_proto::{
     Code, MAX_MESSAGE, PUBLIC_SCOPE,
-    node::{self, Description, Load, NodeReport, Platform, StockName, node_client::NodeClient},
+    node::{self, Description, Load, NodeReport, StockName, node_client::NodeClient},
     socket, tls,
 };
 use coppice_telemetry::Propagate;
@@ -55,10 +55,6 @@ pub struct View {
     pub(super) queue: super::seats::Queue,
 }
 
-pub(super) fn describe(platform: &Platform) -> String {
-    format!("{} {} on CPU {}", platform.vmm, platform.version, platform.cpu)
-}
-
 /// Whether the node is sure to have done nothing about the call.
 pub(super) fn was_untouched(status: &Status) -> bool {
     let mut causes = std::iter::successors(status.source(), |error| (*error).source());
@@ -88,7 +84,7 @@ impl View {
         member.changed_at = row.changed_at;
         member.candidate = Candidate {
             id: row.id.clone(),
-            platform: describe(&description.platform.clone().unwrap_or_default()),
+            platform: description.platform.clone().unwrap_or_default().to_string(),
             description,
             is_up: row.down == 0,
             is_draining: row.draining == 1,

@@ -20,4 +20,4 @@ pub(super) use delegation::Delegation;
 pub(super) use history::united;
 pub(super) use holders::Holder;
 pub(super) use ledger::Unanswered;
-pub(super) use webhook::signature;
+pub(super) use webhook::{secret_of, signature};

@@ -33,6 +33,11 @@ struct Ruling {
     comment: Option<String>,
 }
 
+/// A key as users are given it.
+pub fn secret_of(key: &[u8]) -> String {
+    format!("whsec_{}", BASE64_STANDARD.encode(key))
+}
+
 pub fn signature(key: &[u8], id: &str, seconds: i64, body: &[u8]) -> String {
     let signed = [format!("{id}.{seconds}.").as_bytes(), body].concat();
     format!("v1,{}", BASE64_STANDARD.encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), &signed)))
@@ -117,8 +122,7 @@ impl Caller {
             route.host,
             if request.decides { "decides" } else { "is told" }
         ));
-        let mut webhook = Webhook { url, decides: request.decides, key: [0; 32] };
-        aws_lc_rs::rand::fill(&mut webhook.key).map_err(|_| Code::Internal.because("no randomness"))?;
+        let webhook = Webhook { url, decides: request.decides, key: coppice_proto::random() };
         catalog
             .put_document(
                 &self.team,
@@ -126,7 +130,7 @@ impl Caller {
                 Some(&self.service.vault.seal(&context(&self.team), &webhook)?),
             )
             .await?;
-        let secret = Some(format!("whsec_{}", BASE64_STANDARD.encode(webhook.key)));
+        let secret = Some(secret_of(&webhook.key));
         Ok(api::Webhook { url: Some(webhook.url), decides: webhook.decides, secret })
     }
 }

@@ -8,19 +8,19 @@ use coppice_proto::Id;
 use firecracker_rs_sdk::jailer::JailerOption;
 use parking_lot::Mutex;
 use rustix::{
-    fs::{AtFlags, Mode, OFlags},
-    mount::{self, MountFlags, MountPropagationFlags},
-    thread::UnshareFlags,
+    fs::{AtFlags, CWD, Mode, OFlags},
+    mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags},
+    thread::{LinkNameSpaceType, UnshareFlags},
 };
 use std::{
     ffi::CString,
     fs::{self, File},
     io,
     os::{
-        fd::OwnedFd,
+        fd::{AsFd, OwnedFd},
         unix::{
             ffi::OsStrExt,
-            fs::{chown, symlink},
+            fs::{MetadataExt, chown, symlink},
             process::CommandExt,
         },
     },
@@ -28,6 +28,7 @@ use std::{
     process::{Command, Stdio},
     sync::Arc,
 };
+use tokio::sync::oneshot;
 
 /// Where captures go: a tmpfs, or the jail's own disk when memory is short.
 pub const MEMORY_FOLDER: &str = "memory";
@@ -78,56 +79,26 @@ impl<'a> Jail<'a> {
         }
     }
 
-    pub fn prepare(&self, launch: &Launch<'_>) -> io::Result<Command> {
+    pub fn prepare(&self) -> io::Result<Command> {
         let uid = FIRST_UID + u32::from_le_bytes(crate::random()) % (1 << 24);
-        let own = |name: &str| chown(self.root.join(name), Some(uid), Some(uid));
         for folder in [MEMORY_FOLDER, DISK_FOLDER] {
             fs::create_dir_all(self.root.join(folder))?;
-            own(folder)?;
+            chown(self.root.join(folder), Some(uid), Some(uid))?;
         }
         symlink(&self.root, root(self.vm))?;
-        let names: Vec<_> = (0..VOLUME_SLOTS).map(volume).collect();
-        let volumes = launch.volumes.iter().copied().chain(std::iter::repeat(launch.blank));
-        let mut shared = vec![(launch.disk, "disk")];
-        shared.extend(volumes.zip(names.iter().map(String::as_str)));
-        // Only those are writable. A VMM that could write its RAM file would change its siblings' pages.
-        let writable = shared.len();
-        shared.push((launch.modules, "modules"));
-        match launch.from {
-            Origin::Boot { kernel, initramfs } => {
-                shared.extend([(kernel, "kernel"), (initramfs, "initramfs")])
-            }
-            Origin::Restore { devices } => {
-                fs::write(self.root.join("devices"), devices)?;
-                own("devices")?;
-                shared.push((launch.ram, "ram"));
-            }
-        }
-        let c_path = |path: &Path| CString::new(path.as_os_str().as_bytes());
-        let mut binds = Vec::new();
-        for (source, name) in shared {
-            File::create(self.root.join(name))?;
-            binds.push((c_path(source)?, c_path(&self.root.join(name))?, binds.len() >= writable));
-        }
-        let memory = c_path(&self.root.join(MEMORY_FOLDER))?;
+        let memory = CString::new(self.root.join(MEMORY_FOLDER).as_os_str().as_bytes())?;
         // The cgroup is what limits it.
         let options = CString::new(format!("size=0,huge=never,mode=700,uid={uid}"))?;
-        let mount_all = move || {
+        let mount_memory = move || {
             // SAFETY: this unshares only the mount namespace, not the descriptor table.
             unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
             mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-            for (source, target, read_only) in &binds {
-                mount::mount_bind(&**source, &**target)?;
-                if *read_only {
-                    mount::mount_remount(&**target, MountFlags::BIND | MountFlags::RDONLY, c"")?;
-                }
-            }
             Ok(mount::mount(c"tmpfs", &*memory, c"tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options)?)
         };
 
         let mut command = self.jailer(uid)?;
         // SAFETY: the closure makes only system calls, on strings that were made beforehand.
-        unsafe { command.stdin(Stdio::null()).pre_exec(mount_all) };
+        unsafe { command.stdin(Stdio::null()).pre_exec(mount_memory) };
         Ok(command)
     }
 
@@ -156,6 +127,50 @@ impl<'a> Jail<'a> {
         command.args(["--", "--level", "Error"]);
         Ok(command)
     }
+}
+
+/// Mounts the guest's files in a jail that is complete, and whose VMM has run no guest.
+pub async fn furnish(vm: &Vm, pid: u32, launch: &Launch<'_>) -> io::Result<()> {
+    let volumes = launch.volumes.iter().copied().chain(std::iter::repeat(launch.blank));
+    let disks = [("disk".into(), launch.disk)].into_iter().chain((0..VOLUME_SLOTS).map(volume).zip(volumes));
+    let mut read_only = vec![("modules", launch.modules)];
+    match launch.from {
+        Origin::Boot { kernel, initramfs } => {
+            read_only.extend([("kernel", kernel), ("initramfs", initramfs)])
+        }
+        Origin::Restore { devices } => {
+            let (path, owner) = (root(vm).join("devices"), root(vm).join(DISK_FOLDER).metadata()?);
+            fs::write(&path, devices).and_then(|()| chown(path, Some(owner.uid()), Some(owner.gid())))?;
+            // A VMM that could write it would change its siblings' pages.
+            read_only.push(("ram", launch.ram));
+        }
+    }
+    let files = disks.map(|(name, source)| (name, source.to_owned(), false));
+    let files = files.chain(read_only.into_iter().map(|(name, source)| (name.into(), source.into(), true)));
+    let (files, (done, mounted)) = (files.collect(), oneshot::channel());
+    // A thread that has entered the jail is of no other use.
+    std::thread::Builder::new().spawn(move || done.send(mount_inside(pid, files)))?;
+    mounted.await.map_err(io::Error::other)?
+}
+
+/// Takes each file's name there, its source, and whether it is read-only.
+fn mount_inside(pid: u32, files: Vec<(String, PathBuf, bool)>) -> io::Result<()> {
+    let copy = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let sources = files.iter().map(|(_, source, _)| mount::open_tree(CWD, source, copy));
+    let sources = sources.collect::<Result<Vec<_>, _>>()?;
+    let [namespace, jail] = ["ns/mnt", "root"].map(|name| File::open(format!("/proc/{pid}/{name}")));
+    // SAFETY: this unshares only the root and working directory, not the descriptor table.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?;
+    rustix::thread::move_into_link_name_space(namespace?.as_fd(), Some(LinkNameSpaceType::Mount))?;
+    rustix::process::fchdir(jail?)?;
+    for ((name, _, read_only), source) in files.iter().zip(sources) {
+        File::create_new(name)?;
+        mount::move_mount(source, "", CWD, name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+        if *read_only {
+            mount::mount_remount(name, MountFlags::BIND | MountFlags::RDONLY, c"")?;
+        }
+    }
+    Ok(())
 }
 
 /// A capture to memory is charged to the VM's cgroup, so the limit rises for as long as it exists.

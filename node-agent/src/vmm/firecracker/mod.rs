@@ -3,7 +3,7 @@
 mod api;
 mod jail;
 
-use super::{Capture, Control, KERNEL_ARGUMENTS, Launch, Origin, PAGE, VOLUME_SLOTS, Vm, Vmm};
+use super::{Capture, Control, KERNEL_ARGUMENTS, Launch, Origin, Outline, PAGE, VOLUME_SLOTS, Vm, Vmm};
 use crate::{host, process::Process};
 use api::Api;
 use coppice_proto::{Id, node::Platform};
@@ -85,8 +85,8 @@ impl Vmm for Firecracker {
         self.capabilities.max_memory
     }
 
-    fn command(&self, vm: &Vm, launch: &Launch<'_>) -> io::Result<Command> {
-        Jail::of(vm, &self.program).prepare(launch)
+    fn command(&self, vm: &Vm, _: Outline) -> io::Result<Command> {
+        Jail::of(vm, &self.program).prepare()
     }
 
     fn control(&self, vm: &Vm, process: &Process) -> Box<dyn Control> {
@@ -166,6 +166,9 @@ impl Running {
 #[tonic::async_trait]
 impl Control for Running {
     async fn start(&mut self, launch: &Launch<'_>) -> io::Result<()> {
+        // It answers only once the jailer is done.
+        self.api.get("/").await?;
+        jail::furnish(&self.vm, self.pid, launch).await?;
         if let Origin::Boot { .. } = launch.from {
             return self.boot().await;
         }

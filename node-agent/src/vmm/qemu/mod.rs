@@ -3,19 +3,20 @@
 mod dirty;
 mod qmp;
 
-use super::{Capture, Control, KERNEL_ARGUMENTS, Launch, Origin, PAGE, VOLUME_SLOTS, Vm, Vmm};
+use super::{Capture, Control, KERNEL_ARGUMENTS, Launch, Origin, Outline, PAGE, POLL, VOLUME_SLOTS, Vm, Vmm};
 use crate::{host, process::Process};
 use coppice_proto::{Id, node::Platform};
 use qmp::Qmp;
-use rustix::{fs::MemfdFlags, process::PTracer};
+use rustix::{
+    fs::{CWD, MemfdFlags, Mode, OFlags},
+    io::Errno,
+    process::PTracer,
+};
 use serde_json::json;
 use std::{
     fs::{self, File},
-    io,
-    os::unix::{
-        fs::{FileExt, symlink},
-        process::CommandExt,
-    },
+    io::{self, Write},
+    os::unix::{fs::symlink, process::CommandExt},
     path::PathBuf,
     process::{Command, Stdio},
     time::{Duration, Instant},
@@ -23,10 +24,11 @@ use std::{
 use tokio::net::UnixStream;
 
 /// Files have fixed names in the VM's folder, so no path of the user's is ever parsed as an option.
+/// With ERMS the guest would copy memory by an instruction that is emulated a byte at a time.
 const MACHINE: &str = "\
-    -M microvm,memory-backend=ram,x-option-roms=off,suppress-vmdesc=on -accel tcg,tb-size=64 -cpu max \
+    -M microvm,memory-backend=ram,x-option-roms=off,suppress-vmdesc=on -accel tcg,tb-size=64 -cpu max,-erms \
     -global migration.send-configuration=off -global virtio-mmio.force-legacy=false \
-    -nodefaults -no-user-config -display none -no-reboot \
+    -readconfig latch -nodefaults -no-user-config -display none -no-reboot \
     -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny \
     -qmp unix:qmp,server=on,wait=off -chardev file,id=console,path=/dev/stdout -serial chardev:console \
     -blockdev node-name=disk0,driver=file,filename=disk,locking=off,cache.no-flush=on,discard=unmap \
@@ -85,10 +87,9 @@ impl Vmm for Qemu {
         &self.platform
     }
 
-    fn command(&self, vm: &Vm, launch: &Launch<'_>) -> io::Result<Command> {
-        for (name, target) in [("ram", launch.ram), ("disk", launch.disk), ("modules", launch.modules)] {
-            symlink(target, vm.folder.join(name))?;
-        }
+    fn command(&self, vm: &Vm, outline: Outline) -> io::Result<Command> {
+        // QEMU reads its configuration once it has loaded, and before it opens any other file.
+        rustix::fs::mkfifoat(CWD, vm.folder.join("latch"), Mode::RUSR | Mode::WUSR)?;
         let mut command = Command::new(&self.program);
         command.current_dir(&vm.folder).args(["-name", &vm.id, "-smp", &vm.shape.cpus.to_string()]);
         command.args(["-m", &format!("{}B", vm.shape.memory_bytes), "-object"]);
@@ -98,10 +99,9 @@ impl Vmm for Qemu {
         for disk in 0..2 + VOLUME_SLOTS {
             if let Some(slot) = disk.checked_sub(2) {
                 let (name, size) = (super::volume(slot), coppice_store::SLOT_BYTES);
-                let backing = match launch.volumes.get(slot) {
-                    Some(path) => symlink(path, vm.folder.join(&name))
-                        .map(|()| format!("file,filename={name},locking=off,cache.no-flush=on"))?,
-                    None => format!("null-co,size={size},read-zeroes=on"),
+                let backing = match slot < outline.volumes {
+                    true => format!("file,filename={name},locking=off,cache.no-flush=on"),
+                    false => format!("null-co,size={size},read-zeroes=on"),
                 };
                 command.args(["-blockdev", &format!("node-name=disk{disk},driver={backing},discard=unmap")]);
             }
@@ -109,23 +109,14 @@ impl Vmm for Qemu {
             command.args(["-device", &format!("virtio-blk-device,drive=disk{disk}")]);
         }
         command.args(OTHER_DEVICES.split(' '));
-        match launch.from {
-            Origin::Boot { kernel, initramfs } => {
-                command
-                    .arg("-kernel")
-                    .arg(kernel)
-                    .arg("-initrd")
-                    .arg(initramfs)
-                    .stdin(Stdio::null())
-                    .arg("-append");
-                let emulated = format!("{EMULATED} tsc_early_khz={}", tsc_khz());
-                command.arg(format!("{KERNEL_ARGUMENTS} {emulated} COPPICE_LINK=serial"));
-            }
-            Origin::Restore { devices } => {
-                let state = memory_file()?;
-                state.write_all_at(devices, 0)?;
-                command.args(["-incoming", "fd:0"]).stdin(state);
-            }
+        if outline.boots {
+            let arguments =
+                format!("{KERNEL_ARGUMENTS} {EMULATED} tsc_early_khz={} COPPICE_LINK=serial", tsc_khz());
+            command
+                .args(["-kernel", "kernel", "-initrd", "initramfs", "-append", &arguments])
+                .stdin(Stdio::null());
+        } else {
+            command.args(["-incoming", "fd:0"]).stdin(File::create_new(vm.folder.join("incoming"))?);
         }
         // A later agent is not its parent, and under Yama could not read its pages otherwise.
         let allow_reading = || rustix::process::set_ptracer(PTracer::Any).or(Ok(()));
@@ -167,9 +158,33 @@ struct Running {
 
 #[tonic::async_trait]
 impl Control for Running {
-    /// Its command line has told it everything.
-    async fn start(&mut self, _: &Launch<'_>) -> io::Result<()> {
-        Ok(())
+    async fn start(&mut self, launch: &Launch<'_>) -> io::Result<()> {
+        let folder = &self.vm.folder;
+        let mut files = vec![("ram", launch.ram), ("disk", launch.disk), ("modules", launch.modules)];
+        match launch.from {
+            Origin::Boot { kernel, initramfs } => {
+                files.extend([("kernel", kernel), ("initramfs", initramfs)])
+            }
+            Origin::Restore { devices } => {
+                File::options().write(true).open(folder.join("incoming"))?.write_all(devices)?
+            }
+        }
+        for (name, target) in files {
+            symlink(target, folder.join(name))?;
+        }
+        for (slot, target) in launch.volumes.iter().enumerate() {
+            symlink(target, folder.join(super::volume(slot)))?;
+        }
+        loop {
+            match rustix::fs::open(
+                folder.join("latch"),
+                OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC,
+                Mode::empty(),
+            ) {
+                Err(Errno::NXIO) => tokio::time::sleep(POLL).await,
+                opened => return Ok(opened.map(drop)?),
+            }
+        }
     }
 
     async fn set_balloon(&mut self, bytes: u64) -> io::Result<()> {
