@@ -4,7 +4,9 @@
 mod bucket;
 pub mod cluster;
 pub mod components;
+mod hostile;
 mod http;
+pub mod limits;
 mod postgres;
 mod registry;
 mod sandbox;
@@ -13,6 +15,7 @@ mod server;
 mod upstream;
 
 pub use bucket::{Bucket, Exchange, Fate, Minio};
+pub use hostile::{HOSTILE, beside_hostile};
 pub use http::Reply;
 pub use postgres::Postgres;
 pub use registry::Registry;

@@ -196,6 +196,11 @@ impl Events {
         }
     }
 
+    /// Reads to the end, and looks at nothing.
+    pub fn discard(mut self) {
+        while http::next_bytes(&mut self.body).is_some() {}
+    }
+
     /// Reads to the end, and returns the last line.
     pub fn finish(&mut self) -> Value {
         self.by_ref().inspect(|event| assert!(event["gap"].is_null(), "{event}")).last().unwrap()

@@ -311,7 +311,11 @@ impl Server {
 
     /// Calls with no panic if the server dies meanwhile.
     pub fn try_call(&self, route: &str, body: Value) -> Option<Reply> {
-        self.open(route, &[], body.to_string().into()).map(Reply::read)
+        self.try_send(route, body.to_string())
+    }
+
+    pub fn try_send(&self, route: &str, body: impl Into<Bytes>) -> Option<Reply> {
+        self.open(route, &[], body.into()).map(Reply::read)
     }
 
     pub fn pager(&self) -> u32 {

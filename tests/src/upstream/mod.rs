@@ -253,6 +253,7 @@ impl Upstream {
                 whole(ok, std::fs::read(self.registry.lock().join(&path[1..])).unwrap().into())
             }
             "pool" => whole(ok, pattern(5 << 20).into()),
+            "bulk" => streams::bulk(self, path),
             "download" => streams::download(self, path),
             "events" => streams::events(self, path),
             "v1" => streams::model(self, path),

@@ -52,6 +52,12 @@ pub fn download(upstream: &'static Upstream, path: String) -> Response<Body> {
     staged(upstream, path, "application/octet-stream", (16 * mebibytes, STAGES), download_piece)
 }
 
+/// `/bulk/MEBIBYTES`, which waits for no release.
+pub fn bulk(upstream: &'static Upstream, path: String) -> Response<Body> {
+    let mebibytes: usize = path.split('/').nth(2).unwrap().parse().unwrap();
+    staged(upstream, path, "application/octet-stream", (16 * mebibytes, 1), download_piece)
+}
+
 pub fn events(upstream: &'static Upstream, path: String) -> Response<Body> {
     staged(upstream, path, "text/event-stream", (EVENTS, STAGES), event)
 }

@@ -163,3 +163,20 @@ fn exec_and_kill_answer_beside_a_hog_and_an_oom_kill_is_named() {
     sandbox.server.cli(&["exec", &sandbox.id, "--", "tail", "/dev/zero"]).fails(137, "ran out of memory");
     assert_eq!(sandbox.sh("echo answered"), "answered");
 }
+
+#[test]
+fn programs_are_found_as_a_shell_finds_them_and_leave_no_cgroup() {
+    let sandbox = sandbox();
+    sandbox.sh("mkdir a b; echo 'echo a' > a/tool; echo 'echo b $1' > b/tool; chmod +x b/tool");
+    let tool = |path| sandbox.exec(json!({ "argv": ["tool", "c"], "env": { "PATH": path } }));
+    assert_eq!(tool("/nonesuch:a:b").ok()["stdout"], "b c\n");
+    assert_eq!(tool("a:/nonesuch").code(), "not_executable");
+    (0..20).for_each(|_| assert_eq!(tool("/nonesuch").code(), "program_not_found"));
+    assert_eq!(sandbox.sh("grep -c 'Sig\\(Blk\\|Ign\\):.0*$' /proc/self/status; nice"), "2\n0");
+
+    assert_eq!(sandbox.exec(json!({ "argv": ["true"], "user": "ann" })).code(), "unknown_user");
+    sandbox.sh_as("root", "useradd --uid 2000 ann");
+    assert_eq!(sandbox.sh_as("ann", "id -u"), "2000");
+    // Its own, and the next command's.
+    assert!(sandbox.sh("sleep 1; ls -d /sys/fs/cgroup/exec-*").lines().count() <= 2);
+}

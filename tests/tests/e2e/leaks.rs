@@ -77,7 +77,7 @@ fn a_create_that_fails_at_any_step_leaks_nothing() {
         ("a VMM that exits", "exit 1", "vmm_died"),
         (
             "a restore that fails",
-            r#"exec < /dev/null; for jail in "$node"/vms/*/jail; do true > "$jail/devices"; done"#,
+            r#"exec < /dev/null; for jail in "$node"/vms/*/jail; do /bin/ln -s "${jail%/jail}/outside" "$jail/devices"; done"#,
             "vmm_",
         ),
         (

@@ -1,6 +1,7 @@
 //! The end-to-end suite: real VMs under a real `coppice up`. All of it runs on QEMU, and the Makefile
 //! says which cases also run on jailed Firecracker.
 
+mod abuse;
 mod agents;
 mod api;
 mod builds;

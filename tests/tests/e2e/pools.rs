@@ -1,7 +1,7 @@
 //! Warm pools, hints and the queue of starts.
 
 use crate::{ask, images::finish, restart::holdings};
-use coppice_tests::{Sandbox, Server, kill_if_alive, processes_in, until};
+use coppice_tests::{Sandbox, Server, await_exit, eventually, kill_if_alive, processes_in, until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use std::thread;
@@ -67,7 +67,18 @@ fn a_warm_sandbox_gets_its_own_identity_and_the_pool_outlasts_crashes() {
     assert_eq!(server.create(json!({})).sh("echo started"), "started");
 
     server.cli(&["pool", "set", "base", "0"]).ok();
-    until("only the pager and its mount to be left", || holdings(&server).len() == 2);
+    let await_spare = || {
+        until("the pager, its mount, one VMM and its folder", || {
+            holdings(&server).len() == 4 && server.get("/pools")["pools"][0]["warm"] == 0
+        });
+        eventually("a spare", || vms().first().map(|it| it.0))
+    };
+    let spare = await_spare();
+    assert_eq!(server.create(json!({})).vm().unwrap().1, spare);
+    let spare = await_spare();
+    kill_if_alive(spare);
+    await_exit(spare);
+    assert_eq!(server.create(json!({})).sh("echo started"), "started");
     server.cli(&["hint", "--template", "base", "--wait"]).ok();
     assert!(server.stop(Signal::INT));
     assert_eq!(holdings(&server), [""; 0]);
