@@ -21,7 +21,7 @@ SHORT := 1
 BENCH := --release --bins --bench figures
 ON_FIRECRACKER = $(if $(SHORT),COPPICE_TEST_SHORT=1) tests/with-kvm.sh $(DEBUG)/coppice $(call built,e2e,--all-targets)
 
-.PHONY: console console-tools reference demo test test-full package test-package check-deploy lint bench fuzz build seed packages minio tools sdk component clients stock firecracker-lifecycle firecracker-gate
+.PHONY: console console-tools reference demo test test-full package test-package check-deploy lint bench fuzz build seed packages minio tools sdk component clients schemathesis stock bench-firecracker firecracker-lifecycle firecracker-gate
 
 demo: seed
 	tests/isolate.sh tests/demo.sh $(DEBUG)
@@ -32,9 +32,9 @@ SLOW := under_compose code_interpreter javascript_sdk first_generation inspects_
 	real_tools_work thirty_two_forks the_disk_grows layouts_saved_images even_when_larger_than_ram \
 	a_node_that_is_killed a_build_uses_an_upload a_counter_goes_on the_other_replica_finishes survive_a_migration \
 	restart_one_at_a_time nothing_is_spent an_outage_stalls ten_times_more wrong_settings_are_named \
-	unsynced_writes names_move_at_once a_start_command_is_warm the_first_request_after rewriting_a_file at_work_take_turns
+	schemathesis a_hostile_guest unsynced_writes names_move_at_once a_start_command_is_warm the_first_request_after rewriting_a_file at_work_take_turns
 
-test: seed minio clients console-tools $(if $(SHORT),,stock)
+test: seed minio clients console-tools $(if $(SHORT),,stock schemathesis)
 	tests/isolate.sh cargo test --locked --offline --workspace --lib --bins --tests -- $(if $(SHORT),$(addprefix --skip ,$(SLOW)))
 	$(MAKE) --jobs 2 --output-sync firecracker-lifecycle firecracker-gate
 
@@ -48,7 +48,7 @@ firecracker-gate:
 		$(if $(SHORT),,gate:: ingress::forward builds::equal self_test volumes:: store::rewriting pools::a_warm)
 
 test-full:
-	PROPTEST_CASES=2048 COPPICE_TEST_KILLS=200 COPPICE_TEST_GROUPS=64 COPPICE_TEST_DOWNLOAD_MIB=1024 $(MAKE) lint check-deploy demo test test-package SHORT=
+	PROPTEST_CASES=2048 COPPICE_TEST_KILLS=200 COPPICE_TEST_SOAK_SECONDS=1800 COPPICE_TEST_GROUPS=64 COPPICE_TEST_DOWNLOAD_MIB=1024 $(MAKE) lint check-deploy demo test test-package SHORT=
 
 # `make package BINARY=FILE` packages that program and the agent host beside it, and builds nothing.
 BINARY :=
@@ -80,18 +80,17 @@ lint: tools sdk component console-tools
 	shellcheck .ci/run tests/*.sh tests/tests/e2e/*/*.sh deploy/*.sh deploy/debian/p*
 	shellcheck --shell=sh --exclude=SC2016 images/recipes/*.sh control-plane/src/api/e2b/*.sh
 
-bench: seed minio tools component
+# The parts of the benchmark that have guests, and so run on both VMMs.
+WITH_GUESTS := operations pools snapshots throughput memory neighbours
+figures = $(call built,figures,$(BENCH))
+
+bench: bench-firecracker minio tools component
 	tests/packages.sh nginx-light mitmproxy wrk
+	for part in $(WITH_GUESTS) gate sizes idling agents storage fleet; do tests/isolate.sh $(figures) $$part || exit; done
+
+bench-firecracker: seed
 	cargo build --locked --workspace $(BENCH)
-	tests/isolate.sh $(call built,figures,$(BENCH)) gate
-	tests/isolate.sh $(call built,figures,$(BENCH)) operations
-	tests/isolate.sh $(call built,figures,$(BENCH)) pools
-	tests/isolate.sh $(call built,figures,$(BENCH)) idling
-	tests/isolate.sh $(call built,figures,$(BENCH)) agents
-	tests/isolate.sh $(call built,figures,$(BENCH)) storage
-	tests/isolate.sh $(call built,figures,$(BENCH)) fleet
-	tests/with-kvm.sh $(RELEASE)/coppice $(call built,figures,$(BENCH)) pools
-	tests/with-kvm.sh $(RELEASE)/coppice $(call built,figures,$(BENCH)) operations
+	for part in $(WITH_GUESTS); do tests/with-kvm.sh $(RELEASE)/coppice $(figures) $$part || exit; done
 
 # These flags are libFuzzer's coverage, which needs no nightly compiler.
 COVERAGE := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
@@ -148,6 +147,10 @@ component: packages
 
 sdk:
 	@tests/python-sdk.sh $(CACHE)/test-sdk
+
+schemathesis: sdk
+	@[ -e $(CACHE)/test-schema ] || $(CACHE)/test-sdk/python/bin/python -m venv --without-pip $(CACHE)/test-schema
+	@$(CACHE)/test-sdk/python/bin/uv pip install --quiet --python $(CACHE)/test-schema/bin/python schemathesis==4.32.5
 
 clients: tools sdk component
 	@tests/e2b-clients.sh $(CACHE)/test-e2b $(CACHE)/test-tools

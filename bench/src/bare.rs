@@ -1,7 +1,7 @@
 //! The baseline: the same VMM, command line, jail, kernel and root, from flat files. It has no API,
 //! catalog, pager, link or guest-init, and sets no clock or identity.
 
-use crate::{TRUE, operations::CLONES};
+use crate::TRUE;
 use coppice_images::{Cache, Kernel};
 use coppice_node_agent::{
     process::Process,
@@ -19,7 +19,7 @@ use std::{
     os::unix::fs::{FileExt, PermissionsExt},
     path::{Path, PathBuf},
     process::Command,
-    time::Duration,
+    time::{Duration, Instant},
 };
 use tempfile::TempDir;
 use tokio::{
@@ -82,12 +82,12 @@ impl Bare {
             &bare.template.ram,
             0,
             Origin::Boot { kernel: &bare.kernel.image, initramfs: &initramfs },
+            TRUE,
         );
         guest.run("/bin/sync");
         guest.snapshot_onto(&mut template, true);
         drop(guest);
-        // A flat disk cannot be shared, and copying one is not counted.
-        (1..=CLONES).for_each(|slot| copy(&bare.disk(0), &bare.disk(slot)));
+        copy(&bare.disk(0), &bare.disk(1));
         bare.template = template;
         bare
     }
@@ -102,25 +102,38 @@ impl Bare {
         Flat { ram, devices: flat.devices.clone() }
     }
 
-    /// Returns once the guest has run its first command.
-    pub fn restore(&self, flat: &Flat, slot: usize) -> Guest<'_> {
-        self.launch(&flat.ram, slot, Origin::Restore { devices: &flat.devices })
+    /// Returns once the guest has run its first command. Such guests share a disk, and must not write to it.
+    pub fn restore(&self, flat: &Flat) -> Guest<'_> {
+        self.restore_to(flat, TRUE)
     }
 
-    fn launch(&self, ram: &Path, slot: usize, from: Origin<'_>) -> Guest<'_> {
+    pub fn restore_to(&self, flat: &Flat, command: &str) -> Guest<'_> {
+        self.launch(&flat.ram, 1, Origin::Restore { devices: &flat.devices }, command)
+    }
+
+    /// The one guest that has a disk of its own.
+    pub fn writer(&self) -> Guest<'_> {
+        self.launch(&self.template.ram, 0, Origin::Restore { devices: &self.template.devices }, TRUE)
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    fn launch(&self, ram: &Path, slot: usize, from: Origin<'_>, first: &str) -> Guest<'_> {
         let (_context, id) = (RUNTIME.enter(), Id::random("vm"));
         let vm = Vm { folder: self.folder.path().join(&id), id, shape: self.shape };
         fs::create_dir(&vm.folder).unwrap();
         let (disk, blank) = (&self.disk(slot), &self.folder.path().join("blank"));
         let launch =
             Launch { ram, disk, modules: &self.kernel.modules.path, volumes: Vec::new(), blank, from };
-        let mut command = self.vmm.command(&vm, &launch).unwrap();
+        let mut command = self.vmm.command(&vm, launch.outline()).unwrap();
         command.stdout(File::create(vm.folder.join("console")).unwrap());
         let process = Process::spawn(command).unwrap();
         let mut guest =
             Guest { vmm: &*self.vmm, control: self.vmm.control(&vm, &process), vm, process, channel: None };
         RUNTIME.block_on(guest.control.start(&launch)).unwrap();
-        guest.run(TRUE);
+        guest.run(first);
         guest
     }
 }
@@ -139,8 +152,23 @@ async fn ask(channel: &mut UnixStream, command: &str) -> io::Result<bool> {
 }
 
 impl Guest<'_> {
-    pub fn pid(&self) -> u32 {
-        self.process.pid
+    /// Sends the bytes over the raw channel, to a file or to `-`.
+    pub fn put(&mut self, path: &str, bytes: &[u8]) {
+        let channel = self.channel.as_mut().unwrap();
+        RUNTIME.block_on(async {
+            channel.write_all(format!("take {} {path}\n", bytes.len()).as_bytes()).await.unwrap();
+            channel.write_all(bytes).await.unwrap();
+            assert_eq!(channel.read_u8().await.unwrap(), 1);
+        })
+    }
+
+    pub fn get(&mut self, path: &str, length: usize) -> Vec<u8> {
+        let (channel, mut bytes) = (self.channel.as_mut().unwrap(), vec![0; length + 1]);
+        RUNTIME.block_on(async {
+            channel.write_all(format!("give {length} {path}\n").as_bytes()).await.unwrap();
+            channel.read_exact(&mut bytes).await.unwrap();
+        });
+        bytes
     }
 
     pub fn run(&mut self, command: &str) {
@@ -150,7 +178,8 @@ impl Guest<'_> {
             }
             assert!(
                 ask(self.channel.as_mut().unwrap(), command).await.unwrap(),
-                "{command} failed in the bare guest"
+                "{command} failed in the bare guest:\n{}",
+                fs::read_to_string(self.vm.folder.join("console")).unwrap()
             );
         };
         RUNTIME.block_on(ran);
@@ -176,10 +205,13 @@ impl Guest<'_> {
         }
     }
 
-    /// Writes the changed pages over `flat`, which must be its last snapshot and mapped by no VM.
-    pub fn snapshot_onto(&mut self, flat: &mut Flat, durable: bool) {
+    /// Writes the changed pages over `flat`, which must be its last snapshot and mapped by no VM. Returns for
+    /// how many milliseconds the guest was stopped.
+    pub fn snapshot_onto(&mut self, flat: &mut Flat, durable: bool) -> f64 {
+        let started = Instant::now();
         let capture = RUNTIME.block_on(self.control.capture(false, false)).unwrap();
         RUNTIME.block_on(self.control.resume()).unwrap();
+        let stopped = started.elapsed().as_secs_f64() * 1e3;
         self.channel.take_if(|_| self.vmm.drops_channels());
         let (ram, mut buffer) = (File::options().write(true).open(&flat.ram).unwrap(), Vec::new());
         for run in capture.written {
@@ -191,6 +223,7 @@ impl Guest<'_> {
             ram.sync_all().unwrap();
         }
         flat.devices = capture.devices.into();
+        stopped
     }
 
     pub fn kill(&self) {

@@ -1,5 +1,5 @@
 //! The figures in `docs/performance.md`, which gives the method.
-//! Its argument is `agents`, `fleet`, `gate`, `idling`, `operations`, `pools` or `storage`.
+//! Its argument is the name of one of its modules.
 
 mod agents;
 mod bare;
@@ -7,10 +7,15 @@ mod bare_init;
 mod fleet;
 mod gate;
 mod idling;
+mod memory;
 mod meter;
+mod neighbours;
 mod operations;
 mod pools;
+mod sizes;
+mod snapshots;
 mod storage;
+mod throughput;
 
 use coppice_tests::Sandbox;
 use serde_json::json;
@@ -28,9 +33,14 @@ fn main() {
         Some("gate") => gate::measure(),
         Some("fed-gate") => gate::fed::serve(),
         Some("idling") => idling::measure(),
+        Some("memory") => memory::measure(),
+        Some("neighbours") => neighbours::measure(),
         Some("operations") => operations::measure(),
         Some("pools") => pools::measure(),
+        Some("sizes") => sizes::measure(),
+        Some("snapshots") => snapshots::measure(),
         Some("storage") => storage::measure(),
+        Some("throughput") => throughput::measure(),
         _ => panic!("run this through `make bench`"),
     }
 }
@@ -49,9 +59,20 @@ fn judge_least(target: &str, ratio: f64, least: f64) {
     );
 }
 
+/// Firecracker in the emulated host is slow, and gets the second.
+fn by_vmm<T>(usual: T, emulated_twice: T) -> T {
+    let is_native =
+        coppice_tests::vmm() == "qemu" || std::env::var("COPPICE_TEST_KVM").as_deref() == Ok("host");
+    if is_native { usual } else { emulated_twice }
+}
+
+/// It takes what the bare guest takes.
 fn run(sandbox: &Sandbox<'_>, command: &str) {
-    let argv: Vec<_> = command.split(' ').collect();
-    assert_eq!(sandbox.exec(json!({ "argv": argv, "user": "root" })).ok()["exit_code"], 0);
+    let argv = command
+        .strip_prefix("sh ")
+        .map_or_else(|| command.split(' ').collect(), |it| vec!["/bin/sh", "-ec", it]);
+    let result = sandbox.exec(json!({ "argv": argv, "user": "root" })).ok();
+    assert_eq!(result["exit_code"], 0, "{command}: {}", result["stderr"]);
 }
 
 /// In milliseconds. What `work` made is dropped after the clock stops.

@@ -9,8 +9,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// For the work that an operation leaves running behind its answer.
 const SETTLE: Duration = Duration::from_millis(250);
+/// For the work that an operation leaves behind its answer, such as replacing a spare VMM.
+const REST: Duration = Duration::from_millis(600);
 
 pub struct Meter<'a> {
     pub server: &'a Server,
@@ -30,6 +31,13 @@ pub struct Run<'a> {
 }
 
 impl Meter<'_> {
+    pub fn print_head(&self, guests: &str) {
+        println!("\n{}, {guests}, medians of {}\n", coppice_tests::vmm(), self.rounds);
+        println!(
+            "| Operation | Coppice, ms | Bare VMM, ms | Ratio | Host CPU, ms | fsyncs | FUSE requests |\n|---|---|---|---|---|---|---|"
+        );
+    }
+
     /// Runs the two in turn, prints their row and returns their ratio. `bare` returns milliseconds.
     pub fn compare(
         &self,
@@ -52,8 +60,8 @@ impl Meter<'_> {
         };
         let mut pair = || (once(false), (bare(), sleep(SETTLE)).0);
         let (runs, plain): (Vec<_>, Vec<_>) = (0..self.rounds).map(|_| pair()).unzip();
-        // Tracing slows everything, so fsyncs are counted in a run of their own.
-        let fsyncs = once(true).fsyncs;
+        // Tracing slows everything, so fsyncs are counted in runs of their own. One may meet the server's upkeep.
+        let fsyncs = once(true).fsyncs.min(once(true).fsyncs);
         let of = |field: fn(&Run<'_>) -> f64| median(runs.iter().map(field));
         let (own, plain, cpu, fuse) = (
             of(|run| run.milliseconds),
@@ -67,10 +75,6 @@ impl Meter<'_> {
 
     fn own_pids(&self) -> [u32; 2] {
         [self.server.pid(), self.server.pager()]
-    }
-
-    pub fn own_pss_mib(&self) -> f64 {
-        self.own_pids().map(pss_mib).iter().sum()
     }
 
     fn fuse_requests(&self) -> f64 {
@@ -96,7 +100,7 @@ impl Run<'_> {
         let (fuse_before, cpu_before, started) = (self.meter.fuse_requests(), cpu(), Instant::now());
         let made = operation();
         self.milliseconds = started.elapsed().as_secs_f64() * 1e3;
-        sleep(SETTLE);
+        sleep(REST);
         (self.cpu_milliseconds, self.fuse_requests) =
             (cpu() - cpu_before, self.meter.fuse_requests() - fuse_before);
         made
@@ -117,7 +121,7 @@ fn count_fsyncs<T>(pids: &[u32], operation: impl FnOnce() -> T) -> (T, usize) {
     until("strace to attach", || pids.iter().all(is_traced));
     sleep(SETTLE);
     let made = operation();
-    sleep(SETTLE * 5);
+    sleep(SETTLE * 3);
     signal(strace.id(), Signal::INT);
     strace.wait().unwrap();
     let is_sync = |line: &&str| ["fsync(", "fdatasync(", "syncfs("].iter().any(|call| line.contains(call));

@@ -1,6 +1,6 @@
 //! Creates from a warm pool beside the bare VMM's restore, and a burst of creates.
 
-use crate::{TRUE, bare::Bare, judge, meter::median, operations::MEMORY, run, time};
+use crate::{TRUE, bare::Bare, by_vmm, judge, meter::median, operations::MEMORY, run, time};
 use coppice_tests::{Server, processes_in, until};
 use serde_json::json;
 use std::{
@@ -30,7 +30,7 @@ fn holdings(server: &Server) -> [usize; 4] {
 
 pub fn measure() {
     let (bare, server, vmm) = (Bare::boot(MEMORY), Server::shared(), coppice_tests::vmm());
-    let (rounds, request) = (if vmm == "qemu" { 21 } else { 5 }, json!({ "memory_bytes": MEMORY }));
+    let (rounds, request) = (by_vmm(21, 9), json!({ "memory_bytes": MEMORY }));
     let sample = |_| {
         set_pool(server, 1);
         let started = Instant::now();
@@ -41,7 +41,7 @@ pub fn measure() {
         drop(sandbox);
         // The bare VMM must not share the machine with the refill.
         set_pool(server, 1);
-        [created, whole, time(|| bare.restore(&bare.template, 1))]
+        [created, whole, time(|| bare.restore(&bare.template))]
     };
     let samples: Vec<_> = (0..rounds).map(sample).collect();
     let [created, whole, plain] = [0, 1, 2].map(|column| median(samples.iter().map(|it| it[column])));
@@ -49,7 +49,7 @@ pub fn measure() {
     println!(
         "From a warm pool: {created:.1} ms to create, {whole:.1} ms to the first command; the bare VMM {plain:.1} ms"
     );
-    judge("create from a warm pool", whole / plain, 0.25);
+    judge("create from a warm pool", whole / plain, 0.1);
     // The emulated host has too little memory for the burst.
     if vmm == "qemu" {
         set_pool(server, 0);
@@ -60,8 +60,10 @@ pub fn measure() {
 fn burst(server: &Server) {
     let create = || server.create(json!({ "memory_bytes": MEMORY }));
     let running = create();
+    // Enough for every spare VMM that the node will keep.
+    (0..16).for_each(|_| drop(create()));
     let idle = median((0..21).map(|_| time(|| run(&running, TRUE))));
-    sleep(SETTLE);
+    sleep(SETTLE * 4);
     let (before, started, mut during) = (holdings(server), Instant::now(), Vec::new());
     let sandboxes: Vec<_> = thread::scope(|scope| {
         let creates: Vec<_> = (0..BURST).map(|_| scope.spawn(create)).collect();

@@ -198,7 +198,7 @@ fn compare() {
         println!("| {what} | {cells} | {nginx:.2}x | {mitmproxy:.1}x |");
         ratios.push([nginx, mitmproxy]);
     }
-    for (peer, ratio, least) in [("nginx", ratios[0][0], 0.7), ("mitmproxy", ratios[0][1], 10.0)] {
+    for (peer, ratio, least) in [("nginx", ratios[0][0], 1.0), ("mitmproxy", ratios[0][1], 10.0)] {
         judge_least(&format!("Reads over {peer}"), ratio, least);
     }
 }
