@@ -1,7 +1,7 @@
 //! Creates from a warm pool beside the bare VMM's restore, and a burst of creates.
 
 use crate::{TRUE, bare::Bare, by_vmm, judge, meter::median, operations::MEMORY, run, time};
-use coppice_tests::{Server, processes_in, until};
+use coppice_tests::{Server, descriptors, processes_in, until};
 use serde_json::json;
 use std::{
     fs,
@@ -21,11 +21,7 @@ fn set_pool(server: &Server, size: usize) {
 /// Its processes, the node's folders and the server's descriptors, but for those of the database.
 fn holdings(server: &Server) -> [usize; 4] {
     let count = |folder: &str| fs::read_dir(server.data.join(folder)).unwrap().count();
-    let targets = fs::read_dir(format!("/proc/{}/fd", server.pid()))
-        .unwrap()
-        .filter_map(|it| fs::read_link(it.ok()?.path()).ok());
-    let descriptors = targets.filter(|it| !it.to_string_lossy().contains("catalog.db")).count();
-    [processes_in(&server.data).len(), count("node/vms"), count("node/sandboxes"), descriptors]
+    [processes_in(&server.data).len(), count("node/vms"), count("node/sandboxes"), descriptors(server.pid())]
 }
 
 pub fn measure() {

@@ -6,7 +6,7 @@ use crate::{
     operations::{MEMORY, create},
     run, time,
 };
-use coppice_tests::{Sandbox, Server, limits, pattern};
+use coppice_tests::{Sandbox, Server, limits, pattern, status_kib};
 use serde_json::json;
 use std::fs;
 
@@ -16,11 +16,7 @@ const NOISE_MIB: f64 = 2.0;
 
 /// Its milliseconds, and by how many MiB the server's peak rose over what it held before.
 fn cost(server: &Server, work: impl FnOnce()) -> [f64; 2] {
-    let peak = || {
-        let status = fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
-        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<f64>().unwrap()
-            / 1024.0
-    };
+    let peak = || status_kib(server.pid(), "VmHWM") as f64 / 1024.0;
     fs::write(format!("/proc/{}/clear_refs", server.pid()), "5").unwrap();
     let before = peak();
     [time(work), peak() - before]

@@ -13,6 +13,7 @@ mod sandbox;
 mod search;
 mod server;
 mod upstream;
+mod usage;
 
 pub use bucket::{Bucket, Exchange, Fate, Minio};
 pub use hostile::{HOSTILE, beside_hostile};
@@ -23,6 +24,7 @@ pub use sandbox::{Events, Sandbox};
 pub use search::Search;
 pub use server::{Child, Ran, Server, await_exit, coppice, kill_if_alive, processes_in, run, signal};
 pub use upstream::{EVENTS, GREETER_PORT, STAGES, TOKEN, Upstream, download_piece, event, pattern, script};
+pub use usage::{descriptors, status_kib};
 
 use std::{
     env,

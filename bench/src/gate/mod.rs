@@ -4,7 +4,7 @@
 pub mod fed;
 
 use crate::{judge, judge_least};
-use coppice_tests::{Child, run, until};
+use coppice_tests::{Child, run, status_kib, until};
 use rustix::process::{Resource, Rlimit};
 use std::{env, fs, net::TcpStream, process::Command};
 
@@ -96,8 +96,7 @@ fn load(proxy: &Child, port: u16, options: &str, path: &str) -> [f64; 2] {
 }
 
 fn resident_kib(process: &Child) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", process.0.id())).unwrap();
-    status.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    status_kib(process.0.id(), "RssAnon") as f64
 }
 
 pub fn measure() {

@@ -1,7 +1,7 @@
 //! Each step of a create fails in turn, through a wrapper of the VMM's program that misbehaves on request.
 
 use crate::restart::holdings;
-use coppice_tests::{Server, eventually, until, vmm};
+use coppice_tests::{Server, descriptors, eventually, until, vmm};
 use serde_json::json;
 use std::{
     fs::{self, Permissions},
@@ -36,13 +36,6 @@ fn a_create_that_fails_at_any_step_leaks_nothing() {
     fs::write(&fault, "").unwrap();
     server.start();
 
-    // The pool of database connections grows with use.
-    let descriptors = |pid: u32| {
-        let targets = fs::read_dir(format!("/proc/{pid}/fd"))
-            .unwrap()
-            .filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
-        targets.filter(|target| !target.to_string_lossy().contains("catalog.db")).count()
-    };
     let measure = || (holdings(&server), descriptors(server.pid()), descriptors(server.pager()));
     server.create(json!({})).sh("true");
     let baseline = eventually("things to settle", || {

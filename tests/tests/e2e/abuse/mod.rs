@@ -4,7 +4,7 @@ mod model;
 mod soak;
 
 use crate::{govern::team, small, text};
-use coppice_tests::{HOSTILE, Server, beside_hostile, cached, limits, run, until};
+use coppice_tests::{HOSTILE, Server, beside_hostile, cached, limits, run, status_kib, until};
 use serde_json::json;
 use std::{fs, path::Path, process::Command};
 
@@ -15,11 +15,7 @@ const CACHES_MIB: usize = 96;
 
 /// Of the server and of the pager.
 fn memory_mib(server: &Server) -> [usize; 2] {
-    [server.pid(), server.pager()].map(|pid| {
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        status.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<usize>().unwrap()
-            >> 10
-    })
+    [server.pid(), server.pager()].map(|pid| status_kib(pid, "RssAnon") >> 10)
 }
 
 #[test]

@@ -2,25 +2,18 @@
 
 use super::{CACHES_MIB, memory_mib, model::Client};
 use crate::{ids_of_snapshots, restart::holdings, small};
-use coppice_tests::{Dice, Server, Upstream, kill_if_alive, processes_in};
+use coppice_tests::{Dice, Server, Upstream, descriptors, kill_if_alive, processes_in};
 use rustix::process::Signal;
 use serde_json::json;
 use std::{
     collections::{BTreeMap, HashSet},
-    fs,
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
     thread::{self, sleep},
     time::{Duration, Instant},
 };
 
-/// Its processes, mounts and folders, and the descriptors of the server and of the pager. Those of the database grow with use.
+/// Its processes, mounts and folders, and the descriptors of the server and of the pager.
 fn counts(server: &Server) -> [usize; 3] {
-    let descriptors = |pid: u32| {
-        let targets = fs::read_dir(format!("/proc/{pid}/fd"))
-            .unwrap()
-            .filter_map(|it| fs::read_link(it.ok()?.path()).ok());
-        targets.filter(|target| !target.to_string_lossy().contains("catalog.db")).count()
-    };
     [holdings(server).len(), descriptors(server.pid()), descriptors(server.pager())]
 }
 
