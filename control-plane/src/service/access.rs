@@ -1,6 +1,6 @@
 //! Who a caller is, and what that one may do: its role, its ceiling and its team's request rate.
 
-use super::{ApiCall, Caller, Service, check, sandboxes::from_json, sha256, tools::MACHINE_PREFIX};
+use super::{ApiCall, Caller, Service, check, json::from_json, sha256, tools::MACHINE_PREFIX};
 use crate::{Result, SECOND, catalog::KeyRow, now};
 use coppice_policy::Grant;
 use coppice_proto::{Code, Fault};

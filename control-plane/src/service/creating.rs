@@ -6,7 +6,7 @@ use super::{
     check, farm,
     fleet::encode,
     govern::{Delegation, united},
-    sandboxes::{from_json, to_json},
+    json::{from_json, to_json},
 };
 use crate::{
     Result,

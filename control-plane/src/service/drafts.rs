@@ -2,7 +2,7 @@
 
 use super::{
     ByteStream, Caller, Service, check,
-    sandboxes::{from_json, to_json},
+    json::{from_json, to_json},
     templates::check_new_name,
 };
 use crate::service::access::Role;

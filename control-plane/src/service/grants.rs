@@ -3,7 +3,7 @@
 use super::{
     Caller, Service, check,
     govern::Holder,
-    sandboxes::{from_json, to_json},
+    json::{from_json, to_json},
 };
 use crate::{
     Result,

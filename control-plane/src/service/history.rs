@@ -1,6 +1,6 @@
 //! What has happened: the stream of lifecycle events, and usage.
 
-use super::{Caller, access::check_current, check, sandboxes::from_json};
+use super::{Caller, access::check_current, check, json::from_json};
 use crate::{Result, SECOND, catalog::EventRow, now, rfc3339};
 use coppice_proto::{Code, api};
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};

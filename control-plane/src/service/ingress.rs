@@ -3,7 +3,7 @@
 use super::{
     Caller, Service, Token, check,
     guest::{ByteStream, Target, unexpected},
-    sandboxes::from_json,
+    json::from_json,
 };
 use crate::service::access::Role;
 use crate::{Result, SECOND, catalog::SandboxRow, now};

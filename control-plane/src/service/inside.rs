@@ -91,7 +91,7 @@ impl Service {
 impl Caller {
     /// `None` for a caller who may not act in the sandbox.
     pub(crate) fn token(&self, kind: Token, sandbox: &api::Sandbox) -> Option<String> {
-        self.need_control(sandbox.name.as_deref(), &super::sandboxes::to_json(&sandbox.grant))
+        self.need_control(sandbox.name.as_deref(), &super::json::to_json(&sandbox.grant))
             .ok()
             .map(|()| self.service.token(kind, &sandbox.id))
     }

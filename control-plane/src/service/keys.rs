@@ -5,9 +5,8 @@ use super::{
     access::{OPERATORS, Role},
     check,
     govern::{Delegation, Holder},
-    paging,
-    sandboxes::{from_json, to_json},
-    sha256,
+    json::{from_json, to_json},
+    paging, sha256,
 };
 use crate::{
     Result,

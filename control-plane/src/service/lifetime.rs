@@ -1,6 +1,6 @@
 //! How long a sandbox runs and stays paused, and what resumes it.
 
-use super::{Caller, Service, check, fleet::Restart, sandboxes::from_json};
+use super::{Caller, Service, check, fleet::Restart, json::from_json};
 use crate::service::access::Role;
 use crate::{Result, SECOND, catalog::SandboxRow, now};
 use coppice_proto::{api, node::State};

@@ -24,6 +24,7 @@ mod idempotency;
 mod ingress;
 mod inside;
 mod inspecting;
+mod json;
 mod keys;
 mod lifetime;
 mod login;

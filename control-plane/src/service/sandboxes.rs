@@ -1,6 +1,6 @@
 //! Finding, changing and deleting sandboxes.
 
-use super::{Caller, Service, check, paging};
+use super::{Caller, Service, check, json::from_json, paging};
 use crate::{
     Result, SECOND,
     catalog::{NewSandbox, SandboxRow, Slot},
@@ -13,18 +13,8 @@ use coppice_proto::{
     node::{SandboxId, Shape, SnapshotKey, Spec, Standing, State},
     refusals,
 };
-use serde::{Serialize, de::DeserializeOwned};
 
 pub const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory_bytes: 512 << 20, disk_bytes: 8 << 30 };
-
-pub(super) fn to_json(value: &impl Serialize) -> String {
-    serde_json::to_string(value).unwrap_or_default()
-}
-
-/// For what the catalog itself stored.
-pub(super) fn from_json<T: DeserializeOwned + Default>(json: &str) -> T {
-    serde_json::from_str(json).unwrap_or_default()
-}
 
 impl From<SandboxRow> for api::Sandbox {
     fn from(row: SandboxRow) -> Self {

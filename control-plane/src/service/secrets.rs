@@ -2,9 +2,9 @@
 
 use super::{
     Caller, Service, check,
+    json::{from_json, to_json},
     login::Renewal,
     paging,
-    sandboxes::{from_json, to_json},
 };
 use crate::service::access::Role;
 use crate::{

@@ -3,8 +3,8 @@
 use super::{
     Caller, check, farm,
     fleet::{Restart, encode},
+    json::to_json,
     paging,
-    sandboxes::to_json,
 };
 use crate::{
     Result,

@@ -5,7 +5,7 @@ use super::{
     access::{OPERATORS, Role},
     check,
     grants::read_grant,
-    sandboxes::{from_json, to_json},
+    json::{from_json, to_json},
 };
 use crate::{Result, catalog::TeamRow};
 use coppice_policy::Grant;

@@ -1,9 +1,6 @@
 //! Templates: finding one by any of its names, and moving and removing those.
 
-use super::{
-    Caller, Service, check, paging,
-    sandboxes::{DEFAULT_SHAPE, from_json},
-};
+use super::{Caller, Service, check, json::from_json, paging, sandboxes::DEFAULT_SHAPE};
 use crate::service::access::Role;
 use crate::{
     Result,

@@ -9,7 +9,7 @@ use std::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, BufReader},
+    io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
 };
 
@@ -22,12 +22,12 @@ pub async fn dial(port: u32, stream: &mut Stream) -> Result<(), Fault> {
     reply(stream, Kind::Data(Default::default())).await?;
 
     let stream = &*stream;
-    let ((mut from_server, mut to_server), (from_node, mut to_node)) = (server.split(), (stream, stream));
+    let ((mut from_server, mut to_server), mut to_node) = (server.split(), stream);
     let inward = async {
-        let mut from_node = BufReader::with_capacity(BUFFER, from_node);
-        if tokio::io::copy_buf(&mut from_node, &mut to_server).await.is_err() {
-            // A server that has stopped reading may still be answering. If the node has left, this fails too.
-            tokio::io::copy_buf(&mut from_node, &mut tokio::io::sink()).await?;
+        let mut is_read = true;
+        while let Some(data) = stream.next_bytes().await? {
+            // A server that has stopped reading may still be answering.
+            is_read = is_read && to_server.write_all(&data).await.is_ok();
         }
         let _ = to_server.shutdown().await;
         io::Result::Ok(())

@@ -88,7 +88,7 @@ impl Machine {
             .ok()
             .and_then(|bytes| MachineState::decode(&*bytes).ok())
             .ok_or_else(gone)?;
-        let vm = Vm { id: claim.id.clone(), folder, shape: state.shape.unwrap_or_default() };
+        let vm = claim.vm(state.shape.unwrap_or_default());
         let console = read_console(&vm).map_err(|_| gone())?;
         let mut machine = Machine::assemble(claim, vm, Spawned { process, console }, state, log);
         machine.process.signal(Signal::CONT);

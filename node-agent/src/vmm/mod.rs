@@ -43,7 +43,7 @@ pub struct Vm {
 }
 
 /// All that a VMM must know of its guest, beside the shape, when it is spawned.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default)]
 pub struct Outline {
     pub boots: bool,
     pub volumes: usize,

@@ -4,7 +4,7 @@ use crate::{ask, images::finish, restart::holdings};
 use coppice_tests::{Sandbox, Server, await_exit, eventually, kill_if_alive, processes_in, until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use std::thread;
+use std::{fs, thread};
 
 fn server_with(settings: &str) -> Server {
     let mut server = Server::private();
@@ -68,10 +68,13 @@ fn a_warm_sandbox_gets_its_own_identity_and_the_pool_outlasts_crashes() {
 
     server.cli(&["pool", "set", "base", "0"]).ok();
     let await_spare = || {
-        until("the pager, its mount, one VMM and its folder", || {
-            holdings(&server).len() == 4 && server.get("/pools")["pools"][0]["warm"] == 0
-        });
-        eventually("a spare", || vms().first().map(|it| it.0))
+        // A VM that the pool was still making has a state, and a spare has none.
+        let has_state = |folder: fs::DirEntry| folder.path().join("state").exists();
+        eventually("the pager, its mount, one spare and its folder", || {
+            let (spare, held) = (vms().first()?.0, holdings(&server).len());
+            let is_only_spare = !fs::read_dir(server.data.join("node/vms")).unwrap().flatten().any(has_state);
+            (held == 4 && is_only_spare && vms().first()?.0 == spare).then_some(spare)
+        })
     };
     let spare = await_spare();
     assert_eq!(server.create(json!({})).vm().unwrap().1, spare);

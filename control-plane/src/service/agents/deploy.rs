@@ -12,7 +12,7 @@ use crate::{
         check,
         govern::Delegation,
         grants::{read_grant, under_budgets},
-        sandboxes::to_json,
+        json::to_json,
     },
     spaced,
 };

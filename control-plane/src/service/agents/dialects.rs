@@ -3,7 +3,7 @@
 use super::digest;
 use crate::{
     Result,
-    service::{check, sandboxes::to_json},
+    service::{check, json::to_json},
 };
 use bytes::Bytes;
 use coppice_gate::{Route, route_of};

@@ -8,7 +8,7 @@ use crate::{
     service::{
         Caller, check,
         govern::Delegation,
-        sandboxes::{from_json, to_json},
+        json::{from_json, to_json},
     },
 };
 use coppice_proto::{Code, Id, api, node::State};

@@ -8,7 +8,7 @@ use crate::{
     service::{
         Caller, Service, check,
         govern::united,
-        sandboxes::{from_json, to_json},
+        json::{from_json, to_json},
     },
     words,
 };

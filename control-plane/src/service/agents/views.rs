@@ -10,8 +10,8 @@ use crate::{
         access::Role,
         check,
         govern::secret_of,
+        json::{from_json, to_json},
         paging,
-        sandboxes::{from_json, to_json},
     },
     words,
 };

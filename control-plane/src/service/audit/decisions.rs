@@ -5,7 +5,7 @@ use crate::{
     Result,
     catalog::{DecisionRow, Filter, Latest, Page},
     rfc3339,
-    service::{Caller, check, history::instant, paging, sandboxes::from_json},
+    service::{Caller, check, history::instant, json::from_json, paging},
 };
 use coppice_gate::audit::Decision;
 use coppice_proto::{Code, api};

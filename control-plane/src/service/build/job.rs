@@ -7,7 +7,7 @@ use crate::{
     now,
     service::{
         Caller, DEFAULT_SHAPE, check,
-        sandboxes::to_json,
+        json::to_json,
         sha256,
         templates::{Settings, Start, Template, plain_name},
     },

@@ -13,9 +13,9 @@ pub(super) use job::check_settings;
 pub(super) use running::Builds;
 
 use super::{
-    Caller, check, paging,
-    sandboxes::{from_json, to_json},
-    sha256, templates,
+    Caller, check,
+    json::{from_json, to_json},
+    paging, sha256, templates,
 };
 use crate::service::access::Role;
 use crate::{DAY, Result, now};

@@ -10,7 +10,7 @@ use crate::{
         Caller,
         access::check_current,
         fleet::{Need, need_of},
-        sandboxes::to_json,
+        json::to_json,
     },
 };
 use coppice_proto::{Code, Fault, Id, api};

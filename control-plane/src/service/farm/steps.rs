@@ -9,8 +9,7 @@ use crate::{
     catalog::{CachedStep, NewSnapshot, Origin, SandboxRow},
     now,
     service::{
-        ByteStream, Caller, exec::Run, fleet::Restart, govern::Holder, guest::Target, sandboxes::to_json,
-        sha256,
+        ByteStream, Caller, exec::Run, fleet::Restart, govern::Holder, guest::Target, json::to_json, sha256,
     },
 };
 use coppice_proto::{
@@ -89,11 +88,8 @@ impl Caller {
     async fn reach_of(&self, row: &SandboxRow) -> Result<String> {
         let Holder { grant, branch, .. } = row.clone().into();
         let has_expired = grant.expires_at().is_some_and(|end| end <= SystemTime::now());
-        let grant = api::Grant {
-            goal: None,
-            expires: None,
-            ..crate::service::sandboxes::from_json(&to_json(&grant))
-        };
+        let grant =
+            api::Grant { goal: None, expires: None, ..crate::service::json::from_json(&to_json(&grant)) };
         Ok(to_json(&(grant, has_expired, self.service.current_policy(&self.team).await?.version, branch)))
     }
 

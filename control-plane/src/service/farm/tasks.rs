@@ -9,8 +9,8 @@ use crate::{
         access::Role,
         check,
         fleet::{Need, need_of},
+        json::from_json,
         paging,
-        sandboxes::from_json,
     },
 };
 use coppice_gate::audit::cut;

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Result, Service, now,
-    service::sandboxes::{from_json, to_json},
+    service::json::{from_json, to_json},
 };
 use coppice_proto::{Code, Id, node::Load};
 use coppice_telemetry::Gauge;

@@ -11,7 +11,7 @@ use crate::{
     now, rfc3339,
     service::{
         govern::{Delegation, Holder},
-        sandboxes::from_json,
+        json::from_json,
     },
 };
 use coppice_proto::{

@@ -6,7 +6,7 @@ use crate::{
     catalog::{AccountRow, Amounts},
     service::{
         Caller, check,
-        sandboxes::{from_json, to_json},
+        json::{from_json, to_json},
     },
 };
 use coppice_policy::{Budget, Denial, Objection};

@@ -5,7 +5,7 @@ use crate::{
     Result, SECOND, Service,
     catalog::CascadeRow,
     now,
-    service::{Caller, sandboxes::from_json},
+    service::{Caller, json::from_json},
 };
 use coppice_policy::Grant;
 use coppice_proto::{Code, api};

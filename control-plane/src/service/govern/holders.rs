@@ -4,7 +4,7 @@ use crate::{
     Result, Service,
     catalog::{KeyRow, SandboxRow, Standing},
     is_key, now,
-    service::sandboxes::{from_json, to_json},
+    service::json::{from_json, to_json},
     words,
 };
 use coppice_gate::Charter;

@@ -4,7 +4,7 @@ use crate::{
     Result, Service,
     service::{
         Caller, check,
-        sandboxes::{from_json, to_json},
+        json::{from_json, to_json},
     },
 };
 use coppice_policy::{Usd, is_like};

@@ -1,7 +1,7 @@
 //! One tool call: normalised, decided by the gate, checked against its terms, sent, and checked again.
 
 use super::{offer::Server, read_arguments, session::Session};
-use crate::{Result, Service, service::sandboxes::to_json};
+use crate::{Result, Service, service::json::to_json};
 use coppice_gate::{
     Gate, Refusal, ToolLeave, ToolStep,
     audit::{Outcome, cut, cut_arguments, fits},

@@ -9,7 +9,7 @@ use crate::{
     Result, SECOND, Service,
     catalog::SandboxRow,
     now,
-    service::{Caller, Replies, guest::Target, sandboxes::from_json},
+    service::{Caller, Replies, guest::Target, json::from_json},
 };
 use coppice_gate::MAX_DEFERRED;
 use coppice_proto::{

@@ -5,7 +5,7 @@ use crate::{
     catalog::ToolServerRow,
     service::{
         check,
-        sandboxes::{from_json, to_json},
+        json::{from_json, to_json},
     },
 };
 use coppice_policy::{Effect, ToolPattern, ToolTerms};

@@ -4,7 +4,7 @@ use super::{OWN_SERVER, local::template_of, offer::Server, own, remote};
 use crate::{
     Result, Service,
     catalog::ToolServerRow,
-    service::{Caller, access::Role, check, sandboxes::to_json},
+    service::{Caller, access::Role, check, json::to_json},
 };
 use coppice_policy::Grant;
 use coppice_proto::{Code, Fault, api};

@@ -5,7 +5,7 @@ use super::{
     offer::{Server, offer_of},
     remote::Remote,
 };
-use crate::{Service, service::sandboxes::to_json};
+use crate::{Service, service::json::to_json};
 use coppice_gate::MAX_DEFERRED;
 use coppice_policy::Arguments;
 use rmcp::model::CallToolRequestParams;

@@ -3,7 +3,7 @@
 use super::{call::Manner, offer::Server};
 use crate::{
     Result, Service,
-    service::{Caller, access::Role, check, govern::Holder, sandboxes::from_json},
+    service::{Caller, access::Role, check, govern::Holder, json::from_json},
 };
 use coppice_gate::{MAX_DEFERRED, audit::cut, wait_of};
 use coppice_policy::{Arguments, Denial};

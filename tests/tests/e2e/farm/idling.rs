@@ -2,10 +2,10 @@
 
 use super::{ASK_MODEL, model_grant, small};
 use crate::restart::holdings;
-use coppice_tests::{Sandbox, Server, Upstream, until};
+use coppice_tests::{Sandbox, Server, Upstream, status_kib, until};
 use rustix::process::Signal;
 use serde_json::json;
-use std::{fs, time::UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 fn server_with(settings: &str) -> Server {
     let mut server = Server::private();
@@ -73,11 +73,7 @@ fn the_waiters_are_parked_and_wake_unnoticed() {
 fn the_balloon_returns_what_the_guest_has_freed() {
     let server = server_with("");
     let sandbox = server.create(json!({}));
-    let own_mebibytes = || {
-        let status = fs::read_to_string(format!("/proc/{}/status", sandbox.vm().unwrap().1)).unwrap();
-        status.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap()
-            >> 10
-    };
+    let own_mebibytes = || status_kib(sandbox.vm().unwrap().1, "RssAnon") >> 10;
     let noise = fill(&sandbox, 2);
     sandbox.sh("dd if=/dev/zero of=/dev/shm/spent bs=1M count=160 status=none");
     let (full, snapshot) = (own_mebibytes(), sandbox.snapshot());
