@@ -226,6 +226,10 @@ impl Guest<'_> {
         stopped
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.pid
+    }
+
     pub fn kill(&self) {
         self.process.signal(Signal::KILL);
     }

@@ -10,8 +10,11 @@ use std::{
 };
 
 const SETTLE: Duration = Duration::from_millis(250);
-/// For the work that an operation leaves behind its answer, such as replacing a spare VMM.
+/// By then the work that an operation leaves behind its answer has begun, such as replacing a spare VMM.
 const REST: Duration = Duration::from_millis(600);
+/// The machine is quiet once its CPUs together work less than this share of a `SETTLE`.
+const QUIET: f64 = 0.3;
+const MOST_SETTLES: usize = 20;
 
 pub struct Meter<'a> {
     pub server: &'a Server,
@@ -55,10 +58,10 @@ impl Meter<'_> {
                 fsyncs: 0,
             };
             ours(&mut run);
-            sleep(SETTLE);
+            await_quiet();
             run
         };
-        let mut pair = || (once(false), (bare(), sleep(SETTLE)).0);
+        let mut pair = || (once(false), (bare(), await_quiet()).0);
         let (runs, plain): (Vec<_>, Vec<_>) = (0..self.rounds).map(|_| pair()).unzip();
         // Tracing slows everything, so fsyncs are counted in runs of their own. One may meet the server's upkeep.
         let fsyncs = once(true).fsyncs.min(once(true).fsyncs);
@@ -76,15 +79,6 @@ impl Meter<'_> {
     fn own_pids(&self) -> [u32; 2] {
         [self.server.pid(), self.server.pager()]
     }
-
-    fn fuse_requests(&self) -> f64 {
-        let metrics = self.server.send("GET //metrics", &[], "").body;
-        let metrics = String::from_utf8_lossy(&metrics);
-        metrics
-            .lines()
-            .find_map(|line| line.strip_prefix("coppice_fuse_requests_total ")?.parse().ok())
-            .unwrap()
-    }
 }
 
 impl Run<'_> {
@@ -97,13 +91,31 @@ impl Run<'_> {
             return made;
         }
         let cpu = || pids.map(cpu_milliseconds).iter().sum::<f64>();
-        let (fuse_before, cpu_before, started) = (self.meter.fuse_requests(), cpu(), Instant::now());
+        let (fuse_before, cpu_before, started) = (self.meter.server.fuse_requests(), cpu(), Instant::now());
         let made = operation();
         self.milliseconds = started.elapsed().as_secs_f64() * 1e3;
         sleep(REST);
+        await_quiet();
         (self.cpu_milliseconds, self.fuse_requests) =
-            (cpu() - cpu_before, self.meter.fuse_requests() - fuse_before);
+            (cpu() - cpu_before, self.meter.server.fuse_requests() - fuse_before);
         made
+    }
+}
+
+/// So that neither side's sample shares the machine with what the other has left to do. It gives up on a busy one.
+pub fn await_quiet() {
+    let busy_seconds = || {
+        let stat = fs::read_to_string("/proc/stat").unwrap();
+        // User, nice and system.
+        let ticks = stat.split_whitespace().skip(1).take(3).map(|it| it.parse::<f64>().unwrap());
+        ticks.sum::<f64>() / rustix::param::clock_ticks_per_second() as f64
+    };
+    for _ in 0..MOST_SETTLES {
+        let before = busy_seconds();
+        sleep(SETTLE);
+        if busy_seconds() - before < QUIET * SETTLE.as_secs_f64() {
+            return;
+        }
     }
 }
 

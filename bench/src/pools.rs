@@ -1,6 +1,13 @@
 //! Creates from a warm pool beside the bare VMM's restore, and a burst of creates.
 
-use crate::{TRUE, bare::Bare, by_vmm, judge, meter::median, operations::MEMORY, run, time};
+use crate::{
+    TRUE,
+    bare::Bare,
+    by_vmm, judge,
+    meter::{await_quiet, median},
+    operations::MEMORY,
+    run, time,
+};
 use coppice_tests::{Server, descriptors, processes_in, until};
 use serde_json::json;
 use std::{
@@ -16,6 +23,7 @@ fn set_pool(server: &Server, size: usize) {
     server.call("PUT /templates/base/pool", json!({ "size": size, "memory_bytes": MEMORY })).ok();
     until("the pool", || server.get("/pools")["pools"][0]["warm"] == size);
     sleep(SETTLE);
+    await_quiet();
 }
 
 /// Its processes, the node's folders and the server's descriptors, but for those of the database.

@@ -68,7 +68,9 @@ pub fn measure() {
     };
     row("A download through the gate", &in_turn([fetch, &mut || put("-")]));
 
-    println!("\n| Guest disk | Coppice, ms | A plain file, ms | Speed ratio |\n|---|---|---|---|");
+    println!(
+        "\n| Guest disk | Coppice, ms | A plain file, ms | Speed ratio | FUSE requests |\n|---|---|---|---|---|"
+    );
     let noise = format!("sh head -c {}M /dev/urandom > /noise; sync", 2 * mebibytes);
     on_both("sh rm /tmp/file; tar -cf /tree.tar -C /usr/lib python3.11");
     on_both(&noise);
@@ -90,14 +92,20 @@ pub fn measure() {
             on_both(&noise);
             ours.snapshot();
         }
+        let mut requests = Vec::new();
         let [own, plain] = in_turn([
-            &mut || (run(&ours, "sh rm -rf /new; sync"), time(|| run(&ours, command))).1,
+            &mut || {
+                run(&ours, "sh rm -rf /new; sync");
+                let (before, milliseconds) = (server.fuse_requests(), time(|| run(&ours, command)));
+                requests.push(server.fuse_requests() - before);
+                milliseconds
+            },
             &mut || {
                 theirs.borrow_mut().run("sh rm -rf /new; sync");
                 time(|| theirs.borrow_mut().run(command))
             },
         ]);
-        println!("| {name} | {own:.0} | {plain:.0} | {:.2} |", plain / own);
+        println!("| {name} | {own:.0} | {plain:.0} | {:.2} | {} |", plain / own, median(requests));
         verdicts.push((name, plain / own, 0.8));
     }
     println!();

@@ -98,6 +98,7 @@ impl Attached {
             .map_err(failed(Code::SnapshotDamaged, "the snapshot's state"))?;
         if spare.is_some() && state.devices.is_empty() {
             // The snapshot has only a disk, and a spare cannot boot.
+            runtime.spares.note_restore(shape);
             return Box::pin(Attached::attach(runtime, Source { is_awaited: false, ..source })).await;
         }
         // With one CPU, reading ahead would only take the guest's time.

@@ -60,8 +60,11 @@ impl Spares {
 
     pub fn take(&self, shape: Shape) -> Option<Spare> {
         let mut places = self.places.lock();
+        for (_, spare) in places.iter_mut() {
+            spare.take_if(|(_, spawned)| spawned.process.has_exited());
+        }
         let at = places.iter().position(|(its, spare)| *its == shape && spare.is_some())?;
-        places.remove(at)?.1.filter(|(_, spawned)| !spawned.process.has_exited())
+        places.remove(at)?.1
     }
 
     pub fn note_restore(&self, shape: Shape) {

@@ -322,6 +322,16 @@ impl Server {
         processes_in(&self.data).into_iter().find(|(_, line)| line.contains(" pager ")).unwrap().0
     }
 
+    /// How many the pager has had.
+    pub fn fuse_requests(&self) -> f64 {
+        let metrics = self.send("GET //metrics", &[], "").body;
+        let metrics = String::from_utf8_lossy(&metrics);
+        metrics
+            .lines()
+            .find_map(|line| line.strip_prefix("coppice_fuse_requests_total ")?.parse().ok())
+            .unwrap()
+    }
+
     pub fn agent_host(&self) -> u32 {
         let is_host = |pid: &u32| {
             let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();

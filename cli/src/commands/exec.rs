@@ -25,6 +25,8 @@ use tokio::{
 
 /// How long to keep trying a server that may be restarting.
 const RETRIES: u32 = 480;
+/// How long a signal waits for a command that has not started yet.
+const START_GRACE: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const INPUT_PIECE: usize = 256 << 10;
 const SIGKILL: i32 = 9;
@@ -70,7 +72,7 @@ pub async fn run(
     options: ExecOptions,
 ) -> Result<i32> {
     let ExecOptions { interactive, tty, command } = options;
-    let signals = Signals::catch()?;
+    let mut signals = Signals::catch()?;
     let request = StartProcessRequest {
         sandbox: sandbox.clone(),
         argv,
@@ -82,14 +84,25 @@ pub async fn run(
         terminal: tty.then(terminal::size),
         await_reader: true,
     };
-    let process = client.start_process(request).await.answer()?.id;
+    let mut early = None;
+    let process = tokio::select! {
+        started = client.start_process(request) => started.answer()?.id,
+        signal = async {
+            let signal = *early.insert(signals.next().await);
+            tokio::time::sleep(START_GRACE).await;
+            signal
+        } => {
+            output::hint("gave up on the sandbox's answer; the command may still start");
+            return Ok(128 + signal);
+        }
+    };
     let remote = Remote { client, sandbox, process };
     let raw = (tty && interactive && io::stdin().is_terminal()).then(Mode::raw).transpose()?;
     let exit = tokio::select! {
         exit = remote.copy_output(0) => exit,
         Err(error) = remote.copy_input(), if interactive => Err(error),
         Err(error) = remote.copy_size(), if tty => Err(error),
-        signal = remote.pass_signals(signals) => return Ok(128 + signal),
+        signal = remote.pass_signals(early, signals) => return Ok(128 + signal),
     };
     drop(raw);
     let Some(exit) = exit? else {
@@ -241,8 +254,11 @@ impl Remote {
     }
 
     /// The first signal is passed on, the second kills the command, and the third gives up on it.
-    async fn pass_signals(&self, mut signals: Signals) -> i32 {
-        let mut signal = signals.next().await;
+    async fn pass_signals(&self, early: Option<i32>, mut signals: Signals) -> i32 {
+        let mut signal = match early {
+            Some(signal) => signal,
+            None => signals.next().await,
+        };
         for sent in [signal, SIGKILL] {
             let pass = async {
                 self.signal(sent).await;

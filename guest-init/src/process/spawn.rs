@@ -132,6 +132,9 @@ fn unstarted(program: &str, error: io::Error) -> Fault {
             Code::ProgramNotFound.because(format!("{program:.200}: no such program in the sandbox"))
         }
         ErrorKind::PermissionDenied => Code::NotExecutable.because(format!("{program:.200}: {error}")),
+        ErrorKind::ArgumentListTooLong => {
+            Code::TooLarge.because("argv and the environment together are over the limit of 2 MiB")
+        }
         _ => failed(program)(error),
     }
 }

@@ -3,14 +3,15 @@
 use super::files::{Content, Files, PagedFile};
 use crate::Error;
 use fuser::{
-    Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, LockOwner, OpenFlags,
-    ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, WriteFlags,
+    Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, KernelConfig,
+    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request,
+    WriteFlags,
 };
 use futures_util::FutureExt;
 use rustix::fs::FallocateFlags;
 use std::{
     ffi::OsStr,
-    io::ErrorKind,
+    io::{self, ErrorKind},
     sync::Arc,
     time::{Duration, UNIX_EPOCH},
 };
@@ -72,6 +73,11 @@ fn errno(error: &Error) -> Errno {
 }
 
 impl Filesystem for Fuse {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        // All reads of RAM files share this limit, so a few that wait for the store would hold up the rest.
+        config.set_max_background(u16::MAX).map(drop).map_err(|_| ErrorKind::InvalidInput.into())
+    }
+
     fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
         match name.to_str().and_then(|name| self.file(INodeNo(name.parse().ok()?))) {
             Some(file) => reply.entry(&FOREVER, &attributes(INodeNo(file.inode), file.size), Generation(0)),
@@ -91,7 +97,7 @@ impl Filesystem for Fuse {
         let caching = match file.content {
             // Without this, each new clone would evict the pages that its siblings share.
             Content::Ram(_) => FopenFlags::FOPEN_KEEP_CACHE,
-            // The guest has a page cache of its own, and a seal must see every write.
+            // The host's cache would keep a refused write, and its read-ahead would make written pages wait for the store.
             Content::Disk(..) | Content::Blank => FopenFlags::FOPEN_DIRECT_IO,
         };
         reply.opened(FileHandle(0), caching | FopenFlags::FOPEN_NOFLUSH);

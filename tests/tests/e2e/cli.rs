@@ -1,7 +1,7 @@
 //! The command line, as users type it.
 
 use crate::sandbox;
-use coppice_tests::{Server, coppice, processes_in, run, signal};
+use coppice_tests::{Server, coppice, processes_in, run, signal, until};
 use rustix::process::Signal;
 use serde_json::Value;
 use std::{
@@ -77,6 +77,20 @@ fn exec_exits_as_the_command_or_a_shell_would() {
     BufReader::new(client.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
     signal(client.id(), Signal::INT);
     assert_eq!(client.wait().unwrap().code(), Some(9));
+
+    let vmm = sandbox.vm().unwrap().1;
+    signal(vmm, Signal::STOP);
+    let mut client = sandbox.server.command(&["exec", &sandbox.id, "--", "true"]).spawn().unwrap();
+    until("the client to catch signals", || {
+        let status = fs::read_to_string(format!("/proc/{}/status", client.id())).unwrap();
+        let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:\t")).unwrap();
+        // The lowest bit is SIGHUP, which it catches last.
+        u64::from_str_radix(caught, 16).unwrap() & 1 == 1
+    });
+    signal(client.id(), Signal::TERM);
+    let code = client.wait().unwrap().code();
+    signal(vmm, Signal::CONT);
+    assert_eq!(code, Some(143));
 }
 
 #[test]

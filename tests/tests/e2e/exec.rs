@@ -37,6 +37,10 @@ fn argv_env_user_and_workdir_arrive_as_given() {
     ] {
         assert_eq!(sandbox.exec(request).code(), code);
     }
+    let long = "x".repeat(100_000);
+    let argv = [vec!["true"], vec![&*long; 20]].concat();
+    let refused = sandbox.exec(json!({ "argv": argv, "env": { "A": long } }));
+    assert!(String::from_utf8_lossy(&refused.body).contains("over the limit of 2 MiB"), "{refused:?}");
 }
 
 #[test]
