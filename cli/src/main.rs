@@ -1,5 +1,6 @@
 //! The `coppice` binary: arguments, output, and the wiring of the roles.
 
+mod allocator;
 mod args;
 mod client;
 mod commands;
@@ -12,7 +13,6 @@ mod output;
 mod progress;
 mod self_test;
 mod server;
-
 mod units;
 
 use args::{Arguments, Command};
@@ -24,17 +24,8 @@ use std::process::exit;
 /// Commands whose other codes are answers use this when Coppice itself fails.
 const OWN_FAILURE: i32 = 125;
 
-/// Left to itself, the allocator raises these with each large buffer, and then keeps up to 64 MiB for each thread.
-fn give_memory_back() {
-    // SAFETY: the calls only change settings, and there is no other thread.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
-    }
-}
-
 fn main() {
-    give_memory_back();
+    allocator::set_limits();
     let failure = || if answers_by_code() { OWN_FAILURE } else { 1 };
     let arguments = manual::command()
         .try_get_matches()
@@ -71,6 +62,7 @@ fn run(arguments: Arguments) -> anyhow::Result<i32> {
     match arguments.command {
         Command::Pager { work } => {
             let _telemetry = server::telemetry::start("coppice-pager", &Telemetry::default())?;
+            allocator::keep_trimming()?;
             Ok(coppice_store::pager::run(&work).map(|()| 0)?)
         }
         Command::Up { listen, server } => {
@@ -108,6 +100,7 @@ fn drive<T>(
     telemetry: Telemetry,
     job: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
+    allocator::keep_trimming()?;
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let telemetry = runtime.block_on(async { server::telemetry::start(service, &telemetry) })?;
     let result = runtime.block_on(job);

@@ -61,6 +61,10 @@ impl Recent {
         }
     }
 
+    pub fn drop_chunks(&mut self) {
+        (self.chunks, self.chunk_bytes) = (LruCache::unbounded(), 0);
+    }
+
     fn place(&mut self, first: Place) -> Place {
         self.forwards.get(&first.layer.name).map_or(first, |moves| moves.apply(first))
     }

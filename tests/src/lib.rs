@@ -24,7 +24,7 @@ pub use sandbox::{Events, Sandbox};
 pub use search::Search;
 pub use server::{Child, Ran, Server, await_exit, coppice, kill_if_alive, processes_in, run, signal};
 pub use upstream::{EVENTS, GREETER_PORT, STAGES, TOKEN, Upstream, download_piece, event, pattern, script};
-pub use usage::{descriptors, status_kib};
+pub use usage::{descriptors, status_field, status_kib};
 
 use std::{
     env,

@@ -9,8 +9,13 @@ pub fn descriptors(pid: u32) -> usize {
     targets.filter(|target| !target.to_string_lossy().contains("catalog.db")).count()
 }
 
-/// A line of its status, such as `RssAnon`.
-pub fn status_kib(pid: u32, name: &str) -> usize {
+/// The first word of a line of its status.
+pub fn status_field(pid: u32, name: &str) -> String {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.split(&format!("{name}:")).nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    status.split(&format!("{name}:")).nth(1).unwrap().split_whitespace().next().unwrap().into()
+}
+
+/// A size in its status, such as `RssAnon`.
+pub fn status_kib(pid: u32, name: &str) -> usize {
+    status_field(pid, name).parse().unwrap()
 }

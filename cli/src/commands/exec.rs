@@ -25,9 +25,9 @@ use tokio::{
 
 /// How long to keep trying a server that may be restarting.
 const RETRIES: u32 = 480;
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// How long a signal waits for a command that has not started yet.
 const START_GRACE: Duration = Duration::from_secs(2);
-const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const INPUT_PIECE: usize = 256 << 10;
 const SIGKILL: i32 = 9;
 const SIGPIPE: i32 = 13;

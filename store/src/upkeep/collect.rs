@@ -88,6 +88,8 @@ impl Store {
             // Or they would go on tracking until the next collection.
             let _ = peers.condemn(Vec::new()).await;
         }
+        // Many are of snapshots that are gone, and the next collection finds the others in the cache.
+        self.recent.lock().drop_chunks();
         collected
     }
 

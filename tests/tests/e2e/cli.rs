@@ -82,10 +82,8 @@ fn exec_exits_as_the_command_or_a_shell_would() {
     signal(vmm, Signal::STOP);
     let mut client = sandbox.server.command(&["exec", &sandbox.id, "--", "true"]).spawn().unwrap();
     until("the client to catch signals", || {
-        let status = fs::read_to_string(format!("/proc/{}/status", client.id())).unwrap();
-        let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:\t")).unwrap();
         // The lowest bit is SIGHUP, which it catches last.
-        u64::from_str_radix(caught, 16).unwrap() & 1 == 1
+        u64::from_str_radix(&coppice_tests::status_field(client.id(), "SigCgt"), 16).unwrap() & 1 == 1
     });
     signal(client.id(), Signal::TERM);
     let code = client.wait().unwrap().code();

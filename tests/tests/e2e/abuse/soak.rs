@@ -1,6 +1,6 @@
 //! Clients at work while the server, the pager and VMMs are killed, and what is left afterwards.
 
-use super::{CACHES_MIB, memory_mib, model::Client};
+use super::{memory_mib, model::Client};
 use crate::{ids_of_snapshots, restart::holdings, small};
 use coppice_tests::{Dice, Server, Upstream, descriptors, kill_if_alive, processes_in};
 use rustix::process::Signal;
@@ -11,6 +11,17 @@ use std::{
     thread::{self, sleep},
     time::{Duration, Instant},
 };
+
+/// For what fills with use and has a fixed size: SQLite's pages and statements, and the free ends of two heaps a CPU.
+fn allowance_mib() -> usize {
+    32 + 8 * thread::available_parallelism().unwrap().get()
+}
+
+/// Waits out the ten seconds within which a process returns what it has freed.
+fn resting_memory(server: &Server) -> [usize; 2] {
+    sleep(Duration::from_secs(12));
+    memory_mib(server)
+}
 
 /// Its processes, mounts and folders, and the descriptors of the server and of the pager.
 fn counts(server: &Server) -> [usize; 3] {
@@ -72,7 +83,7 @@ fn random_work_with_kills_matches_a_model_and_leaves_nothing_behind() {
     pool["size"] = 1.into();
     server.call("PUT /templates/base/pool", pool).ok();
     warm_up(&server);
-    let (baseline, memory) = (clear(&server), memory_mib(&server));
+    let (baseline, memory) = (clear(&server), resting_memory(&server));
 
     let (mut clients, mut kills) = ([1, 2].map(|number| Client::new(&server, number, &blows)), 0_usize);
     work(&mut clients, (30, time * 2 / 3), true, || {
@@ -104,7 +115,7 @@ fn random_work_with_kills_matches_a_model_and_leaves_nothing_behind() {
     assert_eq!(server.call("POST /store/verify", json!({})).ok()["problems"], json!([]));
 
     warm_up(&server);
-    let (after, grown) = (clear(&server), memory_mib(&server));
+    let (after, grown) = (clear(&server), resting_memory(&server));
     let mut tally =
         BTreeMap::from([("server kills", kills.div_ceil(4)), ("other kills", blows.load(SeqCst) / 2)]);
     clients
@@ -116,7 +127,7 @@ fn random_work_with_kills_matches_a_model_and_leaves_nothing_behind() {
     );
     assert!(tally["losses"] > 0 && tally["rewinds"] > 0);
     assert_eq!(after, baseline);
-    assert!(grown.iter().zip(memory).all(|(now, then)| *now <= then + CACHES_MIB));
+    assert!(grown.iter().zip(memory).all(|(now, then)| *now <= then + allowance_mib()));
     assert_eq!(server.get("/store")["stored_bytes"], 0);
 
     let allowed = server.records("kind=http&verdict=allow");
