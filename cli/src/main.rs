@@ -61,6 +61,7 @@ fn run(arguments: Arguments) -> anyhow::Result<i32> {
     let data = || DataDir::new(arguments.data_dir.clone());
     match arguments.command {
         Command::Pager { work } => {
+            coppice_store::pager::protect();
             let _telemetry = server::telemetry::start("coppice-pager", &Telemetry::default())?;
             allocator::keep_trimming()?;
             Ok(coppice_store::pager::run(&work).map(|()| 0)?)

@@ -66,6 +66,13 @@ async fn open_store(settings: &Settings, work: &Path) -> crate::Result<Arc<Store
     store.claim(&settings.url, settings.last_url.as_deref()).await.map(|()| store)
 }
 
+/// Keeps a host that is short of memory from killing or stalling the pager. Only threads that start later inherit this.
+pub fn protect() {
+    // Both need privileges, and the pager works without them.
+    let _ = fs::write("/proc/self/oom_score_adj", "-1000");
+    let _ = rustix::process::configure_io_flusher_behavior(true);
+}
+
 /// Reads its settings from stdin, and serves until it is told to stop. `work` holds its socket, its
 /// mount, its cache and its unnamed files.
 pub fn run(work: &Path) -> io::Result<()> {
@@ -76,9 +83,6 @@ pub fn run(work: &Path) -> io::Result<()> {
     fs::create_dir_all(work)?;
     let lock = File::create(work.join("lock"))?;
     lock.try_lock()?;
-    // Both need privileges, and the pager works without them.
-    let _ = fs::write("/proc/self/oom_score_adj", "-1000");
-    let _ = rustix::process::configure_io_flusher_behavior(true);
 
     let mount = work.join("mount");
     unmount(&mount);

@@ -10,7 +10,7 @@ use std::{fs, path::Path, process::Command};
 
 /// At their limits: one is slow, and the others have theirs in bytes.
 const UNTRIED: [&str; 4] = ["Forks", "Arguments", "Bytes of stdin", "A policy's statements"];
-/// For what has a fixed size: the pager's chunks take 32 MiB, each of SQLite's connections 2, and each thread keeps up to 4.
+/// For what has a fixed size in the server: recent chunks take 32 MiB, each of SQLite's connections 2, and each heap keeps up to 4.
 const CACHES_MIB: usize = 96;
 
 /// Of the server and of the pager.

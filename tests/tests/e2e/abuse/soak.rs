@@ -12,7 +12,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// For what fills with use and has a fixed size: SQLite's pages and statements, and the free ends of two heaps a CPU.
+/// For what fills with use and has a fixed size: the server's SQLite caches or the pager's recent chunks,
+/// and the free ends of two heaps a CPU.
 fn allowance_mib() -> usize {
     32 + 8 * thread::available_parallelism().unwrap().get()
 }
