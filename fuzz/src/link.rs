@@ -7,6 +7,7 @@ use coppice_proto::{
     guest::{Egress, Reply, egress},
 };
 use prost::Message;
+use std::time::Duration;
 use tokio::io::{AsyncWriteExt, duplex, join, sink};
 
 const SESSION: u64 = 1;
@@ -36,7 +37,7 @@ pub fn run(bytes: &[u8]) -> bool {
     tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
         let carry = async {
             if let Ok(connection) = link.connect(join(host, sink()), NONCE).await {
-                connection.run().await;
+                connection.run(Duration::MAX).await;
             }
             tokio::task::yield_now().await;
             link.end();

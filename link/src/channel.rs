@@ -45,10 +45,22 @@ impl Link {
 
 impl<C: AsyncRead + AsyncWrite> Connection<C> {
     /// Carries the session until the channel fails. Dropping the future leaves the session resumable.
-    pub async fn run(mut self) -> Error {
-        match self.channel.carry(&self.link, None).await {
-            Ok(_) => Error::Protocol("a greeting that nobody asked for"),
-            Err(error) => error,
+    ///
+    /// Some channels show their end only when they are written to, so it sends an acknowledgement after
+    /// `probe_after` and then at doubling intervals. `Duration::MAX` sends none.
+    pub async fn run(mut self, mut probe_after: Duration) -> Error {
+        let probe = async {
+            loop {
+                tokio::time::sleep(probe_after).await;
+                self.link.session.lock().probe();
+                probe_after = probe_after.saturating_mul(2);
+            }
+        };
+        tokio::select! {
+            ended = self.channel.carry(&self.link, None) => {
+                ended.err().unwrap_or(Error::Protocol("a greeting that nobody asked for"))
+            }
+            never = probe => never,
         }
     }
 }

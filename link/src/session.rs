@@ -22,7 +22,7 @@ const MAX_UNACKED_BYTES: usize = 1 << 20;
 const MAX_UNACKED_DATA_FRAMES: usize = 4096;
 /// Other frames cannot wait, so a peer that provokes this many and acknowledges none is cut off.
 const MAX_UNACKED_FRAMES: usize = 1 << 16;
-/// Acknowledgements ride on other frames, and go alone only after this much.
+/// Acknowledgements ride on other frames, and go alone only after this much or as a probe.
 const ACK_AFTER_BYTES: usize = 256 << 10;
 const ACK_AFTER_FRAMES: u32 = 256;
 /// Frames share a piece of the inbox up to this size, so that tiny ones cost no more than their bytes.
@@ -249,6 +249,12 @@ impl Session {
 
     fn owes_ack(&self) -> bool {
         self.unannounced_frames >= ACK_AFTER_FRAMES || self.unannounced_bytes >= ACK_AFTER_BYTES
+    }
+
+    /// Makes an acknowledgement due, so that the channel writes something. `traffic` does not count it.
+    pub fn probe(&mut self) {
+        self.unannounced_frames = ACK_AFTER_FRAMES;
+        self.outbox.wake_channel();
     }
 
     /// Appends what the channel should write next.

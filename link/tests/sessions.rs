@@ -47,7 +47,7 @@ async fn carry(link: &Link, port: &mut DuplexStream, nonce: u64, budget: u64) {
     let (from_guest, mut to_guest) = tokio::io::split(port);
     let (mut from_host, mut from_guest) = (from_host.take(budget), from_guest.take(budget));
     tokio::select! {
-        error = async { link.connect(host_end, nonce).await.unwrap().run().await } => panic!("{error}"),
+        error = async { link.connect(host_end, nonce).await.unwrap().run(Duration::MAX).await } => panic!("{error}"),
         _ = tokio::io::copy(&mut from_host, &mut to_guest) => {}
         _ = tokio::io::copy(&mut from_guest, &mut to_host) => {}
     }
@@ -147,7 +147,7 @@ proptest! {
         frames in vec((0..6u32, 0..3u32, 0..9u8, vec(any::<u8>(), 0..24)), 0..40),
     ) {
         run(async {
-            let (link, mut wire, carrying) = greeted_host().await;
+            let (link, mut wire, carrying) = greeted_host(Duration::MAX).await;
             let _stream = link.open().unwrap();
             for (stream, ack, kind, payload) in frames {
                 let _ = wire.write_all(&frame(stream, ack, kind, &payload)).await;
@@ -163,23 +163,53 @@ fn frame(stream: u32, ack: u32, kind: u8, payload: &[u8]) -> Vec<u8> {
     [&stream.to_le_bytes()[..], &ack.to_le_bytes(), &length, &[kind], payload, &[0]].concat()
 }
 
+const ACK: u8 = 2;
 const OPEN: u8 = 3;
 const DATA: u8 = 4;
+const FINISH: u8 = 6;
 
 /// A host whose guest is played by hand on the returned wire.
-async fn greeted_host() -> (Link, DuplexStream, tokio::task::JoinHandle<Error>) {
+async fn greeted_host(probe_after: Duration) -> (Link, DuplexStream, tokio::task::JoinHandle<Error>) {
     let (host_end, mut wire) = duplex(4 << 20);
     let answer = [&1u32.to_le_bytes()[..], &7u64.to_le_bytes(), &9u64.to_le_bytes()].concat();
     wire.write_all(&[&MARKER[..], &frame(0, 0, 1, &answer)].concat()).await.unwrap();
     let link = Link::host(7);
     let connection = link.connect(host_end, 9).await.unwrap();
-    (link, wire, tokio::spawn(connection.run()))
+    (link, wire, tokio::spawn(connection.run(probe_after)))
+}
+
+#[test]
+fn a_channel_that_dies_without_a_sign_is_found_out_and_its_call_goes_over_the_next() {
+    run(async {
+        tokio::time::pause();
+        let started = tokio::time::Instant::now();
+        let (link, mut wire, carrying) = greeted_host(Duration::from_secs(1)).await;
+        let call = tokio::spawn(exchange(link.open().unwrap(), b"hello".into()));
+        let mut lost = Vec::new();
+        while !lost.ends_with(&frame(3, 0, FINISH, &[])) {
+            lost.push(wire.read_u8().await.unwrap());
+        }
+        let traffic = link.traffic();
+        for second in [1, 3, 7] {
+            let mut probe = [0; 12];
+            wire.read_exact(&mut probe).await.unwrap();
+            assert_eq!((probe.to_vec(), started.elapsed().as_secs()), (frame(0, 0, ACK, &[]), second));
+        }
+        drop(wire);
+        assert!(matches!(carrying.await.unwrap(), Error::Channel(_)));
+        assert_eq!(link.traffic(), traffic, "a probe would keep a guest from being parked");
+
+        let (mut port, mut streams) = serial_guest();
+        tokio::spawn(async move { carry(&link, &mut port, 1, u64::MAX).await });
+        tokio::spawn(echo(streams.recv().await.unwrap()));
+        assert_eq!(call.await.unwrap(), b"hello");
+    });
 }
 
 #[test]
 fn a_guest_that_ignores_the_window_is_cut_off() {
     run(async {
-        let (_link, mut wire, carrying) = greeted_host().await;
+        let (_link, mut wire, carrying) = greeted_host(Duration::MAX).await;
         let flood = [frame(2, 0, OPEN, &[]), frame(2, 0, DATA, &[1; 32 << 10]).repeat(9)].concat();
         wire.write_all(&flood).await.unwrap();
         assert_eq!(carrying.await.unwrap().to_string(), "data beyond a stream's window");
@@ -189,7 +219,7 @@ fn a_guest_that_ignores_the_window_is_cut_off() {
 #[test]
 fn a_guest_that_opens_streams_without_end_is_held_to_the_limit_and_cut_off() {
     run(async {
-        let (link, mut wire, carrying) = greeted_host().await;
+        let (link, mut wire, carrying) = greeted_host(Duration::MAX).await;
         let flood: Vec<u8> = (1..70_000).flat_map(|n| frame(2 * n, 0, OPEN, &[])).collect();
         wire.write_all(&flood).await.unwrap();
         assert_eq!(carrying.await.unwrap().to_string(), "frames left unacknowledged without end");

@@ -26,6 +26,9 @@ use tokio_util::task::AbortOnDropHandle;
 /// How long a fresh channel gets to prove itself, where it can be dead. Each failure adds half.
 const FIRST_PATIENCE: Duration = Duration::from_millis(250);
 const MAX_PATIENCE: Duration = Duration::from_secs(10);
+/// The reset that a snapshot leaves for the guest can reach it after it has answered a greeting. Its kernel
+/// then drops the new channel too, and says so only in reply to more bytes.
+const FIRST_PROBE: Duration = Duration::from_millis(250);
 const REDIAL_PAUSE: Duration = Duration::from_millis(20);
 const MAX_EGRESS: usize = 1024;
 
@@ -76,11 +79,13 @@ impl Drop for Session {
 }
 
 async fn carry(link: &Link, vmm: &dyn Vmm, mut dialled: watch::Receiver<Option<Vm>>) -> &'static str {
+    let (patience, probe_after) =
+        if vmm.drops_channels() { (FIRST_PATIENCE, FIRST_PROBE) } else { (Duration::MAX, Duration::MAX) };
     loop {
         let vm = dialled.borrow_and_update().clone();
         let carried = async {
             let Some(vm) = vm else { return std::future::pending().await };
-            Err::<(), _>(connect(link, vmm, &vm).await?.run().await)
+            Err::<(), _>(connect(link, vmm, &vm, patience).await?.run(probe_after).await)
         };
         tokio::select! {
             biased;
@@ -93,8 +98,12 @@ async fn carry(link: &Link, vmm: &dyn Vmm, mut dialled: watch::Receiver<Option<V
     }
 }
 
-async fn connect(link: &Link, vmm: &dyn Vmm, vm: &Vm) -> Result<Connection<UnixStream>, Error> {
-    let mut patience = if vmm.drops_channels() { FIRST_PATIENCE } else { Duration::MAX };
+async fn connect(
+    link: &Link,
+    vmm: &dyn Vmm,
+    vm: &Vm,
+    mut patience: Duration,
+) -> Result<Connection<UnixStream>, Error> {
     loop {
         let attempt = async { link.connect(vmm.dial(vm).await?, u64::from_le_bytes(random())).await };
         match timeout(patience, attempt).await {

@@ -99,7 +99,7 @@ pub trait Vmm: Send + Sync {
     /// Opens a channel to guest-init. Only the link's greeting proves that it works.
     async fn dial(&self, vm: &Vm) -> io::Result<UnixStream>;
 
-    /// Whether a snapshot kills channels, and a fresh one can be silently dead.
+    /// Whether a snapshot kills channels, and a fresh one can be or become silently dead.
     fn drops_channels(&self) -> bool;
 
     /// Removes what the VM had outside its folder, once its process is gone.
